@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
 
 from beam_pipelines.errors import UserError
 from beam_pipelines.runtime import beam_flags, staging
@@ -124,4 +124,7 @@ class _LocalRunner(FnApiRunner):
 
     def run_via_runner_api(self, *arguments: Any) -> Any:
         self._num_workers = self._workers  # As an option, it would warn about the running mode.
+        # Beam flushes its data channels from a timer, whose lock `write` does not take. What is
+        # written during such a flush is wiped, silently. A batch job needs no timer.
+        worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
         return super().run_via_runner_api(*arguments)
