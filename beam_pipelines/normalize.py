@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from beam_pipelines import cli
+from beam_pipelines.dataset.folder import Folder, LocalFolder
 from beam_pipelines.errors import UserError
 from beam_pipelines.options import NormalizerOptions
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = ["NormalizeOptions", "normalize"]
 
-_TEXTS_AT_ONCE = 4096
+_TEXTS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,14 +43,20 @@ def _normalizer(options: NormalizeOptions) -> "Normalizer":
     from beam_pipelines.text.preprocessing import Preprocessing
 
     if options.preprocessing:
-        from beam_pipelines.runtime.files import Store, absolute
-
-        stored = Preprocessing.read(Store(absolute(options.preprocessing)))
+        stored = Preprocessing.read(_folder(options.preprocessing))
         normalizer_settings(options, stored.settings, options.preprocessing)
         return stored.normalize
     settings = normalizer_settings(options)
     lexicon = Lexicon() if settings.profile == "none" else Lexicon.build(settings.language, {})
     return make_normalizer(settings, lexicon)
+
+
+def _folder(path: str) -> Folder:
+    if "://" not in path:
+        return LocalFolder(os.path.abspath(os.path.expanduser(path)))
+    from beam_pipelines.runtime.files import Store, absolute
+
+    return Store(absolute(path))
 
 
 def _filter(options: NormalizeOptions) -> None:

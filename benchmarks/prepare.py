@@ -23,9 +23,9 @@ SETTINGS = [
     "--random_seed=34",
 ]
 _NORMALIZE_ALONE = """
-import json, sys
+import orjson, sys
 from beam_pipelines.normalize import NormalizeOptions, normalize
-posts = (json.loads(line)["text"] for path in sys.argv[2:] for line in open(path, "rb"))
+posts = (orjson.loads(line)["text"] for path in sys.argv[2:] for line in open(path, "rb"))
 with open(f"{sys.argv[2]}.ours", "w", encoding="utf-8") as output:
     texts = normalize(NormalizeOptions(preprocessing=sys.argv[1]), posts)
     output.writelines(f"{text}\\n" for text in texts)

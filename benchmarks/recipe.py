@@ -4,7 +4,6 @@ python -m benchmarks.recipe COUNTS_FOLDER POSTS.jsonl NORMALIZED.txt
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -14,6 +13,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
+
+import orjson
 
 ENTITIES = ["url", "email", "user", "percent", "money", "phone", "time", "date", "number"]
 
@@ -55,4 +56,4 @@ def ekphrasis_normalizer(counts: Path) -> Callable[[str], str]:
 if __name__ == "__main__":
     recipe = ekphrasis_normalizer(Path(sys.argv[1]))
     with open(sys.argv[2], "rb") as posts, open(sys.argv[3], "w", encoding="utf-8") as output:
-        output.writelines(f"{recipe(json.loads(line)['text'])}\n" for line in posts)
+        output.writelines(f"{recipe(orjson.loads(line)['text'])}\n" for line in posts)

@@ -1,5 +1,8 @@
 """The little that plain code needs of a folder, so that each side can bring its own file system."""
 
+import os
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import orjson
@@ -20,6 +23,22 @@ class Folder(Protocol):
 
     def names(self, subfolder: str) -> list[str]:
         """The sorted names, as `read` takes them, of the files directly in `subfolder`, if any."""
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    """A Folder that needs neither Beam nor TensorFlow, which take seconds to import."""
+
+    path: str
+
+    def read(self, name: str) -> bytes:
+        return Path(self.path, name).read_bytes()
+
+    def exists(self, name: str) -> bool:
+        return os.path.exists(Path(self.path, name))
+
+    def names(self, subfolder: str) -> list[str]:
+        return sorted(f"{subfolder}/{file.name}" for file in Path(self.path, subfolder).glob("*"))
 
 
 def read_versioned(folder: Folder, name: str, newest: int) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The `alberto` profile: AlBERTo's ekphrasis recipe, to the letter and faults included.
 
-It is faster than ekphrasis because a cheap test guards each pattern, hashtags are split many at a
-time, and each distinct word is tokenized once.
+It is faster than ekphrasis because each distinct word is rewritten once, a cheap test guards each
+pattern, and hashtags are split many at a time.
 """
 
 import html
 import re
 import warnings
 from collections.abc import Sequence
+from itertools import filterfalse
+from string import ascii_lowercase
 
 from ekphrasis.classes.tokenizer import SocialTokenizer
 from ekphrasis.dicts.emoticons import emoticons
 
 from beam_pipelines.text.alberto_hashtags import Segmenter
+from beam_pipelines.text.distinct_words import DistinctWords
 from beam_pipelines.text.lexicon import Lexicon
 from beam_pipelines.text.patterns import ENTITIES, PATTERNS, without_backtracking
 from beam_pipelines.text.words import REMEMBERED_WORDS, Memo
@@ -31,18 +34,23 @@ _PLAIN_WORD = re.compile(r"(?:([a-z]{3,})|[\u0400-\u1dbf]+)(?:[.,:…]|([!?]))?"
 # Each guard finds something in every text that its pattern matches.
 _MONTH = "(?:[Jj](?:an|u[nl])|[Ff]eb|[Mm]a[ry]|[Aa](?:pr|ug)|[Ss]ep|[Oo]ct|[Nn]ov|[Dd]ec)"
 _DIGIT = re.compile(r"\d").search
+_DIGIT_OR_HASH = re.compile(r"[\d#]").search
 _EMAIL_GUARD = re.compile(r"@(?<=[\w+-]@)").search
-_NUMERIC_GUARDS = {
-    "percent": re.compile("%").search,
-    "money": re.compile(r"[$€£¢](?:\d|(?<=\d.))").search,
-    "phone": re.compile(r"\d\d\d[\s.-]?\d{4}").search,
-    "time": re.compile(r"\d(?::\d|[aApP]\.?[mM])").search,
-    "date": re.compile(
-        rf"\d(?:[./-]\d\d?[./-]\d|[./-]\d{{4}}|,? ?{_MONTH})|{_MONTH}[a-z]{{0,6}},? ?'?\d"
-    ).search,
+_SPACED_NUMBERS = {
+    "phone": r"\d\d\d[\s.-]?\d{4}",
+    "time": r"\d(?::\d|[aApP]\.?[mM])",
+    "date": rf"\d(?:[./-]\d\d?[./-]\d|[./-]\d{{4}}|,? ?{_MONTH})|{_MONTH}[a-z]{{0,6}},? ?'?\d",
 }
+_NUMBERS = {"percent": "%", "money": r"[$€£¢](?:\d|(?<=\d.))", **_SPACED_NUMBERS}
+_NUMERIC_GUARDS = {name: re.compile(guard).search for name, guard in _NUMBERS.items()}
 # Faces such as `^ ^` and `(o o)`. With phones, times and dates, the tokens that may hold a space.
-_SPACED_FACE = re.compile(r"[\^;](?: [\^;])|\([\W_oTOJ]{2,7}\)").search
+_SPACED_FACE = re.compile(r"[\^;](?: [\^;])|\([\W_oTOJ]{2,7}\)")
+
+# Where a word may come out differently among its neighbours than alone.
+_TANGLED = "|".join(["&", "allcaps>", _SPACED_FACE.pattern, *_SPACED_NUMBERS.values()]).replace(
+    r"\d", r"\p{Nd}"
+)
+_MAY_CHANGE = "|".join(["[^a-z]", "^..?$", *(3 * letter for letter in ascii_lowercase)])
 
 
 class AlbertoNormalizer:
@@ -50,16 +58,31 @@ class AlbertoNormalizer:
         self._segment = Segmenter(lexicon)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # A stray `[[`.
             self._tokenize = re.compile(without_backtracking(SocialTokenizer().tok.pattern)).findall
-        self._words = Memo(self._finish)
+        self._words: dict[str, str] = {}
         self._hashtags: dict[str, str] = {}
+        self._finished = Memo(self._finish)
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
-        texts = list(map(_replace_entities, texts))
+        batch = DistinctWords(list(map(_replace_addresses, texts)), _MAY_CHANGE, _TANGLED)
+        known = self._words
+        if len(known) > REMEMBERED_WORDS:
+            known.clear()
+        new = list(filterfalse(known.__contains__, batch.words))
+        marked = list(filter(_DIGIT_OR_HASH, new))
+        rewritten = self._rewrite([*marked, *batch.tangled_posts])
+        known.update(zip(marked, rewritten, strict=False))
+        for word in filterfalse(known.__contains__, new):
+            known[word] = self._finish(word)
+        return batch.rewritten(list(map(known.__getitem__, batch.words)), rewritten[len(marked) :])
+
+    def _rewrite(self, parts: Sequence[str]) -> list[str]:
+        """All of the recipe after the addresses, for whole posts or single words."""
+        texts = list(map(_replace_numbers, parts))
         tagged = {index: _HASHTAG.split(text) for index, text in enumerate(texts) if "#" in text}
-        self._unpack({hashtag for parts in tagged.values() for hashtag in parts[1::2]})
-        for index, parts in tagged.items():
-            parts[1::2] = map(self._hashtags.__getitem__, parts[1::2])
-            texts[index] = "".join(parts)
+        self._unpack({hashtag for pieces in tagged.values() for hashtag in pieces[1::2]})
+        for index, pieces in tagged.items():
+            pieces[1::2] = map(self._hashtags.__getitem__, pieces[1::2])
+            texts[index] = "".join(pieces)
         return list(map(self._split_words, texts))
 
     def _unpack(self, hashtags: set[str]) -> None:
@@ -85,7 +108,7 @@ class AlbertoNormalizer:
             text = " ".join(words)
         if _may_hold_spaced_token(text):
             return self._finish(text)
-        return " ".join(filter(None, map(self._words.__getitem__, words)))
+        return " ".join(filter(None, map(self._finished.__getitem__, words)))
 
     def _finish(self, text: str) -> str:
         if plain := _PLAIN_WORD(text):
@@ -97,7 +120,7 @@ class AlbertoNormalizer:
         return _TRIPLED.sub(r"\1\1", text) if _TRIPLED.search(text) else text
 
 
-def _replace_entities(text: str) -> str:
+def _replace_addresses(text: str) -> str:
     text = text.lower()
     if "  " in text:
         text = _SPACES.sub(" ", text)
@@ -107,6 +130,10 @@ def _replace_entities(text: str) -> str:
         if _EMAIL_GUARD(text):
             text = _ENTITY["email"].sub(" <email> ", text)
         text = _ENTITY["user"].sub(" <user> ", text)
+    return text
+
+
+def _replace_numbers(text: str) -> str:
     if _DIGIT(text):
         for name, guard in _NUMERIC_GUARDS.items():
             if guard(text):
@@ -116,11 +143,11 @@ def _replace_entities(text: str) -> str:
 
 
 def _may_hold_spaced_token(text: str) -> bool:
-    if ("(" in text or "^" in text or ";" in text) and _SPACED_FACE(text):
+    if ("(" in text or "^" in text or ";" in text) and _SPACED_FACE.search(text):
         return True
     if not _DIGIT(text):
         return False
-    return any(_NUMERIC_GUARDS[name](text) for name in ("phone", "time", "date"))
+    return any(_NUMERIC_GUARDS[name](text) for name in _SPACED_NUMBERS)
 
 
 def _without_allcaps_in_hashtags(words: list[str]) -> list[str]:

@@ -16,7 +16,9 @@ def test_workers_get_all_of_an_input_that_takes_long_to_send(mode, tmp_path, mon
 
     def build(pipeline):
         large = pipeline | beam.Create(sizes) | beam.Map(bytes)
-        (large, pipeline | "none" >> beam.Create([])) | beam.Flatten() | beam.Map(len) | SaveResults(store, "sizes")
+        # What is flattened goes to the runner, and back to the workers.
+        sent = (large, pipeline | "none" >> beam.Create([])) | beam.Flatten()
+        sent | beam.Map(len) | SaveResults(store, "sizes")
 
     with Launcher(["--direct_num_workers=2", f"--direct_running_mode={mode}"]) as launcher:
         launcher.size_for(0)

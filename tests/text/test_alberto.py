@@ -40,6 +40,22 @@ def test_equals_ekphrasis_on_odd_text(both, text):
     assert ours(text) == ekphrasis(text)
 
 
+@given(st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join), max_size=20))
+def test_posts_rewritten_together_come_out_as_each_alone(both, texts):
+    ours, ekphrasis = both
+    assert ours.many(texts) == list(map(ekphrasis, texts))
+
+
+@pytest.mark.parametrize(
+    "space", [*filter(str.isspace, map(chr, range(0x3001))), "\ud83d", "\u200b"]
+)
+def test_tokens_that_span_white_space(both, space):
+    ours, ekphrasis = both
+    texts = ["at 10:30 pm ok", "5 jan", "jan ٣", "a 333 333 ٣٣٣٣", "ciao (o o)", "^ ^", "x x"]
+    texts = [text.replace(" ", space * count) for text in texts for count in (1, 2)]
+    assert ours.many(texts) == list(map(ekphrasis, texts))
+
+
 @given(st.lists(st.lists(st.sampled_from(TAG_PARTS), min_size=1, max_size=15).map("".join)))
 def test_hashtags_split_together_are_split_as_ekphrasis_splits_each(both, tags):
     ours, ekphrasis = both

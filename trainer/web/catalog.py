@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from beam_pipelines.dataset.folder import LocalFolder
 from beam_pipelines.dataset.manifest import MANIFEST, Manifest
 from beam_pipelines.errors import UserError
 from beam_pipelines.formats.names import is_data_file
@@ -14,7 +15,6 @@ from beam_pipelines.text.preprocessing import Preprocessing
 from trainer.models.config import ModelConfig, parse_config
 from trainer.web.folders import Folders, is_sendable
 from trainer.web.settings import Settings
-from trainer.web.stored import LocalFolder
 
 Kind = Literal["file", "dataset", "model"]
 

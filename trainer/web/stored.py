@@ -1,33 +1,16 @@
-"""The page's own small JSON files, and local folders as the plain packages read them."""
+"""The page's own small JSON files."""
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from beam_pipelines.dataset.folder import read_versioned, to_json
+from beam_pipelines.dataset.folder import LocalFolder, read_versioned, to_json
 from beam_pipelines.errors import UserError
 
 FORMAT_VERSION = 1
 
 RecordT = TypeVar("RecordT")
-
-
-@dataclass(frozen=True)
-class LocalFolder:
-    """The pipelines' Folder needs Beam, and the trainer's TensorFlow."""
-
-    path: str
-
-    def read(self, name: str) -> bytes:
-        return Path(self.path, name).read_bytes()
-
-    def exists(self, name: str) -> bool:
-        return os.path.exists(Path(self.path, name))
-
-    def names(self, subfolder: str) -> list[str]:
-        return sorted(f"{subfolder}/{file.name}" for file in Path(self.path, subfolder).glob("*"))
 
 
 def read_record(path: Path, kind: Callable[..., RecordT]) -> RecordT:
