@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import apache_beam as beam
@@ -20,8 +20,8 @@ _NAME = "lexicon"
 _SCHEMA = pa.schema({"term": pa.large_list(pa.large_binary()), "count": pa.large_list(pa.int64())})
 
 
-def top_terms(partial_counts: Sequence[list[list]], most: int, folder: Path) -> dict[str, int]:
-    """Sums lists of [term, count] and keeps the `most` commonest terms."""
+def _top_terms(most: int, folder: Path) -> dict[str, int]:
+    """Sums the counts and keeps the `most` commonest terms."""
 
     def analyze(features: dict[str, tf.SparseTensor]) -> dict[str, tf.SparseTensor]:
         tft.vocabulary(
@@ -38,25 +38,27 @@ def top_terms(partial_counts: Sequence[list[list]], most: int, folder: Path) -> 
     adapter = tensor_adapter.TensorAdapterConfig(
         _SCHEMA, tensor_representation_util.InferTensorRepresentationsFromSchema(schema)
     )
-    batches = [
-        pa.record_batch([[column] for column in zip(*counts, strict=True)], schema=_SCHEMA)
-        for counts in partial_counts
-        if counts
-    ]
     with (
         beam.Pipeline(FnApiRunner(), PipelineOptions([], pipeline_type_check=False)) as pipeline,
         tft_beam.Context(temp_dir=str(folder / "temp")),
     ):
-        transform = (pipeline | beam.Create(batches), adapter) | tft_beam.AnalyzeDataset(analyze)
+        batches = pipeline | beam.Impulse() | beam.FlatMap(_read_counts)
+        transform = (batches, adapter) | tft_beam.AnalyzeDataset(analyze)
         _ = transform | tft_beam.WriteTransformFn(str(folder))
     lines = tft.TFTransformOutput(str(folder)).vocabulary_by_name(_NAME)
     rows = (line.decode().split(" ", 1) for line in lines)
     return {term: round(float(count)) for count, term in rows}
 
 
+def _read_counts(_: bytes) -> Iterator[pa.RecordBatch]:
+    """Reading inside the pipeline lets its graph be built while the posts are still counted."""
+    for counts in filter(None, orjson.loads(sys.stdin.buffer.read())):
+        yield pa.record_batch([[column] for column in zip(*counts, strict=True)], schema=_SCHEMA)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        terms = top_terms(orjson.loads(sys.stdin.buffer.read()), int(sys.argv[1]), Path(scratch))
+        terms = _top_terms(int(sys.argv[1]), Path(scratch))
     sys.stdout.buffer.write(orjson.dumps(terms))
     sys.stdout.flush()
     os._exit(0)  # Unloading TensorFlow takes a second.

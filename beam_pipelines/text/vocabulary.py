@@ -1,13 +1,13 @@
 """Learns a SentencePiece unigram vocabulary from word counts."""
 
-import heapq
 import io
 import tempfile
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import log
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import sentencepiece
 from xxhash import xxh3_64_intdigest
 
@@ -126,12 +126,20 @@ def _seeds(counts: Mapping[str, int], size: int) -> list[tuple[str, int]]:
     Left to itself, SentencePiece seeds from substrings that distinct words share. It then misses
     common whole words, and the same text takes about a quarter more tokens.
     """
-    covered: Counter[str] = Counter()
-    for bare, count in counts.items():
-        word = f"▁{bare}"
-        for end in range(2, min(len(word), _LONGEST_PIECE) + 1):
-            covered[word[:end]] += count * end
-        for start in range(1, len(word) - 1):
-            for piece in {word[start : start + length] for length in (2, 3, 4, _LONGEST_PIECE)}:
-                covered[piece] += count * len(piece)
-    return heapq.nsmallest(_SEEDS_PER_PIECE * size, covered.items(), lambda s: (-s[1], s[0]))
+    words = pa.table({"word": [f"▁{word}" for word in counts], "count": list(counts.values())})
+    lengths = pc.utf8_length(words["word"]).to_numpy()
+
+    def pieces(start: int, length: int, shortest: int) -> pa.Table:
+        """From the words that have at least `shortest` characters there."""
+        long_enough = words.filter(lengths >= start + shortest)
+        cut = pc.utf8_slice_codeunits(long_enough["word"], start, start + length)
+        covered = pc.multiply(long_enough["count"], pc.utf8_length(cut))
+        return pa.table({"piece": cut, "covered": covered})
+
+    tables = [pieces(0, length, length) for length in range(2, _LONGEST_PIECE + 1)]
+    for start in range(1, lengths.max() - 1):
+        tables += [pieces(start, length, min(length, 5)) for length in (2, 3, 4, _LONGEST_PIECE)]
+    sums = pa.concat_tables(tables).group_by("piece").aggregate([("covered", "sum")])
+    best = sums.sort_by([("covered_sum", "descending"), ("piece", "ascending")])
+    best = best[: _SEEDS_PER_PIECE * size]
+    return list(zip(best["piece"].to_pylist(), best["covered_sum"].to_pylist(), strict=True))
