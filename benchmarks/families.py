@@ -18,7 +18,7 @@ _MODELS = {  # Each about the size of bert-mini.
     "BART": ["--model=bart-base", "--layers=2", "--heads=4", "--width=256", "--dropout=0"],
 }
 _PEER_ROWS = 1024
-_GENERATION = {"model": "distilbert/distilgpt2", "prompt": "The weather in Rome", "tokens": 64}
+_GENERATOR, _PROMPT, _GENERATED_TOKENS = "distilbert/distilgpt2", "The weather in Rome", 64
 
 
 def main() -> None:
@@ -89,18 +89,25 @@ def _compare_generation(folder: Path) -> None:
     from trainer.inference.sampling import Sampling
     from trainer.interop.opening import open_pretrained
 
-    tasks = {f"Generation, {n} sample(s)": _GENERATION | {"samples": n} for n in (1, 8)}
-    source = open_pretrained(_GENERATION["model"])
-    model, ours = source.build()[0], {}
-    for name, task in tasks.items():
-        settings = Generation(Sampling(top_k=50), task["tokens"])
+    common = {"model": _GENERATOR, "prompt": _PROMPT, "tokens": _GENERATED_TOKENS}
+    tasks: dict[str, dict] = {f"Generation, {n} sample(s)": common | {"samples": n} for n in (1, 8)}
+    source = open_pretrained(_GENERATOR)
+    model = source.build()[0]
+
+    def rate(samples: int, precision: str) -> float:
+        settings = Generation(Sampling(top_k=50), _GENERATED_TOKENS, precision=precision)
         generator, rates = Generator(model, source.preprocessing, settings), []
         for _ in range(3):  # The first includes tracing, and the best one counts, as for the peer.
-            randoms = list(map(np.random.default_rng, range(task["samples"])))
+            randoms = list(map(np.random.default_rng, range(samples)))
             started = time.perf_counter()
-            steps = list(generator.tokens(generator.encode(task["prompt"]), randoms))
-            rates.append(len(steps) * len(randoms) / (time.perf_counter() - started))
-        ours[name] = {"float32": max(rates)}
+            steps = list(generator.tokens(generator.encode(_PROMPT), randoms))
+            rates.append(len(steps) * samples / (time.perf_counter() - started))
+        return max(rates)
+
+    ours = {
+        name: {precision: rate(task["samples"], precision) for precision in ("float32", "bfloat16")}
+        for name, task in tasks.items()
+    }
     for name, rates in _peer(folder, tasks).items():
         _report(name, ours[name], rates)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import orjson
 
@@ -25,7 +25,7 @@ _NEW_TOKENS = 200
 _OWN_FLAGS = {
     "bert": ("top_k",),
     "bart": ("max_new_tokens", "num_beams"),
-    "gpt2": ("max_new_tokens", "num_samples", "temperature", "top_k", "top_p"),
+    "gpt2": ("max_new_tokens", "num_samples", "temperature", "top_k", "top_p", "precision"),
 }
 
 # Gives one result for each text of a batch, in order.
@@ -62,6 +62,9 @@ class PredictOptions(Options):
     num_samples: int = option("GPT: continuations of each text.", 1, minimum=1)
     random_seed: int | None = option(
         "Decides a GPT's samples (default: new ones each time).", None, minimum=0
+    )
+    precision: Literal["float32", "bfloat16"] = option(
+        "GPT: bfloat16 rounds the weights, which is faster where the processor has it.", "float32"
     )
     num_beams: int = option("BART: outputs searched side by side; 1 is greedy.", 1, minimum=1)
     max_new_tokens: int | None = option(
@@ -144,6 +147,7 @@ def _task(options: PredictOptions, source: "Pretrained", show: Show) -> Task:
                 options.num_samples,
                 options.batch_size,
                 options.random_seed,
+                options.precision,
             )
             generate = Generator(model, source.preprocessing, settings)
             return lambda texts: (generate(text, show) for text in texts)

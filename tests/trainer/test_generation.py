@@ -76,9 +76,10 @@ def test_a_later_run_cuts_the_windows_that_training_did(abc, tmp_path):
     assert outcome.metrics["loss"] == pytest.approx(toys.losses(abc, "eval")[40], rel=1e-4)
 
 
-def test_a_prompt_and_its_sequel_may_both_pass_the_context(abc, monkeypatch, capsys):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_prompt_and_its_sequel_may_both_pass_the_context(abc, monkeypatch, capsys, precision):
     flags = [f"--text={'abc' * 7}", "--max_new_tokens=30", "--top_k=1", "--num_samples=2"]
-    out, err = run(monkeypatch, capsys, f"--model_dir={abc}", *flags)
+    out, err = run(monkeypatch, capsys, f"--model_dir={abc}", f"--precision={precision}", *flags)
     assert out == f"{'abc' * 17}\n---\n{'abc' * 17}\n"
     assert "has 21 tokens, and the model's context is 12" in err
 
@@ -101,6 +102,15 @@ def test_cached_generation_equals_reading_everything_again(gpt):
     result = Generator(gpt, LETTERS, Generation(Sampling(0), 8))("ced", lambda piece: None)
     assert result.outputs == [LETTERS.tokenizer.decode(ids[3:])]
     assert len(set(ids[3:])) > 1
+
+
+def test_bfloat16_rounds_the_logits_a_little_and_leaves_the_model_alone(gpt):
+    ids, weights = [7, 9, 8], gpt.arrays()
+    generator = Generator(gpt, LETTERS, Generation(Sampling(0), 8, precision="bfloat16"))
+    exact = families.logits(gpt, [ids])[-1]
+    error = np.abs(generator.read(tf.constant([ids]))[0][0] - exact).max()
+    assert 1e-4 < error / exact.std() < 0.1
+    assert gpt.arrays().keys() == weights.keys()
 
 
 def test_a_seed_decides_the_samples_and_text_is_shown_as_it_comes(gpt):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,7 @@ import xxhash
 from beam_pipelines.text.preprocessing import Preprocessing
 from trainer.engine.reporting import say
 from trainer.inference.results import SAMPLE_BREAK, Continued
+from trainer.inference.rounding import RoundedDense, rounded
 from trainer.inference.sampling import Sampling
 from trainer.inference.writing import Speller, forbidden_ids, tell_unknown, traced
 from trainer.models.causal import CachedPast
@@ -29,6 +31,7 @@ class Generation:
     samples: int = 1
     samples_at_once: int = 1
     seed: int | None = None
+    precision: str = "float32"
 
 
 class Generator:
@@ -36,11 +39,14 @@ class Generator:
         self._model, self._preprocessing, self._settings = model, preprocessing, settings
         self._tokenizer = preprocessing.tokenizer
         self._forbidden = forbidden_ids(self._tokenizer)
-        # For one row at a time, a transposed copy is nearly twice as fast as the token table. Its
-        # mean is kept apart: it puts GPT-2's logits near -100, where float32 sums lose a digit.
+        # The table's mean is kept apart: it puts GPT-2's logits near -100, and would cost a digit.
         table = tf.convert_to_tensor(model.tokens.table)
         self._mean_token = tf.reduce_mean(table, axis=0)
-        self._output_kernel = tf.transpose(table - self._mean_token)
+        self._output: Callable[[Tensor], Tensor]
+        if settings.precision == "bfloat16":
+            self._model, self._output = rounded(model), RoundedDense(table - self._mean_token)
+        else:  # In float32, a transposed copy is nearly twice as fast for one row.
+            self._output = partial(tf.matmul, b=tf.transpose(table - self._mean_token))
         self._step = traced(lambda ids, cache: self.read(ids[:, None], cache))
         self._read_again = tf.function(self.read, autograph=False)
 
@@ -117,7 +123,7 @@ class Generator:
         past = CachedPast(cache, ids.shape[1])
         states = self._model(ids, past, Dropout())[:, -1]
         shared = tf.reduce_sum(states * self._mean_token, axis=1, keepdims=True)
-        return tf.matmul(states, self._output_kernel) + shared, past.cache
+        return self._output(states) + shared, past.cache
 
     def _opening(self) -> int:
         """What stands before a new text. A character model may never have seen an end token."""
