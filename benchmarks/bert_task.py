@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,15 +16,12 @@ _NO_LABEL = -100  # As PyTorch spells it.
 
 
 class BertTask:
-    def __init__(self, posts: list[dict[str, str]], folder: Path) -> None:
+    def __init__(self, posts: list[dict[str, str]], folder: Path, *flags: str) -> None:
         self.folder, self.dataset, self._log = folder, folder / "dataset", folder / "log"
         path = harness.write_posts(folder / "posts.jsonl", posts)
-        flags = [f"--input={path}", f"--output={self.dataset}"]
-        harness.measure(harness.python("beam_pipelines.prepare", *flags), log=self._log)
+        paths = [f"--input={path}", f"--output={self.dataset}"]
+        harness.measure(harness.python("beam_pipelines.prepare", *paths, *flags), log=self._log)
         self.vocab_size = json.loads((self.dataset / "manifest.json").read_text())["vocab_size"]
-        self._train = [np.where(y < 0, x, y).tolist() for x, y in _posts(self.dataset / "train")]
-        self._eval = [[x.tolist(), y.tolist()] for x, y in _posts(self.dataset / "eval")]
-        self._runs = 0
 
     def config(self, dropout: float) -> dict:
         rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
@@ -31,8 +29,8 @@ class BertTask:
 
     def train(self, dropout: float, *flags: str) -> tuple[list[dict], harness.Cost]:
         """Runs rondine-train, and gives the lines of its metrics.jsonl."""
-        self._runs += 1
-        model, config = self.folder / f"model-{self._runs}", self.folder / "config.json"
+        run = Path(tempfile.mkdtemp(dir=self.folder))
+        model, config = run / "model", run / "config.json"
         config.write_text(json.dumps(self.config(dropout)))
         paths = [f"--data={self.dataset}", f"--model={config}", f"--model_dir={model}"]
         cost = harness.measure(harness.python("trainer.train", *paths, *flags), log=self._log)
@@ -42,12 +40,13 @@ class BertTask:
         """On the same posts, with as many real tokens in a batch, and the same eval masks."""
         config = self.config(dropout)
         tokens = config.pop("training")["train_batch_size"] * 128
+        train = [np.where(y < 0, x, y).tolist() for x, y in _posts(self.dataset / "train")]
         task = {
             "config": config,
             "tokenizer": str(self.dataset / "preprocessing" / "tokenizer.json"),
-            "posts_in_a_batch": round(tokens / statistics.fmean(map(len, self._train))),
-            "train": self._train,
-            "eval": self._eval,
+            "posts_in_a_batch": round(tokens / statistics.fmean(map(len, train))),
+            "train": train,
+            "eval": [[x.tolist(), y.tolist()] for x, y in _posts(self.dataset / "eval")],
         }
         (path := self.folder / "task.json").write_text(json.dumps(task))
         return harness.peer("transformers_bert", path, *flags)
