@@ -140,6 +140,11 @@ def train(options: TrainOptions) -> "Outcome":
     follower = objective.following(follow(corpus, options.weights())) if options.follow else None
     outcome = fit(options, devices, start, objective, follower)
     if devices.is_chief and not (outcome.stopped_by or options.eval_only):
+        if _is_worse_than_guessing(outcome):
+            say(
+                "On held-out posts, the model does worse than guessing from token frequencies. "
+                "It has too few posts to learn more than those, or too few steps."
+            )
         folder = shlex.quote(options.model_dir)
         text = (
             "The start of a text"
@@ -148,6 +153,11 @@ def train(options: TrainOptions) -> "Outcome":
         )
         say(f"Next: rondine-predict --model_dir={folder} --text='{text}'")
     return outcome
+
+
+def _is_worse_than_guessing(outcome: "Outcome") -> bool:
+    metrics = outcome.metrics
+    return metrics.get("masked_lm_loss", metrics["loss"]) > metrics.get("frequency_loss", math.inf)
 
 
 def _config(options: TrainOptions, start: "Start", corpus: "Corpus") -> ModelConfig:

@@ -33,6 +33,13 @@ def test_the_model_learns_more_than_token_frequencies(trained):
     assert json.loads((trained / "config.json").read_text())["format_version"] == 1
 
 
+def test_a_model_that_does_worse_than_guessing_says_so(trained, flags, tmp_path, capsys):
+    toys.train(trained, **flags)
+    assert "worse than guessing" not in capsys.readouterr().err
+    toys.train(tmp_path, **flags | {"num_train_steps": 1, "learning_rate": 1.0})
+    assert "worse than guessing" in capsys.readouterr().err
+
+
 def test_tensorboard_has_the_same_losses(trained):
     (log,) = (trained / "logs/eval").iterdir()
     events = [tf.compat.v1.Event.FromString(x.numpy()) for x in tf.data.TFRecordDataset(str(log))]
