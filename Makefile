@@ -8,7 +8,7 @@ TEXT ?= Buongiorno a [MASK]!
 # $(call quoted,text) is one shell word, whatever the text holds.
 quoted = '$(subst ','\'',$(1))'
 
-.PHONY: install demo ui test test-extended lint peers worker-env bench
+.PHONY: install demo ui test test-extended lint peers worker-env bench bench-defaults
 
 install: .venv/installed
 
@@ -50,6 +50,9 @@ bench: install peers models
 	$(BIN)/python -m benchmarks.training $(FLAGS)
 	$(BIN)/python -m benchmarks.learning $(FLAGS)
 	$(BIN)/python -m benchmarks.families $(FLAGS)
+
+bench-defaults: install
+	$(BIN)/python -m benchmarks.defaults $(FLAGS)
 
 include environments.mk
 

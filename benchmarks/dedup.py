@@ -23,7 +23,9 @@ from benchmarks import harness
 
 
 def main() -> None:
-    arguments = harness.parser(__doc__).parse_args()
+    parser = harness.parser(__doc__, "en-[cs]*")  # The peer's tokenizer is for English.
+    parser.set_defaults(every=2)
+    arguments = parser.parse_args()
     posts = harness.read_posts(arguments.input, arguments.every)
     with tempfile.TemporaryDirectory() as temporary:
         store = Store(temporary)

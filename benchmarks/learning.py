@@ -2,7 +2,7 @@
 
 Both have the same posts, tokenizer, model size, eval masks and cores. The peer first picks its
 precision and its learning rate in short runs; neither those nor its start-up count against it.
-Ours is one whole process with the preset's settings, planned to last a fifth of the time.
+Ours is timed as a whole process with the preset's settings, in ever longer runs until one arrives.
 """
 
 import tempfile
@@ -12,11 +12,13 @@ from benchmarks import harness
 from benchmarks.bert_task import BertTask, speed
 from trainer.engine.startup import load_tensorflow
 
+_SHARES_OF_THE_TIME = (0.05, 0.1, 0.2, 0.4, 0.8)
+
 
 def main() -> None:
     parser = harness.parser(__doc__, "it-*")
     parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3])
     arguments = parser.parse_args()
     seconds = 60 * arguments.minutes
     load_tensorflow()
@@ -37,16 +39,19 @@ def main() -> None:
             )
             return result["loss"]
 
-        best_rate = min(arguments.rates, key=lambda rate: peer_loss(rate, seconds / 15))
+        best_rate = min(arguments.rates, key=lambda rate: peer_loss(rate, seconds / 10))
         target = peer_loss(best_rate, seconds)
 
         rate = speed(task.train(0, "--num_train_steps=40", "--max_eval_rows=16")[0])
-        steps = round(rate * seconds / 5 / (16 * 128))
-        metrics, cost = task.train(0, f"--num_train_steps={steps}")
-        print(
-            f"Rondine, {cost.wall_seconds:.0f} s ({cost.wall_seconds / seconds:.0%} of the time), "
-            f"{steps:,} steps: eval loss {metrics[-1]['loss']:.3f}, against {target:.3f}"
-        )
+        for share in _SHARES_OF_THE_TIME:
+            steps = round(rate * seconds * share / (16 * 128))
+            metrics, cost = task.train(0, f"--num_train_steps={steps}")
+            print(
+                f"Rondine, {cost.wall_seconds:.0f} s ({cost.wall_seconds / seconds:.0%} of the "
+                f"time), {steps:,} steps: eval loss {metrics[-1]['loss']:.3f}, against {target:.3f}"
+            )
+            if metrics[-1]["loss"] <= target:
+                break
 
 
 if __name__ == "__main__":

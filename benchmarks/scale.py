@@ -50,8 +50,9 @@ def main() -> None:
             cost = harness.measure(
                 harness.python("beam_pipelines.prepare", *flags), log=folder / "log"
             )
-            counts = json.loads((output / "manifest.json").read_text())["counts"]
-            print(f"{counts['read']:,} read, {counts['kept']:,} kept: {cost}")
+            manifest = json.loads((output / "manifest.json").read_text())
+            counts, tokens = manifest["counts"], sum(each["tokens"] for each in manifest["shards"])
+            print(f"{counts['read']:,} read, {counts['kept']:,} kept, {tokens:,} tokens: {cost}")
             costs.append(cost)
         print(f"Time ratio: {costs[1].wall_seconds / costs[0].wall_seconds:.1f}\n")
         print((folder / "log").read_text())
