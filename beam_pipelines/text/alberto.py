@@ -46,11 +46,14 @@ _NUMERIC_GUARDS = {name: re.compile(guard).search for name, guard in _NUMBERS.it
 # Faces such as `^ ^` and `(o o)`. With phones, times and dates, the tokens that may hold a space.
 _SPACED_FACE = re.compile(r"[\^;](?: [\^;])|\([\W_oTOJ]{2,7}\)")
 
-# Where a word may come out differently among its neighbours than alone.
+# Where a word may come out differently among its neighbours than alone. RE2 reads this one, so its
+# parts can have no look-behind.
 _TANGLED = "|".join(["&", "allcaps>", _SPACED_FACE.pattern, *_SPACED_NUMBERS.values()]).replace(
     r"\d", r"\p{Nd}"
 )
+# Any other word comes out as it is. One of two letters may be a face, such as `xd`.
 _MAY_CHANGE = "|".join(["[^a-z]", "^..?$", *(3 * letter for letter in ascii_lowercase)])
+_SMALLEST_BATCH = 100  # Arrow takes a millisecond to compile those two.
 
 
 class AlbertoNormalizer:
@@ -63,10 +66,11 @@ class AlbertoNormalizer:
         self._finished = Memo(self._finish)
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
-        batch = DistinctWords(list(map(_replace_addresses, texts)), _MAY_CHANGE, _TANGLED)
-        known = self._words
-        if len(known) > REMEMBERED_WORDS:
-            known.clear()
+        texts = list(map(_replace_addresses, texts))
+        if len(texts) < _SMALLEST_BATCH:
+            return self._rewrite(texts)
+        batch = DistinctWords(texts, _MAY_CHANGE, _TANGLED)
+        known = self._words = _unless_full(self._words)
         new = list(filterfalse(known.__contains__, batch.words))
         marked = list(filter(_DIGIT_OR_HASH, new))
         rewritten = self._rewrite([*marked, *batch.tangled_posts])
@@ -79,23 +83,23 @@ class AlbertoNormalizer:
         """All of the recipe after the addresses, for whole posts or single words."""
         texts = list(map(_replace_numbers, parts))
         tagged = {index: _HASHTAG.split(text) for index, text in enumerate(texts) if "#" in text}
-        self._unpack({hashtag for pieces in tagged.values() for hashtag in pieces[1::2]})
+        unpacked = self._unpack({hashtag for pieces in tagged.values() for hashtag in pieces[1::2]})
         for index, pieces in tagged.items():
-            pieces[1::2] = map(self._hashtags.__getitem__, pieces[1::2])
+            pieces[1::2] = map(unpacked.__getitem__, pieces[1::2])
             texts[index] = "".join(pieces)
         return list(map(self._split_words, texts))
 
-    def _unpack(self, hashtags: set[str]) -> None:
-        if len(self._hashtags) > REMEMBERED_WORDS:
-            self._hashtags.clear()
-        bodies = [hashtag[1:] for hashtag in hashtags if hashtag not in self._hashtags]
+    def _unpack(self, hashtags: set[str]) -> dict[str, str]:
+        known = self._hashtags = _unless_full(self._hashtags)
+        bodies = [hashtag[1:] for hashtag in hashtags if hashtag not in known]
         segmented = self._segment(list(filter(str.islower, bodies)))
         for body in bodies:
             if body.islower():
                 words = " ".join(next(segmented)).replace("-", " ").replace("_", " ")
             else:
                 words = _CAMEL_SPLIT.sub(r" \1", body).replace("-", "").replace("_", "")
-            self._hashtags[f"#{body}"] = f" <hashtag> {words} </hashtag> "
+            known[f"#{body}"] = f" <hashtag> {words} </hashtag> "
+        return known
 
     def _split_words(self, text: str) -> str:
         words = text.split()
@@ -118,6 +122,11 @@ class AlbertoNormalizer:
             words = filter(None, _DELETED.sub(" ", " ".join(tokens)).split())
         text = " ".join(words)
         return _TRIPLED.sub(r"\1\1", text) if _TRIPLED.search(text) else text
+
+
+def _unless_full(known: dict[str, str]) -> dict[str, str]:
+    """A full one is replaced and not cleared, since another thread may still be reading it."""
+    return known if len(known) <= REMEMBERED_WORDS else {}
 
 
 def _replace_addresses(text: str) -> str:

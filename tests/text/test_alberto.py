@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from beam_pipelines.text import alberto
 from beam_pipelines.text.normalizer import NormalizerSettings, make_normalizer
 from benchmarks.harness import read_posts
 from benchmarks.recipe import ekphrasis_normalizer
@@ -28,6 +29,11 @@ def both(lexicon, tmp_path_factory):
     return make_normalizer(NormalizerSettings("alberto"), lexicon), ekphrasis_normalizer(folder)
 
 
+def in_a_batch(normalizer, texts):
+    """A few texts would be taken one by one."""
+    return normalizer.many(texts + [""] * 100)[: len(texts)]
+
+
 def test_equals_ekphrasis_on_the_sample(both):
     ours, ekphrasis = both
     assert ours.many(SAMPLE) == list(map(ekphrasis, SAMPLE))
@@ -37,13 +43,13 @@ def test_equals_ekphrasis_on_the_sample(both):
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join))
 def test_equals_ekphrasis_on_odd_text(both, text):
     ours, ekphrasis = both
-    assert ours(text) == ekphrasis(text)
+    assert [ours(text)] == in_a_batch(ours, [text]) == [ekphrasis(text)]
 
 
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join), max_size=20))
 def test_posts_rewritten_together_come_out_as_each_alone(both, texts):
     ours, ekphrasis = both
-    assert ours.many(texts) == list(map(ekphrasis, texts))
+    assert in_a_batch(ours, texts) == list(map(ekphrasis, texts))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +59,7 @@ def test_tokens_that_span_white_space(both, space):
     ours, ekphrasis = both
     texts = ["at 10:30 pm ok", "5 jan", "jan ٣", "a 333 333 ٣٣٣٣", "ciao (o o)", "^ ^", "x x"]
     texts = [text.replace(" ", space * count) for text in texts for count in (1, 2)]
-    assert ours.many(texts) == list(map(ekphrasis, texts))
+    assert in_a_batch(ours, texts) == list(map(ekphrasis, texts))
 
 
 @given(st.lists(st.lists(st.sampled_from(TAG_PARTS), min_size=1, max_size=15).map("".join)))
@@ -61,6 +67,21 @@ def test_hashtags_split_together_are_split_as_ekphrasis_splits_each(both, tags):
     ours, ekphrasis = both
     texts = [f"#{tag}" for tag in tags]
     assert ours.many(texts) == list(map(ekphrasis, texts))
+
+
+def test_a_batch_survives_another_thread_forgetting_its_words(lexicon, monkeypatch):
+    normalize, texts = alberto.AlbertoNormalizer(lexicon), SAMPLE[:120]
+    expected, segment = normalize(texts), normalize._segment
+
+    def interrupt(tags):
+        with monkeypatch.context() as patch:
+            patch.setattr(normalize, "_segment", segment)
+            patch.setattr(alberto, "REMEMBERED_WORDS", 0)
+            normalize(["#altro"] * 100)
+        return segment(tags)
+
+    monkeypatch.setattr(normalize, "_segment", interrupt)
+    assert normalize(texts) == expected
 
 
 @pytest.mark.extended
