@@ -1,6 +1,7 @@
 """rondine-predict: runs a trained model on raw text."""
 
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -80,6 +81,8 @@ class PredictOptions(Options):
         super().__post_init__()
         if (self.text is None) == (self.input is None):
             raise UserError("Give either --text or --input.")
+        if self.input is not None and os.path.isdir(os.path.expanduser(self.input)):
+            raise UserError(f"--input takes one file, and {self.input} is a folder.")
 
 
 def predict(options: PredictOptions, show: Show = lambda piece: None) -> Iterator[Result]:

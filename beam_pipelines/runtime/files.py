@@ -48,7 +48,13 @@ def is_local(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
+    if is_local(path):
+        return os.path.abspath(os.path.expanduser(path))
+    try:
+        FileSystems.get_filesystem(path)
+    except ValueError:
+        raise UserError(f"Cannot open {path}. Give a plain path, or one at gs://.") from None
+    return path.rstrip("/")
 
 
 def open_file(path: str) -> BinaryIO:

@@ -19,6 +19,7 @@ def parse(*flags):
     ("flags", "message"),
     [
         ("--input=nowhere/*.jsonl", r"nowhere/\*\.jsonl matches no file"),
+        ("--preprocessing=file:///data", "Give a plain path"),
         ("--vocabsize=9", "Did you mean --vocab_size"),
         ("--direct_num_worker=2", "Did you mean --direct_num_workers"),
         ("--direct_num_workers=two", "invalid int"),

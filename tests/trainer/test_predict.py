@@ -71,6 +71,7 @@ def test_a_post_cannot_drive_the_terminal(trained, capsys):
     [
         ({"text": "pasta"}, "nothing to fill"),
         ({"text": "pasta pane " * 50 + "[MASK]"}, "103 tokens, and the model reads at most 64"),
+        ({"input": "."}, "takes one file"),
         ({}, "either --text or --input"),
         ({"text": "[MASK]", "model_dir": "no/such/model"}, "no/such/model is not a model folder"),
     ],
