@@ -12,7 +12,8 @@ from beam_pipelines.cli import Options, option
 from beam_pipelines.errors import UserError
 from trainer.engine.options import RunOptions
 from trainer.engine.startup import load_tensorflow
-from trainer.models.config import BartConfig, BertConfig, GptConfig, ModelConfig, preset_names
+from trainer.models.config import BartConfig, BertConfig, GptConfig, ModelConfig
+from trainer.models.config_files import preset_names
 from trainer.models.shape import DECIDED_BY_DATA, Shape, check_family
 
 if TYPE_CHECKING:

@@ -38,7 +38,10 @@ def ui(options: UiOptions) -> None:
             f"Put one in the environment variable {_PASSWORD}."
         )
     if not importlib.util.find_spec("gradio"):
-        raise UserError("The page needs Gradio. In Rondine's folder, run: pip install '.[ui]'")
+        raise UserError(
+            "The page needs Gradio. In Rondine's folder, run: "
+            "pip install -c constraints.txt '.[ui]'"
+        )
     from trainer.web.folders import Folders
 
     folders = Folders.open(options.workdir, options.folder)

@@ -10,7 +10,7 @@ from beam_pipelines.text import sentencepiece_proto as proto
 from beam_pipelines.text import tokenizer_files
 from beam_pipelines.text.tokenizer import JSON_FILE, TOKENIZER_FILES, WORDPIECE_FILE, Tokenizer
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SUFFIXES = (".txt", ".model", ".json")
 
 
@@ -37,7 +37,7 @@ def _find(name: str, read: Callable[[str], bytes]) -> tuple[str, bytes]:
             return path, read(path)
         except (OSError, UserError):
             continue
-    if is_file or not _HUB_NAME.fullmatch(name) or Path(name).exists():
+    if is_file or not HUB_NAME.fullmatch(name) or Path(name).exists():
         raise UserError(
             f"There is no tokenizer at {name}. Name a vocab.txt, a SentencePiece .model, a "
             "tokenizer.json or a model on the Hugging Face hub."

@@ -9,7 +9,7 @@ from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer.engine.steps import seeded_dropout
 from trainer.models import layers
-from trainer.models.config import parse_config, preset_names, read_preset
+from trainer.models.config_files import parse_config, preset_names, read_preset
 from trainer.models.families import build_model
 from trainer.models.layers import Dropout
 

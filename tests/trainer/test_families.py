@@ -13,7 +13,7 @@ from tests.trainer import families, toys
 from trainer.convert import ConvertOptions, convert
 from trainer.engine.start import read_config
 from trainer.interop.opening import open_pretrained
-from trainer.models.config import parse_config
+from trainer.models.config_files import parse_config
 from trainer.models.shape import Shape
 from trainer.predict import PredictOptions, predict
 

@@ -6,7 +6,7 @@ from beam_pipelines.dataset.manifest import Counts, Increment, Manifest, Setting
 from beam_pipelines.dataset.schema import RecordSettings
 from beam_pipelines.text.preprocessing import Preprocessing
 from beam_pipelines.text.tokenizer_files import from_alphabet
-from trainer.models.config import read_preset
+from trainer.models.config_files import read_preset
 
 
 def write(folder, files):

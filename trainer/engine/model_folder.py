@@ -8,7 +8,8 @@ from beam_pipelines.text.preprocessing import Preprocessing
 from trainer.engine.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, Checkpoints, State
 from trainer.engine.files import Directory
 from trainer.engine.pretrained import Pretrained
-from trainer.models.config import ModelConfig, parse_config
+from trainer.models.config import ModelConfig
+from trainer.models.config_files import parse_config
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"

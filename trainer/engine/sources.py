@@ -3,6 +3,7 @@
 The order is a pure function of the seed, so a checkpoint needs only the number of rows seen.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -102,6 +103,11 @@ class InMemory:
     @property
     def rows(self) -> int:
         return len(next(iter(self.arrays.values())))
+
+    @property
+    def digest(self) -> str:
+        content = b"".join(array.tobytes() for array in self.arrays.values())
+        return hashlib.sha256(content).hexdigest()[:16]
 
     def once(self) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(dict(self.arrays))

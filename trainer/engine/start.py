@@ -11,14 +11,8 @@ from trainer.engine.files import gfile, read_file
 from trainer.engine.model_folder import ModelFolder
 from trainer.engine.options import RunOptions
 from trainer.engine.pretrained import Pretrained, check_tokenizer
-from trainer.models.config import (
-    LabelColumn,
-    ModelConfig,
-    differences,
-    parse_config,
-    preset_names,
-    read_preset,
-)
+from trainer.models.config import LabelColumn, ModelConfig, differences
+from trainer.models.config_files import parse_config, preset_names, read_preset
 
 DEFAULT_PRESET = "bert-mini"
 

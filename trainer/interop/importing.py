@@ -13,7 +13,8 @@ from trainer.engine.files import Directory
 from trainer.engine.pretrained import Pretrained
 from trainer.interop.families import FAMILIES
 from trainer.interop.family import Place
-from trainer.models.config import ModelConfig, parse_config
+from trainer.models.config import ModelConfig
+from trainer.models.config_files import parse_config
 from trainer.models.families import build_model
 from trainer.models.module import Arrays, is_by_token
 

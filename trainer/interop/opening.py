@@ -1,17 +1,15 @@
 """Opens the trained model that a flag names, whichever program wrote it."""
 
 import os
-import re
 
 from beam_pipelines.errors import UserError
+from beam_pipelines.text.tokenizer_import import HUB_NAME
 from trainer.engine.files import Directory, reporting_file_errors
 from trainer.engine.model_folder import CONFIG, ModelFolder
 from trainer.engine.pretrained import Pretrained
 from trainer.interop import huggingface
 from trainer.interop.importing import read_json
 from trainer.interop.tf1 import find_tf1, open_tf1
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @reporting_file_errors()
@@ -23,7 +21,7 @@ def open_pretrained(name: str, hub: bool = True) -> Pretrained:
         return open_tf1(prefix)
     if folder.exists(huggingface.CONFIG):
         return huggingface.open_huggingface(name)
-    if hub and _HUB_NAME.fullmatch(name) and not os.path.exists(name.partition("/")[0]):
+    if hub and HUB_NAME.fullmatch(name) and not os.path.exists(name.partition("/")[0]):
         return huggingface.open_huggingface(name, on_hub=True)
     raise UserError(
         f"{name} is not a model folder: it has neither a {CONFIG} nor a TF1 checkpoint. "

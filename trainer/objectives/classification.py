@@ -1,6 +1,5 @@
 """Fine-tuning's objective: pick one class in each label column, for each text."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -43,8 +42,7 @@ class Classification(Objective):
             return InMemory({**packing.texts._asdict(), "labels": labels})
 
         self.train, self.eval = packed(train), (evaluation := packed(held_out))
-        content = b"".join(array.tobytes() for array in evaluation.arrays.values())
-        self.eval_digest = hashlib.sha256(content).hexdigest()[:16]
+        self.eval_digest = evaluation.digest
         self._class_weights = [
             _class_weights(labels, len(column.classes), balance)
             for column, labels in zip(self._columns, train.class_ids(self._columns).T, strict=True)

@@ -1,6 +1,5 @@
 """Fine-tunes a BART on a table of sources and targets."""
 
-import hashlib
 import itertools
 
 import numpy as np
@@ -55,8 +54,7 @@ class Pairs(SourceTarget):
             return InMemory(arrays)
 
         self.train, self.eval = packed(train), (evaluation := packed(held_out))
-        content = b"".join(array.tobytes() for array in evaluation.arrays.values())
-        self.eval_digest = hashlib.sha256(content).hexdigest()[:16]
+        self.eval_digest = evaluation.digest
 
     def features(self, rows: Tensor, noise: RowNoise, training: bool) -> Batch:
         return self.pair(**rows)

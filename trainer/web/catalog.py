@@ -12,7 +12,8 @@ from beam_pipelines.dataset.manifest import MANIFEST, Manifest
 from beam_pipelines.errors import UserError
 from beam_pipelines.formats.names import is_data_file
 from beam_pipelines.text.preprocessing import Preprocessing
-from trainer.models.config import ModelConfig, parse_config
+from trainer.models.config import ModelConfig
+from trainer.models.config_files import parse_config
 from trainer.web.folders import Folders, is_sendable
 from trainer.web.settings import Settings
 

@@ -14,7 +14,8 @@ from beam_pipelines.formats.names import suffix_of
 from beam_pipelines.text.preprocessing import MASK
 from trainer.engine.plan import Plan
 from trainer.finetune import FinetuneOptions
-from trainer.models.config import ModelConfig, parse_config, preset_names, read_preset
+from trainer.models.config import ModelConfig
+from trainer.models.config_files import parse_config, preset_names, read_preset
 from trainer.predict import PredictOptions
 from trainer.train import TrainOptions
 from trainer.web.commands import Command, command_line, options_of

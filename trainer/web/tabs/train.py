@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from beam_pipelines.errors import UserError
-from trainer.models.config import preset_names
+from trainer.models.config_files import preset_names
 from trainer.models.shape import Shape
 from trainer.train import TrainOptions
 from trainer.web import pickers, plans, views
