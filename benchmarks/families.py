@@ -54,6 +54,7 @@ def _compare_training(data: Path, folder: Path, steps: int, compiled: bool) -> N
         ours[name] = {"auto": speed(list(map(json.loads, lines)))}
         config = json.loads((folder / name / "config.json").read_text())
         tasks[name] = {"config": config, "steps": steps // 2, "compile": compiled}
+        tasks[name]["precisions"] = harness.training_precisions()
     sources, targets = noised_posts(data, "train")  # The peer is given its noise ready-made.
     size = round(_ROWS * _LENGTH / statistics.fmean(map(len, targets)))
     tasks["BART"] |= {"sources": sources, "targets": targets, "posts_in_a_batch": size}
@@ -90,6 +91,8 @@ def _compare_generation(folder: Path) -> None:
     from trainer.interop.opening import open_pretrained
 
     common = {"model": _GENERATOR, "prompt": _PROMPT, "tokens": _GENERATED_TOKENS}
+    # Generating is bound by reading the weights, so halving them can pay on any processor.
+    common["precisions"] = precisions = ("float32", "bfloat16")
     tasks: dict[str, dict] = {f"Generation, {n} sample(s)": common | {"samples": n} for n in (1, 8)}
     source = open_pretrained(_GENERATOR)
     model = source.build()[0]
@@ -105,7 +108,7 @@ def _compare_generation(folder: Path) -> None:
         return max(rates)
 
     ours = {
-        name: {precision: rate(task["samples"], precision) for precision in ("float32", "bfloat16")}
+        name: {precision: rate(task["samples"], precision) for precision in precisions}
         for name, task in tasks.items()
     }
     for name, rates in _peer(folder, tasks).items():

@@ -102,7 +102,13 @@ def measure(*commands: Sequence[str], log: Path) -> Cost:
 
 def machine() -> str:
     cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores, {platform.machine()}, Python {platform.python_version()}"
+    processor = f"{platform.machine()} ({', '.join(training_precisions())})"
+    return f"{cores} cores, {processor}, Python {platform.python_version()}"
+
+
+def training_precisions() -> list[str]:
+    """Those worth trying. Where bfloat16 is emulated, one of PyTorch's steps takes minutes."""
+    return ["float32", "bfloat16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["float32"]
 
 
 def _children_cpu() -> float:

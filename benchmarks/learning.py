@@ -26,7 +26,7 @@ def main() -> None:
         task = BertTask(harness.read_posts(arguments.input, arguments.every), Path(temporary))
         print(f"bert-mini, {task.vocab_size:,} pieces; {harness.machine()}")
         precision = max(
-            ("--precision=float32", "--precision=bfloat16"),
+            (f"--precision={name}" for name in harness.training_precisions()),
             key=lambda flag: task.train_peer(0, flag, "--seconds=5")["tokens_per_second"],
         )
 

@@ -18,10 +18,11 @@ def main() -> None:
     parser = harness.parser(__doc__, "it-*")
     parser.add_argument("--seconds", type=float, default=20, help="of each of the peer's runs")
     arguments = parser.parse_args()
+    precisions = harness.training_precisions()
     load_tensorflow()
     with tempfile.TemporaryDirectory() as temporary:
         task = BertTask(harness.read_posts(arguments.input, arguments.every), Path(temporary))
-        peak, dtype = max((_matmul_peak(dtype), dtype) for dtype in ("float32", "bfloat16"))
+        peak, dtype = max((_matmul_peak(dtype), dtype) for dtype in precisions)
         print(f"bert-mini, {task.vocab_size:,} pieces; {harness.machine()}")
         print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s, in {dtype}")
         for dropout in (0, 0.1):
@@ -30,7 +31,7 @@ def main() -> None:
                 precision: task.train_peer(
                     dropout, f"--seconds={arguments.seconds}", f"--precision={precision}"
                 )["tokens_per_second"]
-                for precision in ("float32", "bfloat16")
+                for precision in precisions
             }
             share = ours * _operations_for_a_token(task.config(dropout)) / peak
             print(

@@ -1,7 +1,7 @@
 """The peer for GPT and BART: transformers on PyTorch. It prints real tokens a second, as JSON.
 
 GPT trains as in run_clm.py, on texts joined into full rows, and BART on batches grouped by length.
-Both use fused attention and fused AdamW. Each task runs in float32 and in bfloat16.
+Both use fused attention and fused AdamW. Each task runs in the precisions that it lists.
 """
 
 import json
@@ -25,9 +25,10 @@ def main() -> None:
     for name, task in json.loads(Path(sys.argv[1]).read_text()).items():
         transformers.set_seed(0)
         run = _generate if "prompt" in task else _train
-        rates[name] = {precision: run(task, dtype) for precision, dtype in _TYPES.items()}
+        rates[name] = {each: run(task, _TYPES[each]) for each in task["precisions"]}
         if task.get("compile"):
-            rates[name]["bfloat16, compiled"] = _train(task, torch.bfloat16, compiled=True)
+            best = max(rates[name], key=rates[name].__getitem__)
+            rates[name][f"{best}, compiled"] = _train(task, _TYPES[best], compiled=True)
     print(json.dumps(rates))
 
 
