@@ -44,4 +44,4 @@ test-large: install peers tpu-compiler
 
 bench-finetune: install peers
 	$(call download,google-bert/bert-base-multilingual-cased)
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.finetune $(FLAGS)
+	$(BIN)/python -m benchmarks.finetune $(FLAGS)

@@ -78,8 +78,7 @@ def peer(script: str, *arguments: object) -> dict:
     """Runs a script of this folder in the peers' environment, and reads the JSON that it prints."""
     # -P keeps this folder's modules from shadowing the peer's.
     command = [PEERS / "bin" / "python", "-P", Path(__file__).with_name(f"{script}.py")]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, env=offline)
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True)
     if done.returncode:
         sys.exit(f"The peer failed:\n{done.stderr.decode()[-3000:]}")
     return json.loads(done.stdout)
