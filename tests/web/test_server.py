@@ -27,7 +27,7 @@ def test_help_imports_nothing_slow():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ({}, r"needs Gradio.*pip install '\.\[ui\]'"),
+        ({}, r"needs Gradio.*pip install -c constraints\.txt '\.\[ui\]'"),
         ({"host": "0.0.0.0"}, "needs a password"),
         ({"host": ""}, "needs a password"),
     ],
