@@ -91,7 +91,7 @@ def _compare_generation(folder: Path) -> None:
     from trainer.interop.opening import open_pretrained
 
     common = {"model": _GENERATOR, "prompt": _PROMPT, "tokens": _GENERATED_TOKENS}
-    # Generating is bound by reading the weights, so halving them can pay on any processor.
+    # Unlike training, generating in an emulated bfloat16 ends soon enough to be measured.
     common["precisions"] = precisions = ("float32", "bfloat16")
     tasks: dict[str, dict] = {f"Generation, {n} sample(s)": common | {"samples": n} for n in (1, 8)}
     source = open_pretrained(_GENERATOR)
