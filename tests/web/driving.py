@@ -60,6 +60,13 @@ class Visitor:
         starts = re.compile(rf"^\s*{label}\b")  # A field's hint is part of its label.
         return self.page.get_by_label(starts).and_(self.see("input, textarea"))
 
+    def type(self, label, text):
+        """Gradio sets a field's first value again just before it is first painted. A person cannot
+        type sooner than that, but Playwright's `fill` can."""
+        self.field(label).wait_for()
+        self.page.evaluate("new Promise(requestAnimationFrame)")
+        self.field(label).fill(text)
+
     def button(self, name):
         return self.page.get_by_role("button", name=name).filter(visible=True).first
 

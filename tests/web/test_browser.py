@@ -6,6 +6,7 @@ import re
 import shutil
 import zipfile
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 POSTS = (resources.files("configs") / "samples/posts-it.txt").read_text("utf-8").splitlines()
 MARKUP = "<img src=x onerror=alert(1)> ${alert(2)} {{7*7}}"
+MODEL = Path(__file__).parents[1] / "released/format-1/model"
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,7 @@ def train_reload_stop_and_resume(visitor, model, preset):
     visitor.button("Optimizer").click()
     fields = {"Name": model.name, "Steps": 100_000, "Batch": 4, "Layers": 1, "Width": 32}
     for label, value in (fields | {"Warm-up": 5, "Checkpoint every": 50}).items():
-        visitor.field(label).fill(str(value))
+        visitor.type(label, str(value))
     visitor.button("Start training").click()
     curve_moves(visitor)
     expect(visitor.see(".left")).to_contain_text("Time left")
@@ -121,7 +123,7 @@ def test_from_a_table_to_a_bert_its_export_and_a_classifier(visitor, top):
     expect(visitor.page.frame_locator(".report").locator("h1")).to_contain_text("of 151 records")
 
     train_reload_stop_and_resume(visitor, top / "work/models/bert", "bert-tiny")
-    visitor.field("Text").fill(f"{MARKUP} a [MASK]")
+    visitor.type("Text", f"{MARKUP} a [MASK]")
     visitor.button("Fill the masks").click()
     expect(visitor.see(".bars td:last-child")).to_have_text([re.compile(r"\d\.\d%")] * 5)
     expect(visitor.see("blockquote")).to_have_text(f"{MARKUP} a [MASK]")
@@ -159,8 +161,8 @@ def test_from_a_text_to_a_character_gpt_that_learns_some_more(visitor, top):
     finished(visitor, "libro")
 
     train_reload_stop_and_resume(visitor, top / "work/models/gpt", "gpt-nano")
-    visitor.field("Length").fill("1000000")
-    visitor.field("Text").fill("Buon")
+    visitor.type("Length", "1000000")
+    visitor.type("Text", "Buon")
     visitor.button("Generate").click()
     growing = visitor.see(".sample.growing")
     expect(growing).to_have_text(re.compile(r"^Buon[\s\S]{20}"))
@@ -182,32 +184,54 @@ def test_mistakes_are_explained_where_they_are_made(visitor, top):
     expect(visitor.see(".toast-body")).to_contain_text(re.compile("exceed", re.I))
     assert not (top / "work/uploads/large.txt").exists()
 
-    visitor.field("Name").fill("../x")
+    visitor.type("Name", "../x")
     visitor.button("Prepare the dataset").click()
     expect(visitor.see(".fields .refusal")).to_contain_text("'../x' cannot be a name")
     assert not (top / "work/x").exists()
 
-    visitor.field("Name").fill("too-few-pieces")
+    visitor.type("Name", "too-few-pieces")
     visitor.choose("Normalization", "None")
     visitor.button("More").click()
-    visitor.field("Vocabulary limit").fill("20")
+    visitor.type("Vocabulary limit", "20")
     visitor.button("Prepare the dataset").click()
     expect(visitor.see("#prepare-job .refusal")).to_contain_text("“Vocabulary limit” = 20 is too")
 
-    visitor.field("Files").fill("../large.txt")
+    visitor.type("Files", "../large.txt")
     visitor.field("Files").press("Enter")
     visitor.button("Prepare the dataset").click()
     expect(visitor.see(".fields .refusal")).to_contain_text("outside the folders")
 
     visitor.open("Settings")
     expect(visitor.field("Model folder")).to_have_value("models")
-    visitor.field("Model folder").fill(str(top))
+    visitor.type("Model folder", str(top))
     visitor.button("Save").click()
     expect(visitor.see(".refusal")).to_contain_text("outside the folders")
-    visitor.field("Model folder").fill("models")
+    visitor.type("Model folder", "models")
     visitor.field("cpu").check()
     visitor.button("Save").click()
     expect(visitor.see(".notice.good")).to_be_visible()
     visitor.page.reload()
     visitor.open("Settings")
     expect(visitor.field("cpu")).to_be_checked()
+
+
+def test_a_slow_answer_leaves_what_was_typed_meanwhile(visitor, top):
+    shutil.copytree(MODEL, top / "work/models/bert")
+    held = []
+    asks_about_the_text = re.compile(r'"models/bert","Buongiorno')
+
+    def hold(route):
+        if asks_about_the_text.search(route.request.post_data or ""):
+            held.append(route)
+        else:
+            route.continue_()
+
+    visitor.page.route("**/gradio_api/**", hold)
+    with visitor.page.expect_request(lambda it: asks_about_the_text.search(it.post_data or "")):
+        visitor.open("Try")
+    visitor.type("Text", "Il mio [MASK]")
+    with visitor.page.expect_response(lambda it: it.request == held[0].request):
+        held[0].continue_()
+    visitor.page.unroute("**/gradio_api/**")
+    visitor.button("Fill the masks").click()
+    expect(visitor.see("blockquote")).to_have_text("Il mio [MASK]")

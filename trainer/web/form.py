@@ -27,6 +27,11 @@ def on(triggers: Sequence[Any], handler: Callable[..., Any], inputs: Any, output
     )
 
 
+def update(sent: Any, value: Any, **others: Any) -> Any:
+    """Leaves out a value that is as the page `sent` it, as it would undo what was typed since."""
+    return gr.update(**others) if value == sent else gr.update(value=value, **others)
+
+
 class Form:
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}

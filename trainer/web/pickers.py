@@ -9,7 +9,7 @@ import gradio as gr
 
 from beam_pipelines.errors import UserError
 from trainer.web.catalog import Kind
-from trainer.web.form import Form, on
+from trainer.web.form import Form, on, update
 from trainer.web.preview import column_names
 from trainer.web.stage import Stage
 from trainer.web.uploads import keep_upload
@@ -34,7 +34,7 @@ def folder_picker(
         choices = [*((path, path) for path in stage.shop.catalog.paths(kind)), *others]
         newest = choices[0][1] if choices else None
         value = chosen if chosen and newest == newest_before else newest
-        return gr.update(choices=choices, value=value), newest
+        return update(chosen, value, choices=choices), newest
 
     on(stage.opened, refresh, [picker, seen], [picker, seen])
     return picker

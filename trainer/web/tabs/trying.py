@@ -6,7 +6,7 @@ import gradio as gr
 
 from beam_pipelines.errors import UserError
 from trainer.web import pickers, plans, views
-from trainer.web.form import Form, on
+from trainer.web.form import Form, on, update
 from trainer.web.jobs import Job
 from trainer.web.panel import JobPanel, refusal_box
 from trainer.web.stage import Stage, two_sides
@@ -60,7 +60,7 @@ def build(stage: Stage) -> None:
         task = _task(stage.shop, folder)
         is_own = written not in [each.example for each in _TASKS.values()]
         return {
-            text: gr.update(info=task.info, value=written if is_own else task.example),
+            text: update(written, written if is_own else task.example, info=task.info),
             sampling: gr.update(visible=task.flags == _SAMPLING),
             beams: gr.update(visible="num_beams" in task.flags),
             start: task.button,
