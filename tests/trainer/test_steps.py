@@ -13,6 +13,7 @@ from trainer.engine.optimizer import AdamW
 from trainer.engine.options import RunOptions
 from trainer.engine.plan import Plan
 from trainer.engine.steps import EvalSteps, TrainSteps
+from trainer.models import cpu
 from trainer.models.config import TrainingDefaults
 from trainer.models.families import build_model
 from trainer.objectives.masked_lm import MaskedLm
@@ -97,6 +98,15 @@ def test_the_update_does_not_depend_on_how_the_batch_is_split(
         np.testing.assert_allclose(weights[name], expected, atol=1e-5, err_msg=name)
         mean = f"mean.{name}"  # The running mean of the gradients.
         np.testing.assert_allclose(state[mean], plain_update[1][mean], atol=1e-7, err_msg=name)
+
+
+def test_the_cpu_shortcuts_hold_across_replicas(objective, plain_update, monkeypatch):
+    monkeypatch.setattr(cpu, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(cpu, "_PAGE", CONFIG.intermediate_size)
+    weights, _, losses = update(objective, two_replicas(tunes_for_cpu=True))
+    assert losses == pytest.approx(plain_update[2], abs=1e-5)
+    for name, expected in plain_update[0].items():
+        np.testing.assert_allclose(weights[name], expected, atol=1e-5, err_msg=name)
 
 
 def test_bfloat16_follows_float32(objective, plain_update):

@@ -24,6 +24,7 @@ class Devices:
     xla: bool = False  # Whether the step asks for XLA itself. TPUStrategy compiles it regardless.
     steps_per_call: int = 1
     is_chief: bool = True  # Of several worker processes, only the chief writes and prints.
+    tunes_for_cpu: bool = False  # Whether the step takes the shortcuts of `models.cpu`.
 
     @property
     def replicas(self) -> int:
@@ -56,7 +57,8 @@ def connect(options: RunOptions) -> Devices:
         raise UserError("A TPU has no float16. Use --precision=bfloat16.")
     xla = kind != "TPU" and (kind == "GPU" if options.xla is None else options.xla)
     steps_per_call = options.steps_per_call or _STEPS_PER_CALL[kind]
-    return Devices(strategy, kind, precision, xla, steps_per_call, is_chief)
+    tunes_for_cpu = kind == "CPU" and options.xla is None
+    return Devices(strategy, kind, precision, xla, steps_per_call, is_chief, tunes_for_cpu)
 
 
 @functools.cache

@@ -72,7 +72,9 @@ class RunOptions(Options):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "The type to compute in; auto takes the fastest. Weights stay float32.", "auto"
     )
-    xla: bool | None = option("Compile the step with XLA (default: on a GPU or TPU).", None)
+    xla: bool | None = option(
+        "Compile the step with XLA (default: on a GPU or TPU; on a CPU, only parts of it).", None
+    )
     steps_per_call: int | None = option(
         "Updates in one call to the device (default: 1 on a CPU, 10 on a GPU, 100 on a TPU).",
         None,

@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainer.engine.devices import Devices
 from trainer.engine.objective import ROW_WEIGHT, Batch, Mean, Objective
 from trainer.engine.optimizer import AdamW
+from trainer.models import cpu
 from trainer.models.layers import Dropout
 from trainer.models.module import Model, Tensor
 
@@ -110,7 +111,7 @@ class TrainSteps:
         return sums
 
     def _micro_batch(self, batch: Batch, seed: Tensor) -> tuple[dict[str, Tensor], Scores]:
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, cpu.tuning(self._devices.tunes_for_cpu):
             scores = self._objective.score(self._model, batch, seeded_dropout(seed))
             loss = scores["loss"].total * self._optimizer.loss_scale()
         gradients = tape.gradient(loss, self._optimizer.weights)

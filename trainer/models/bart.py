@@ -38,8 +38,7 @@ class EncoderLayer(Module):
         return self.attention_norm(x + dropout(attended, self.config.dropout))
 
     def transform(self, x: Tensor, dropout: Dropout) -> Tensor:
-        inner = layers.activate(self.feed_forward.expand(x), self.feed_forward.activation)
-        y = self.feed_forward.contract(dropout(inner, self.config.activation_dropout))
+        y = self.feed_forward(x, lambda inner: dropout(inner, self.config.activation_dropout))
         return self.feed_forward_norm(x + dropout(y, self.config.dropout))
 
 

@@ -1,11 +1,13 @@
 """The parts that transformer families share. Each computes in the dtype of its input."""
 
+import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from keras import ops
 
+from trainer.models import cpu
 from trainer.models.config import Activation
 from trainer.models.module import Module, Tensor, weight
 
@@ -32,11 +34,21 @@ class Dense(Module):
         self.bias = weight(outputs) if use_bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
+        shape = (*x.shape[:-1], self.kernel.shape[1])
         # One large matrix product is much faster than a batch of small ones.
         y = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.cast(self.kernel, x.dtype))
+        if cpu.is_tuned(x):  # Or TensorFlow would merge the bias into a slower kind of product.
+            y = ops.reshape(y, shape)
         if self.bias is not None:
             y = y + ops.cast(self.bias, x.dtype)
-        return ops.reshape(y, (*x.shape[:-1], y.shape[-1]))
+        return ops.reshape(y, shape)
+
+    def widened(self, inputs: int = 0, outputs: int = 0) -> Self:
+        """The same weights, with more inputs, which it ignores, and more outputs, all zero."""
+        wide = copy.copy(self)
+        wide.kernel = ops.pad(self.kernel, [(0, inputs), (0, outputs)])
+        wide.bias = None if self.bias is None else ops.pad(self.bias, [(0, outputs)])
+        return wide
 
 
 class LayerNorm(Module):
@@ -108,23 +120,30 @@ class FeedForward(Module):
     def __init__(self, width: int, inner: int, kind: Activation, use_bias: bool = True) -> None:
         self.expand = Dense(width, inner, use_bias)
         self.contract = Dense(inner, width, use_bias)
-        self.activation = kind
+        self.inner_width, self.activation = inner, kind
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.contract(activate(self.expand(x), self.activation))
+    def __call__(self, x: Tensor, drop_inner: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        expand, contract = self.expand, self.contract
+        if spare := cpu.spare_units(x, self.inner_width):
+            expand, contract = expand.widened(outputs=spare), contract.widened(inputs=spare)
+        return contract(drop_inner(activate(expand(x), self.activation)))
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
-    if kind == "relu":
-        return ops.relu(x)
-    # Spelt out, because on a CPU the stock GELU's erfc and pow cost as much as a matrix product.
-    if kind == "gelu_new":
-        slope = math.sqrt(2 / math.pi)
-        step = ops.tanh(x * (slope + 0.044715 * slope * ops.square(x)))
-    else:
-        step = ops.erf(x * math.sqrt(0.5))
+    return ops.relu(x) if kind == "relu" else _tanh_gelu(x) if kind == "gelu_new" else _gelu(x)
+
+
+# Both are spelt out: on a CPU the stock GELU's erfc and pow cost as much as a matrix product.
+@cpu.fused
+def _gelu(x: Tensor) -> Tensor:
     half = x * 0.5
-    return half + half * step
+    return half + half * ops.erf(x * math.sqrt(0.5))
+
+
+@cpu.fused
+def _tanh_gelu(x: Tensor) -> Tensor:
+    half, slope = x * 0.5, math.sqrt(2 / math.pi)
+    return half + half * ops.tanh(x * (slope + 0.044715 * slope * ops.square(x)))
 
 
 def same_sequence(query_ids: Tensor, key_ids: Tensor) -> Tensor:

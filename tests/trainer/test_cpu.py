@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from trainer.engine.devices import connect
+from trainer.engine.options import RunOptions
+from trainer.models import cpu
+from trainer.models.layers import FeedForward
+
+
+def output_and_gradients(kind, tuned, dtype="float32", rows=8, use_bias=True):
+    """Of a layer the size of bert-mini's. Also says which shortcuts its graph took."""
+    random = np.random.default_rng(0)
+    layer = FeedForward(256, 1024, kind, use_bias)
+    layer.assign({name: random.normal(0, 0.1, x.shape) for name, x in layer.arrays().items()})
+    x, up = tf.cast(random.normal(size=(2, rows, 128, 256)), dtype)
+
+    def run(x, up):
+        with tf.GradientTape() as tape, cpu.tuning(tuned):
+            tape.watch(x)
+            y = layer(x)
+        return y, *tape.gradient(y, [x, *(w.value for w in layer.weights().values())], up)
+
+    traced = tf.function(run, autograph=False).get_concrete_function(x, up)
+    operations = traced.graph.get_operations()
+    shortcuts = {"padded" for op in operations if op.type.startswith("Pad")}
+    shortcuts |= {"fused" for op in operations if "_XlaMustCompile" in op.node_def.attr}
+    return [np.asarray(each, np.float32) for each in traced(x, up)], shortcuts
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "use_bias", "shortcuts", "tolerance"),
+    [
+        ("gelu", "float32", True, {"fused", "padded"}, 1e-5),
+        ("gelu_new", "float32", False, {"fused", "padded"}, 1e-5),
+        ("gelu", "bfloat16", True, {"fused"}, 3e-2),
+    ],
+)
+def test_shortcuts_change_no_output_and_no_gradient(kind, dtype, use_bias, shortcuts, tolerance):
+    expected, plain = output_and_gradients(kind, False, use_bias=use_bias)
+    found, taken = output_and_gradients(kind, True, dtype, use_bias=use_bias)
+    assert (plain, taken) == (set(), shortcuts)
+    for ours, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=tolerance * abs(wanted).max())
+
+
+def test_a_small_batch_compiles_nothing():
+    assert output_and_gradients("gelu", True, rows=1)[1] == set()
+
+
+@pytest.mark.parametrize(("xla", "tuned"), [(None, True), (False, False), (True, False)])
+def test_the_xla_flag_turns_the_shortcuts_off_either_way(xla, tuned):
+    assert connect(RunOptions(model_dir="unused", device="cpu", xla=xla)).tunes_for_cpu == tuned
