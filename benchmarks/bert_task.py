@@ -36,6 +36,12 @@ class BertTask:
         cost = harness.measure(harness.python("trainer.train", *paths, *flags), log=self._log)
         return list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines())), cost
 
+    def speed(self, dropout: float, *flags: str) -> float:
+        return speed(self.train(dropout, "--num_train_steps=100", "--max_eval_rows=16", *flags)[0])
+
+    def peer_speed(self, dropout: float, *flags: str) -> float:
+        return self.train_peer(dropout, "--seconds=20", *flags)["tokens_per_second"]
+
     def train_peer(self, dropout: float, *flags: str) -> dict:
         """On the same posts, with as many real tokens in a batch, and the same eval masks."""
         config = self.config(dropout)

@@ -1,14 +1,16 @@
 """GPT and BART training, and GPT generation, beside transformers on PyTorch, on all cores."""
 
 import json
+import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import harness, race
 from benchmarks.bert_task import speed
 from trainer.engine.startup import load_tensorflow
 
@@ -25,14 +27,15 @@ def main() -> None:
     parser = harness.parser(__doc__, "it-*")
     parser.add_argument("--only", choices=["training", "generation"])
     parser.add_argument("--steps", type=int, default=40, help="of each training run")
-    parser.add_argument("--compile", action="store_true", help="let the peer use torch.compile too")
+    race.add_precision(parser)
     arguments = parser.parse_args()
     load_tensorflow()
     print(harness.machine())
     with tempfile.TemporaryDirectory() as temporary:
         if arguments.only != "generation":
             data = prepared(harness.read_posts(arguments.input, arguments.every), Path(temporary))
-            _compare_training(data, Path(temporary), arguments.steps, arguments.compile)
+            for name in _MODELS:
+                _compare_training(name, data, arguments.steps, arguments.precision)
         if arguments.only != "training":
             _compare_generation(Path(temporary))
 
@@ -44,23 +47,26 @@ def prepared(posts: list[dict], folder: Path) -> Path:
     return data
 
 
-def _compare_training(data: Path, folder: Path, steps: int, compiled: bool) -> None:
-    ours, tasks = {}, {}
-    for name, sizes in _MODELS.items():
-        flags = [f"--data={data}", f"--model_dir={folder / name}", f"--train_batch_size={_ROWS}"]
-        flags += [f"--num_train_steps={steps}", "--max_eval_rows=1"]
-        harness.measure(harness.python("trainer.train", *flags, *sizes), log=folder / "log")
-        lines = (folder / name / "metrics.jsonl").read_text().splitlines()
-        ours[name] = {"auto": speed(list(map(json.loads, lines)))}
-        config = json.loads((folder / name / "config.json").read_text())
-        tasks[name] = {"config": config, "steps": steps // 2, "compile": compiled}
-        tasks[name]["precisions"] = harness.training_precisions()
+def _compare_training(name: str, data: Path, steps: int, precision: str) -> None:
+    model = data.with_name(name)
+    flags = [f"--data={data}", f"--model_dir={model}", f"--train_batch_size={_ROWS}"]
+    flags += [f"--num_train_steps={steps}", "--max_eval_rows=1", *_MODELS[name]]
+
+    def ours(*more: str) -> float:
+        shutil.rmtree(model, ignore_errors=True)
+        harness.measure(harness.python("trainer.train", *flags, *more), log=data.with_name("log"))
+        return speed(list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines())))
+
+    ours("--num_train_steps=20")  # It writes the config that the peer is given.
     sources, targets = noised_posts(data, "train")  # The peer is given its noise ready-made.
-    size = round(_ROWS * _LENGTH / statistics.fmean(map(len, targets)))
-    tasks["BART"] |= {"sources": sources, "targets": targets, "posts_in_a_batch": size}
-    tasks["GPT"] |= {"texts": targets, "shape": [_ROWS, _LENGTH]}
-    for name, rates in _peer(folder, tasks).items():
-        _report(f"{name} training", ours[name], rates)
+    task = {"config": json.loads((model / "config.json").read_text()), "steps": steps}
+    if name == "GPT":
+        task |= {"texts": targets, "shape": [_ROWS, _LENGTH]}
+    else:
+        size = round(_ROWS * _LENGTH / statistics.fmean(map(len, targets)))
+        task |= {"sources": sources, "targets": targets, "posts_in_a_batch": size}
+    print(f"{name} training")
+    race.race(ours, partial(_peer, data.parent, task), precision)
 
 
 def noised_posts(data: Path, split: str) -> tuple[list[list[int]], list[list[int]]]:
@@ -90,10 +96,6 @@ def _compare_generation(folder: Path) -> None:
     from trainer.inference.sampling import Sampling
     from trainer.interop.opening import open_pretrained
 
-    common = {"model": _GENERATOR, "prompt": _PROMPT, "tokens": _GENERATED_TOKENS}
-    # Unlike training, generating in an emulated bfloat16 ends soon enough to be measured.
-    common["precisions"] = precisions = ("float32", "bfloat16")
-    tasks: dict[str, dict] = {f"Generation, {n} sample(s)": common | {"samples": n} for n in (1, 8)}
     source = open_pretrained(_GENERATOR)
     model = source.build()[0]
 
@@ -107,26 +109,23 @@ def _compare_generation(folder: Path) -> None:
             rates.append(len(steps) * samples / (time.perf_counter() - started))
         return max(rates)
 
-    ours = {
-        name: {precision: rate(task["samples"], precision) for precision in precisions}
-        for name, task in tasks.items()
-    }
-    for name, rates in _peer(folder, tasks).items():
-        _report(name, ours[name], rates)
+    task = {"model": _GENERATOR, "prompt": _PROMPT, "tokens": _GENERATED_TOKENS}
+    for samples in (1, 8):
+        print(f"Generation, {samples} sample(s)")
+        rates = []
+        # Unlike training, generating in an emulated bfloat16 ends soon enough to be measured.
+        for precision in ("float32", "bfloat16"):
+            ours = rate(samples, precision)
+            theirs = _peer(folder, task | {"samples": samples}, f"--precision={precision}")
+            print(f"  {precision}: Rondine {ours:,.0f} tokens a second, transformers {theirs:,.0f}")
+            rates.append((ours, theirs))
+        ours, theirs = map(max, zip(*rates, strict=True))
+        print(f"  Ratio of the best: {ours / theirs:.2f}", flush=True)
 
 
-def _peer(folder: Path, tasks: dict[str, dict]) -> dict[str, dict[str, float]]:
-    (folder / "tasks.json").write_text(json.dumps(tasks))
-    return harness.peer("transformers_families", folder / "tasks.json")
-
-
-def _report(name: str, ours: dict[str, float], theirs: dict[str, float]) -> None:
-    def listed(rates: dict[str, float]) -> str:
-        return ", ".join(f"{rate:,.0f} ({setting})" for setting, rate in rates.items())
-
-    ratio = max(ours.values()) / max(theirs.values())
-    print(f"{name}, tokens a second: Rondine {listed(ours)}; transformers {listed(theirs)}.")
-    print(f"  Ratio of the best: {ratio:.2f}", flush=True)
+def _peer(folder: Path, task: dict, *flags: str) -> float:
+    (path := folder / "task.json").write_text(json.dumps(task))
+    return harness.peer("transformers_families", path, *flags)["tokens_per_second"]
 
 
 if __name__ == "__main__":

@@ -101,13 +101,12 @@ def measure(*commands: Sequence[str], log: Path) -> Cost:
 
 def machine() -> str:
     cores = len(os.sched_getaffinity(0))
-    processor = f"{platform.machine()} ({', '.join(training_precisions())})"
+    processor = f"{platform.machine()} {'with' if has_bfloat16() else 'without'} bfloat16"
     return f"{cores} cores, {processor}, Python {platform.python_version()}"
 
 
-def training_precisions() -> list[str]:
-    """Those worth trying. Where bfloat16 is emulated, one of PyTorch's steps takes minutes."""
-    return ["float32", "bfloat16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["float32"]
+def has_bfloat16() -> bool:
+    return "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def _children_cpu() -> float:

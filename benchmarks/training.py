@@ -5,10 +5,11 @@ Also the share of this machine's matrix-product peak, and the input pipeline alo
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from benchmarks import harness
-from benchmarks.bert_task import BertTask, speed
+from benchmarks import harness, race
+from benchmarks.bert_task import BertTask
 from trainer.engine.startup import load_tensorflow
 
 _LENGTH, _PREDICTIONS = 128, 20  # In a row.
@@ -16,29 +17,20 @@ _LENGTH, _PREDICTIONS = 128, 20  # In a row.
 
 def main() -> None:
     parser = harness.parser(__doc__, "it-*")
-    parser.add_argument("--seconds", type=float, default=20, help="of each of the peer's runs")
+    race.add_precision(parser)
     arguments = parser.parse_args()
-    precisions = harness.training_precisions()
+    precision = arguments.precision
     load_tensorflow()
     with tempfile.TemporaryDirectory() as temporary:
         task = BertTask(harness.read_posts(arguments.input, arguments.every), Path(temporary))
-        peak, dtype = max((_matmul_peak(dtype), dtype) for dtype in precisions)
         print(f"bert-mini, {task.vocab_size:,} pieces; {harness.machine()}")
-        print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s, in {dtype}")
         for dropout in (0, 0.1):
-            ours = speed(task.train(dropout, "--num_train_steps=100", "--max_eval_rows=16")[0])
-            peers = {
-                precision: task.train_peer(
-                    dropout, f"--seconds={arguments.seconds}", f"--precision={precision}"
-                )["tokens_per_second"]
-                for precision in precisions
-            }
-            share = ours * _operations_for_a_token(task.config(dropout)) / peak
-            print(
-                f"Dropout {dropout}: Rondine {ours:,.0f} tokens a second ({share:.0%} of peak); "
-                + "; ".join(f"transformers in {name} {rate:,.0f}" for name, rate in peers.items())
-                + f". Ratio: {ours / max(peers.values()):.2f}"
+            print(f"Dropout {dropout}")
+            ours = race.race(
+                partial(task.speed, dropout), partial(task.peer_speed, dropout), precision
             )
+            work, peak = ours * _operations_for_a_token(task.config(dropout)), _peak(precision)
+            print(f"  {work / peak:.0%} of the {precision} peak, {peak / 1e9:.0f} GFLOP/s")
         print(f"Input pipeline, fresh masks: {_input_rate(task):,.0f} rows a CPU second")
 
 
@@ -53,7 +45,7 @@ def _operations_for_a_token(config: dict) -> float:
     return 6 * (body + predicted * width * (width + config["vocab_size"]))
 
 
-def _matmul_peak(dtype: str, size: int = 2048) -> float:
+def _peak(dtype: str, size: int = 2048) -> float:
     import tensorflow as tf
 
     square = tf.cast(tf.random.normal([size, size]), dtype)

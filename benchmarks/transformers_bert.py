@@ -15,7 +15,7 @@ import torch
 import transformers
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-_UNTIMED_STEPS = 5
+_UNTIMED_STEPS = 10  # They learn nothing, and torch.compile does its work in them.
 _WARMUP = 0.1
 
 
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("task", type=Path, help="what benchmarks.bert_task writes")
     parser.add_argument("--seconds", type=float, required=True)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], required=True)
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--learning_rate", type=float, default=5e-4)
     parser.add_argument("--evaluate", action="store_true")
     arguments = parser.parse_args()
@@ -32,6 +33,7 @@ def main() -> None:
     model = transformers.BertForMaskedLM(transformers.BertConfig(**task["config"]))
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=arguments.precision == "bfloat16")
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
+    forward = torch.compile(model, dynamic=True) if arguments.compile else model
 
     started, tokens = time.monotonic(), 0
     for step, batch in enumerate(_batches(task)):
@@ -44,7 +46,7 @@ def main() -> None:
         share = min(done / _WARMUP, (1 - done) / (1 - _WARMUP))
         optimizer.param_groups[0]["lr"] = share * arguments.learning_rate
         with autocast:
-            loss = model(**batch).loss
+            loss = forward(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -1,11 +1,11 @@
 """The peer for GPT and BART: transformers on PyTorch. It prints real tokens a second, as JSON.
 
 GPT trains as in run_clm.py, on texts joined into full rows, and BART on batches grouped by length.
-Both use fused attention and fused AdamW. Each task runs in the precisions that it lists.
+Both use fused attention and fused AdamW.
 """
 
+import argparse
 import json
-import sys
 import time
 from pathlib import Path
 
@@ -21,18 +21,18 @@ Batch = dict[str, torch.Tensor]
 
 
 def main() -> None:
-    rates: dict[str, dict[str, float]] = {}
-    for name, task in json.loads(Path(sys.argv[1]).read_text()).items():
-        transformers.set_seed(0)
-        run = _generate if "prompt" in task else _train
-        rates[name] = {each: run(task, _TYPES[each]) for each in task["precisions"]}
-        if task.get("compile"):
-            best = max(rates[name], key=rates[name].__getitem__)
-            rates[name][f"{best}, compiled"] = _train(task, _TYPES[best], compiled=True)
-    print(json.dumps(rates))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", type=Path, help="what benchmarks.families writes")
+    parser.add_argument("--precision", choices=_TYPES, required=True)
+    parser.add_argument("--compile", action="store_true", help="of training")
+    arguments = parser.parse_args()
+    task, dtype = json.loads(arguments.task.read_text()), _TYPES[arguments.precision]
+    transformers.set_seed(0)
+    rate = _generate(task, dtype) if "prompt" in task else _train(task, dtype, arguments.compile)
+    print(json.dumps({"tokens_per_second": rate}))
 
 
-def _train(task: dict, dtype: torch.dtype, compiled: bool = False) -> float:
+def _train(task: dict, dtype: torch.dtype, compiled: bool) -> float:
     values = {key: value for key, value in task["config"].items() if value is not None}
     config = transformers.AutoConfig.for_model(**values, pad_token_id=0, use_cache=False)
     if "texts" in task:
