@@ -1,7 +1,7 @@
 """Faster ways to the same results, for a training step on a CPU.
 
 There XLA cannot be given the whole step, because its matrix products are slower than oneDNN's.
-Outside `tuning`, and for small tensors, each function here does the plain thing.
+The shortcuts here are taken only inside `tuning`, and only for large tensors.
 """
 
 import contextlib
