@@ -18,6 +18,7 @@ import psutil
 
 from beam_pipelines.formats import reading
 from beam_pipelines.formats.posts import Post, ReadSettings
+from trainer.engine.startup import cpu_has_bfloat16
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("RONDINE_DATA", ROOT.parent / "shared" / "data"))
@@ -101,12 +102,8 @@ def measure(*commands: Sequence[str], log: Path) -> Cost:
 
 def machine() -> str:
     cores = len(os.sched_getaffinity(0))
-    processor = f"{platform.machine()} {'with' if has_bfloat16() else 'without'} bfloat16"
+    processor = f"{platform.machine()} {'with' if cpu_has_bfloat16() else 'without'} bfloat16"
     return f"{cores} cores, {processor}, Python {platform.python_version()}"
-
-
-def has_bfloat16() -> bool:
-    return "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def _children_cpu() -> float:

@@ -4,14 +4,14 @@ import argparse
 import statistics
 from collections.abc import Callable
 
-from benchmarks import harness
+from trainer.engine.startup import cpu_has_bfloat16
 
 _TURNS = 3
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
     # Where bfloat16 is emulated, one of PyTorch's steps takes minutes.
-    native = ["float32", "bfloat16"] if harness.has_bfloat16() else ["float32"]
+    native = ["float32", "bfloat16"] if cpu_has_bfloat16() else ["float32"]
     parser.add_argument("--precision", choices=native, default=native[-1], help="the lowest to try")
 
 

@@ -84,6 +84,14 @@ def test_a_prompt_and_its_sequel_may_both_pass_the_context(abc, monkeypatch, cap
     assert "has 21 tokens, and the model's context is 12" in err
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_an_emulated_bfloat16_is_pointed_out(gpt, monkeypatch, capsys, native):
+    monkeypatch.setattr("trainer.inference.generate.cpu_has_bfloat16", lambda: native)
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
+    Generator(gpt, LETTERS, Generation(Sampling(0), 8, precision="bfloat16"))
+    assert ("--precision=float32" in capsys.readouterr().err) != native
+
+
 def test_a_model_of_posts_keeps_to_the_topic_and_ends(dataset, tmp_path_factory):
     folder = families.trained("gpt2", dataset, tmp_path_factory)
     flags = {"num_samples": 8, "top_k": 4, "top_p": 0.9, "random_seed": 0}

@@ -4,12 +4,12 @@ import functools
 import os
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 import tensorflow as tf
 
 from beam_pipelines.errors import UserError
 from trainer.engine.options import RunOptions
+from trainer.engine.startup import cpu_has_bfloat16
 
 TPU_WHEEL = "tensorflow-tpu==2.19.1"
 
@@ -114,7 +114,4 @@ def _fastest_precision(kind: str) -> str:
             for gpu in tf.config.list_physical_devices("GPU")
         )
         return "bfloat16" if oldest >= (8, 0) else "float16" if oldest >= (7, 0) else "float32"
-    # Without instructions for it, a CPU emulates bfloat16 and is many times slower.
-    cpu = Path("/proc/cpuinfo")
-    features = set(cpu.read_text().split()) if cpu.exists() else set()
-    return "bfloat16" if features & {"avx512_bf16", "amx_bf16"} else "float32"
+    return "bfloat16" if cpu_has_bfloat16() else "float32"

@@ -1,4 +1,4 @@
-"""Loads TensorFlow without its page of start-up notices."""
+"""Loads TensorFlow to suit the processor, and without its page of start-up notices."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 
 def load_tensorflow() -> None:
@@ -25,6 +26,13 @@ def load_tensorflow() -> None:
         tf.config.list_physical_devices()  # The search for drivers is the other noisy part.
     if quiet:
         tf.get_logger().setLevel(logging.ERROR)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without instructions for it, a CPU emulates bfloat16 and is several times slower."""
+    cpu = Path("/proc/cpuinfo")
+    features = set(cpu.read_text().split()) if cpu.exists() else set()
+    return bool(features & {"avx512_bf16", "amx_bf16"})
 
 
 @contextlib.contextmanager

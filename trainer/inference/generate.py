@@ -11,6 +11,7 @@ import xxhash
 
 from beam_pipelines.text.preprocessing import Preprocessing
 from trainer.engine.reporting import say
+from trainer.engine.startup import cpu_has_bfloat16
 from trainer.inference.results import SAMPLE_BREAK, Continued
 from trainer.inference.rounding import RoundedDense, rounded
 from trainer.inference.sampling import Sampling
@@ -44,6 +45,8 @@ class Generator:
         self._mean_token = tf.reduce_mean(table, axis=0)
         self._output: Callable[[Tensor], Tensor]
         if settings.precision == "bfloat16":
+            if not (cpu_has_bfloat16() or tf.config.list_physical_devices("GPU")):
+                say("This processor emulates bfloat16, so --precision=float32 would be faster.")
             self._model, self._output = rounded(model), RoundedDense(table - self._mean_token)
         else:  # In float32, a transposed copy is nearly twice as fast for one row.
             self._output = partial(tf.matmul, b=tf.transpose(table - self._mean_token))
