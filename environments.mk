@@ -13,7 +13,9 @@ tpu-env: .venv-tpu/installed
 
 .venv-tpu/installed: requirements-tpu.txt constraints-tpu.txt setup.py | $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-tpu
-	$(UV) pip install --quiet --python .venv-tpu -c constraints-tpu.txt -r $< pytest hypothesis
+	echo $(if $(RONDINE_WITHOUT_LIBTPU),libtpu) >.venv-tpu/excluded.txt
+	$(UV) pip install --quiet --python .venv-tpu -c constraints-tpu.txt -r $< pytest hypothesis \
+		--excludes .venv-tpu/excluded.txt
 	$(UV) pip install --quiet --python .venv-tpu --no-deps -e .
 	@touch $@
 
@@ -22,7 +24,7 @@ tpu-compiler: .venv-jax/installed
 
 .venv-jax/installed: | $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-jax
-	$(UV) pip install --quiet --python .venv-jax 'jax[tpu]==0.10.2'
+	$(UV) pip install --quiet --python .venv-jax 'jax$(if $(RONDINE_WITHOUT_LIBTPU),,[tpu])==0.10.2'
 	@touch $@
 
 # Tests never download, so the models that they read are fetched beforehand.

@@ -19,8 +19,11 @@ from trainer.engine.steps import EvalSteps, TrainSteps
 from trainer.finetune import finetune
 from trainer.models.families import build_model
 
+# The CPU's compiler shows only that a step is whole StableHLO, not that a TPU's would take it.
+TARGET = "cpu" if os.environ.get("RONDINE_WITHOUT_LIBTPU") else "v5e"
 pytestmark = pytest.mark.extended
 
+DEVICES = {"v5e": "TPU v5 lite", "cpu": "cpu"}
 V5E_BYTES = 16 * 2**30
 SMALL = {"layers": 1, "heads": 2, "width": 16, "dropout": 0.1, "train_batch_size": 8}
 # The flags of rondine-train. A batch is one chip's.
@@ -47,7 +50,8 @@ def export_steps(command, folder):
     ):
         command()
     options, devices, start, objective = fit.call_args.args[:4]
-    devices, size = replace(devices, precision="bfloat16"), options.train_batch_size
+    devices = replace(devices, precision="bfloat16", tunes_for_cpu=False)
+    size = options.train_batch_size
     model = build_model(start.config, devices.precision)
     training = TrainSteps(model, objective, AdamW(model, options), devices, options.random_seed)
     batch = next(train_batches(objective, devices, options, size, 0))
@@ -66,28 +70,30 @@ def export_steps(command, folder):
     return [folder / f"{name}.mlir" for name in steps]
 
 
-def assert_compiles(command, jax_python, folder):
-    script = [jax_python, Path(__file__).with_name("tpu_compiler.py")]
+def assert_compiles(command, target, jax_python, folder):
+    script = [jax_python, Path(__file__).with_name("tpu_compiler.py"), target]
     # It must neither ask a metadata server what it runs on, nor look for a TPU.
     env = {"TPU_SKIP_MDS_QUERY": "1", "JAX_PLATFORMS": "cpu", "TPU_LOG_DIR": "disabled"}
     env |= {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
     printed = subprocess.check_output(script + export_steps(command, folder), env=os.environ | env)
     train, evaluation = map(json.loads, printed.splitlines())
     print(f"train: {train}\neval: {evaluation}")
-    assert train["device"] == "TPU v5 lite"
+    assert train["device"] == DEVICES[target]
     assert train["flops"] > evaluation["flops"] > 0
     assert train["bytes"] < V5E_BYTES
 
 
+@pytest.mark.parametrize("target", [TARGET])
 @pytest.mark.parametrize("family", RUNS)
-def test_pre_training_compiles_for_v5e(family, dataset, jax_python, tmp_path):
+def test_pre_training_compiles(family, target, dataset, jax_python, tmp_path):
     flags = {"data": dataset, **RUNS[family]}
-    assert_compiles(lambda: toys.train(tmp_path / "model", **flags), jax_python, tmp_path)
+    assert_compiles(lambda: toys.train(tmp_path / "model", **flags), target, jax_python, tmp_path)
 
 
-def test_fine_tuning_compiles_for_v5e(classifier, jax_python, tmp_path):
+@pytest.mark.parametrize("target", [TARGET])
+def test_fine_tuning_compiles(target, classifier, jax_python, tmp_path):
     options = replace(classifier, model_dir=tmp_path / "model")
-    assert_compiles(lambda: finetune(options), jax_python, tmp_path)
+    assert_compiles(lambda: finetune(options), target, jax_python, tmp_path)
 
 
 if os.environ.get("RONDINE_LARGE"):
@@ -97,4 +103,6 @@ if os.environ.get("RONDINE_LARGE"):
         records = {"layout": "pairs", "max_seq_length": 128, "max_predictions_per_seq": 20}
         data = toys.write_dataset(tmp_path / "data", tokenizer=tokenizer, **records)
         flags = {"data": data, "model": "bert-base", "train_batch_size": 32}
-        assert_compiles(lambda: toys.train(tmp_path / "model", **flags), jax_python, tmp_path)
+        assert_compiles(
+            lambda: toys.train(tmp_path / "model", **flags), "v5e", jax_python, tmp_path
+        )
