@@ -1,11 +1,16 @@
+from importlib import metadata
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from beam_pipelines.errors import UserError
 from trainer.engine.devices import connect
 from trainer.engine.options import RunOptions
 from trainer.models import cpu
 from trainer.models.layers import FeedForward
+
+IS_TPU_BUILD = any(metadata.distributions(name="tensorflow-tpu"))
 
 
 def output_and_gradients(kind, tuned, dtype="float32", rows=8, use_bias=True):
@@ -39,7 +44,7 @@ def output_and_gradients(kind, tuned, dtype="float32", rows=8, use_bias=True):
 def test_shortcuts_change_no_output_and_no_gradient(kind, dtype, use_bias, shortcuts, tolerance):
     expected, plain = output_and_gradients(kind, False, use_bias=use_bias)
     found, taken = output_and_gradients(kind, True, dtype, use_bias=use_bias)
-    assert (plain, taken) == (set(), shortcuts)
+    assert (plain, taken) == (set(), set() if IS_TPU_BUILD else shortcuts)
     for ours, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, wanted, atol=tolerance * abs(wanted).max())
 
@@ -49,5 +54,12 @@ def test_a_small_batch_compiles_nothing():
 
 
 @pytest.mark.parametrize(("xla", "tuned"), [(None, True), (False, False), (True, False)])
-def test_the_xla_flag_turns_the_shortcuts_off_either_way(xla, tuned):
+def test_the_xla_flag_turns_the_shortcuts_off_either_way(xla, tuned, monkeypatch):
+    monkeypatch.setattr(cpu, "has_xla", lambda: True)
     assert connect(RunOptions(model_dir="unused", device="cpu", xla=xla)).tunes_for_cpu == tuned
+
+
+def test_xla_is_refused_where_the_cpu_has_none(monkeypatch):
+    monkeypatch.setattr(cpu, "has_xla", lambda: False)
+    with pytest.raises(UserError, match="Leave out --xla"):
+        connect(RunOptions(model_dir="unused", device="cpu", xla=True))

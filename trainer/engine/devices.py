@@ -10,6 +10,7 @@ import tensorflow as tf
 from beam_pipelines.errors import UserError
 from trainer.engine.options import RunOptions
 from trainer.engine.startup import cpu_has_bfloat16
+from trainer.models import cpu
 
 TPU_WHEEL = "tensorflow-tpu==2.19.1"
 
@@ -55,6 +56,8 @@ def connect(options: RunOptions) -> Devices:
     precision = _fastest_precision(kind) if options.precision == "auto" else options.precision
     if kind == "TPU" and precision == "float16":
         raise UserError("A TPU has no float16. Use --precision=bfloat16.")
+    if kind == "CPU" and options.xla and not cpu.has_xla():
+        raise UserError("This build of TensorFlow has no XLA for the CPU. Leave out --xla.")
     xla = kind != "TPU" and (kind == "GPU" if options.xla is None else options.xla)
     steps_per_call = options.steps_per_call or _STEPS_PER_CALL[kind]
     tunes_for_cpu = kind == "CPU" and options.xla is None

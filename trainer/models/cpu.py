@@ -20,6 +20,17 @@ _is_tuning = ContextVar("is_tuning", default=False)
 _compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
 
 
+@functools.cache
+def has_xla() -> bool:
+    """The TPU's build of TensorFlow has none for the CPU, though it says that it has XLA."""
+    try:
+        with tf.init_scope():
+            _compiled(tf.negative)(tf.ones(1))
+    except tf.errors.OpError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def tuning(enabled: bool) -> Iterator[None]:
     """Trace the forward pass inside it."""
@@ -62,4 +73,4 @@ def spare_units(x: Tensor, width: int) -> int:
 
 
 def is_tuned(x: Tensor) -> bool:
-    return _is_tuning.get() and x.shape.num_elements() >= _FEWEST_ELEMENTS
+    return _is_tuning.get() and x.shape.num_elements() >= _FEWEST_ELEMENTS and has_xla()
