@@ -1,12 +1,19 @@
 # The environments and downloads that the trainer's extended tests need.
 
-.PHONY: tpu-env tpu-compiler models test-tpu-env test-large bench-finetune
+.PHONY: uv preinstall tpu-env tpu-compiler models test-tpu-env test-large bench-finetune
 
 UV := .venv-uv/bin/uv
 # uv installs these large wheels in seconds, where pip takes minutes.
 $(UV):
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/pip install --quiet uv
+
+uv: $(UV)
+
+# `make install` uses pip, which follows a user's own settings. This leaves it little to do.
+preinstall: | $(UV)
+	$(PYTHON) -m venv .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode -c constraints.txt -e '.[test,dask,ui]'
 
 # What a TPU VM has: tensorflow-tpu and no Beam.
 tpu-env: .venv-tpu/installed
