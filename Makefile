@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGES := -c constraints.txt -e '.[test,dask,ui]'
 OUT ?= out/demo
 SAMPLE := configs/samples/posts-it.txt
 INPUT ?= $(SAMPLE)
@@ -14,7 +15,7 @@ install: .venv/installed
 
 .venv/installed: setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,dask,ui]'
+	$(BIN)/pip install --quiet $(PACKAGES)
 	@touch $@
 
 demo: install

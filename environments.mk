@@ -13,7 +13,7 @@ uv: $(UV)
 # `make install` uses pip, which follows a user's own settings. This leaves it little to do.
 preinstall: | $(UV)
 	$(PYTHON) -m venv .venv
-	$(UV) pip install --quiet --python .venv --compile-bytecode -c constraints.txt -e '.[test,dask,ui]'
+	$(UV) pip install --quiet --python .venv --compile-bytecode $(PACKAGES)
 
 # What a TPU VM has: tensorflow-tpu and no Beam.
 tpu-env: .venv-tpu/installed
