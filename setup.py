@@ -77,6 +77,7 @@ setup(
             "rondine-dataset = beam_pipelines.dataset:main",
             "rondine-train = trainer.train:main",
             "rondine-finetune = trainer.finetune:main",
+            "rondine-distill = trainer.distill:main",
             "rondine-predict = trainer.predict:main",
             "rondine-convert = trainer.convert:main",
             "rondine-ui = trainer.ui:main",

@@ -170,6 +170,8 @@ def finetune(options: FinetuneOptions) -> "Outcome":
         return outcome
     if outcome.step:  # The rows to score on have now chosen a checkpoint.
         split = splitter.for_trained(start.folder, only_scoring=True)
+    if columns and split.train is None:
+        say("There is no baseline without the run's --train_file.")
     outcome = report_scores(start.folder, split, store=not options.eval_only)
     if not options.eval_only:
         folder = shlex.quote(options.model_dir)
@@ -181,20 +183,14 @@ def _read_tables(
     options: FinetuneOptions, writes: bool
 ) -> tuple[dict[str, "Table"], tuple["LabelColumn", ...]]:
     """Those that are given, under "train", "eval" and "test", and the classes."""
-    from beam_pipelines.core.files import info
     from beam_pipelines.core.formats.posts import Fields, ReadSettings
     from trainer.engine.model_folder import ModelFolder
-    from trainer.labels.table import Table
+    from trainer.labels.given_files import given_files, label_fields, read_tables
     from trainer.objectives.pairs import pair_fields
 
-    given = {"train": options.train_file, "eval": options.eval_file, "test": options.test_file}
-    paths = {role: path for role, path in given.items() if path}
-    for role, path in paths.items():
-        if not info(path) or os.path.isdir(path):
-            raise UserError(f"--{role}_file={path} is not a file. Name one table of labelled rows.")
+    paths = given_files(train=options.train_file, eval=options.eval_file, test=options.test_file)
     known = ModelFolder.at(options.model_dir).config.label_columns if options.eval_only else ()
-    text_field = options.text_field
-    fields = list(options.label_field or [column.name for column in known] or ["label"])
+    text_field, fields = options.text_field, label_fields(options.label_field, known)
     if writes:
         if fields[1:]:
             raise UserError("A BART writes one column. Give --label_field once.")
@@ -204,19 +200,8 @@ def _read_tables(
         raise UserError(
             f"{options.model_dir} holds a language model, which has no labels to score."
         )
-    elif known[1:] or (known and fields[1:]):
-        names = [column.name for column in known]
-        if sorted(fields) != sorted(names):
-            raise UserError(f"The model's label columns are {', '.join(names)}. Give them all.")
-        fields = names
-
     settings = ReadSettings(Fields(text_field), options.encoding)
-    try:
-        tables = {role: Table.read(path, settings, fields, writes) for role, path in paths.items()}
-    except UserError as error:
-        if options.label_field or f"called {fields[0]!r}" not in str(error):
-            raise
-        raise UserError(f"{error}\nGive the column of the labels as --label_field.") from None
+    tables = read_tables(paths, settings, fields, bool(options.label_field), writes)
     return tables, () if writes else known or tables["train"].columns(fields)
 
 

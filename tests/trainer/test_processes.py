@@ -36,7 +36,7 @@ def finish(process, status=0):
     return printed
 
 
-@pytest.mark.parametrize("module", ["train", "finetune", "predict", "convert"])
+@pytest.mark.parametrize("module", ["train", "finetune", "distill", "predict", "convert"])
 def test_help_does_not_wait_for_tensorflow(module):
     command = [sys.executable, "-X", "importtime", "-m", f"trainer.{module}", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=toys.ROOT)

@@ -14,7 +14,8 @@ _CONTINUED_LEARNING_RATE = 1e-4  # A rate meant for random weights would undo wh
 _CONTINUED_EPOCHS = 3
 _EVALUATIONS = 10  # In a run that continues a model.
 SAVE_STEPS = 1000
-_FEWEST_UPDATES = 200  # Of fine-tuning.
+_DISTILLING_EPOCHS = 4
+_FEWEST_UPDATES = 200  # Of a classifier.
 _MOST_STRETCH = 5
 _BASE_WIDTH = 768
 _MULTILINGUAL_PIECES = 100_000
@@ -99,6 +100,13 @@ def for_continuing(options: RunOptions, defaults: TrainingDefaults, rows: int) -
     batch_size = options.train_batch_size or defaults.train_batch_size
     steps = max(math.ceil(_CONTINUED_EPOCHS * rows / batch_size), _EVALUATIONS)
     return replace(defaults, num_train_steps=min(steps, TrainingDefaults.num_train_steps))
+
+
+def for_distilling(options: RunOptions, defaults: TrainingDefaults, rows: int) -> TrainingDefaults:
+    """A few passes over the posts, or more of them if that makes too few updates."""
+    epoch = rows / (options.train_batch_size or defaults.train_batch_size)
+    steps = max(_DISTILLING_EPOCHS * epoch, _FEWEST_UPDATES)
+    return replace(defaults, num_train_steps=math.ceil(steps))
 
 
 def steps_between_evaluations(plan: Plan) -> int:

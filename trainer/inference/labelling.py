@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import starmap
@@ -10,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from cachetools import LRUCache
-from tqdm import tqdm
 from xxhash import xxh3_128_digest
 
 from beam_pipelines.core import files
 from beam_pipelines.core.files import Folder
 from beam_pipelines.errors import UserError
 from beam_pipelines.progress import say
+from trainer.engine.reporting import with_progress
 from trainer.inference.answer_columns import Column, answer_columns
 from trainer.inference.cells import column_type
 from trainer.inference.results import Result, Skipped, shown
@@ -31,7 +30,6 @@ Answers = list[tuple[Row, Result]]
 _REMEMBERED_BYTES = 256 << 20
 _BYTES_AN_ENTRY = 300  # What the cache itself spends.
 _BATCH_CHARACTERS = 4 << 20
-_SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
 _MOST_SHARES_SHOWN = 20
 
 
@@ -90,7 +88,8 @@ def write_labelled(model: "LoadedModel", rows: Rows, output: str) -> None:
         return row.cells | dict(zip(names, values, strict=False))  # One file is not named.
 
     def batches() -> Iterator[list[dict[str, Any]]]:
-        for answers in _with_progress(answered(model, rows), rows.count):
+        say(f"Labelling {rows.count:,} rows.")
+        for answers in with_progress(answered(model, rows), len, rows.count, "rows"):
             yield list(starmap(cells, answers))
         if tally.rows != rows.count:
             raise UserError("--input changed while it was read. Run the command again.")
@@ -125,21 +124,6 @@ def _batches(rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _with_progress(batches: Iterator[Answers], total: int) -> Iterator[Answers]:
-    say(f"Labelling {total:,} rows.")
-    began = told = time.monotonic()
-    done = 0
-    with tqdm(total=total, unit=" rows", disable=None, leave=False, smoothing=0.05) as bar:
-        for answers in batches:
-            yield answers
-            done += len(answers)
-            bar.update(len(answers))
-            if bar.disable and (now := time.monotonic()) - told > _SECONDS_BETWEEN_LINES:
-                left = tqdm.format_interval((now - began) * (total - done) / done)
-                say(f"{done:,} of {total:,} rows, {left} left")
-                told = now
 
 
 class _Tally:

@@ -89,6 +89,8 @@ def columns_card(folders: Mapping[str, str]) -> str:
 def _training(source: Pretrained) -> list[tuple[str, str]]:
     state, run = source.state, source.state.settings or {}
     facts = [("Base model", source.config.started_from)] if source.config.started_from else []
+    if "teacher" in state.details:
+        facts.append(("Distilled from", state.details["teacher"]))
     if "train_texts" in state.details:
         texts, file = state.details["train_texts"], state.details["train_file"]
         facts.append(("Trained on", f"{texts:,} texts of {file}"))
@@ -107,7 +109,7 @@ def _training(source: Pretrained) -> list[tuple[str, str]]:
 def _evaluation(source: Pretrained) -> list[str]:
     folder, columns = Folder.at(source.name), source.config.label_columns
     stored = read_json(folder, _SCORES) if source.state.step and folder.exists(_SCORES) else {}
-    if columns and stored.get("step") == source.state.step:
+    if columns and stored.get("step") == source.state.step and stored.keys() & {"eval", "test"}:
         rows = [
             _scored_row(column.name, scored)
             for column in columns

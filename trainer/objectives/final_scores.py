@@ -35,7 +35,7 @@ _PAIR_ROWS_AT_ONCE = 4
 def report_scores(folder: ModelFolder, split: Split, store: bool) -> Outcome:
     """The outcome's metrics are of the eval rows, and those that start with test_ of the test's."""
     source = Pretrained.from_folder(folder)
-    scorer = (_ClassScorer if source.config.label_columns else _PairScorer)(source, split.train)
+    scorer = (ClassScorer if source.config.label_columns else _PairScorer)(source, split.train)
     step, details = source.state.step, dict(source.state.details)
     metrics: Metrics = {}
     scores: dict[str, Any] = {"format_version": _FORMAT_VERSION, "step": step}
@@ -69,13 +69,12 @@ def report_scores(folder: ModelFolder, split: Split, store: bool) -> Outcome:
     return Outcome(step, metrics, None, details | {"scores": scores})
 
 
-class _ClassScorer:
+class ClassScorer:
     def __init__(self, source: Pretrained, train: Table | None) -> None:
         model: Any = source.build()[0]
-        self._source, self._classifying = source, Classifying(model, source)
+        self._source, self.classifying = source, Classifying(model, source)
         self._baseline = None
         if train is None:
-            say("There is no baseline without the run's --train_file.")
             return
         self._baseline = Baseline(train.texts, train.class_ids(source.config.label_columns))
         if self._baseline.rows < len(train):
@@ -84,7 +83,7 @@ class _ClassScorer:
     def __call__(self, table: Table) -> tuple[Metrics, dict[str, ColumnScore]]:
         config = self._source.config
         truths = table.class_ids(config.label_columns)
-        logits = self._classifying.vectors(self._source.preprocessing.encode(table.texts))
+        logits = self.classifying.vectors(self._source.preprocessing.encode(table.texts))
         logs = [log_softmax(logits[:, own], axis=1) for own in config.class_ranges]
         guesses = np.column_stack([each.argmax(axis=1) for each in logs])
         rival = self._baseline(table.texts) if self._baseline else None

@@ -1,0 +1,1 @@
+"""What rondine-distill does around the training loop."""

@@ -1,0 +1,172 @@
+"""One run of rondine-distill: choose posts, ask the teacher, train, and compare the two."""
+
+import contextlib
+import functools
+import operator
+import os
+import shlex
+from dataclasses import replace
+
+import numpy as np
+
+from beam_pipelines.core.files import Folder
+from beam_pipelines.core.formats.posts import Fields, ReadSettings
+from beam_pipelines.core.store.dataset import Dataset
+from beam_pipelines.errors import UserError
+from trainer.distilling.answers import Answers
+from trainer.distilling.comparison import compare
+from trainer.distilling.embeddings import first_embeddings, token_table
+from trainer.distilling.lessons import Lessons
+from trainer.distilling.options import DEFAULT_STUDENT, DistillOptions
+from trainer.distilling.sample import Sample, choose_posts
+from trainer.distilling.teacher import Teacher
+from trainer.engine import schedule
+from trainer.engine.devices import connect
+from trainer.engine.initial_weights import Start, choose_start
+from trainer.engine.loop import Outcome, fit
+from trainer.engine.model_folder import ModelFolder
+from trainer.engine.pretrained import MOST_TOKENS
+from trainer.engine.reporting import say
+from trainer.interop.opening import open_pretrained
+from trainer.labels.copies import Fingerprints
+from trainer.labels.given_files import given_files, label_fields, read_tables
+from trainer.labels.history import History
+from trainer.labels.splits import Splitter
+from trainer.labels.table import Table
+from trainer.models.families import build_model
+from trainer.models.module import Arrays
+from trainer.models.shape import DROPOUT_KEYS
+from trainer.objectives.distillation import Distillation, Lesson
+
+_DROPOUT = 0.1
+_TEACHER_DIGEST = "teacher_digest"  # A key of a state's details.
+
+
+class Run:
+    def __init__(self, options: DistillOptions) -> None:
+        """Whatever can be refused is refused here, before the teacher's long work."""
+        self._options, self._devices = options, connect(options)
+        self._dataset = Dataset.read(Folder.at(options.data))
+        source, done = open_pretrained(options.teacher), self._dataset.preprocessing()
+        self._teacher = Teacher.of(source, options.data, done, self._devices)
+        self._tables = self._read_tables()
+        self._start = self._choose_start()
+        self._weights = build_model(self._start.config).weights()  # A GPT is refused.
+        self._taught = History.read(Folder.at(source.name)) if source.state.step else None
+        self._learnt = History.read(self._start.folder) if self._start.resumed else None
+        plan = schedule.Plan.make(options, self._start.config.training, 1)
+        parts = self._devices.replicas, options.gradient_accumulation_steps
+        schedule.check_divisible("train_batch_size", plan.train_batch_size, *parts)
+
+    def finish(self) -> Outcome:
+        options, folder, is_chief = self._options, self._start.folder, self._devices.is_chief
+        writes = is_chief and not options.eval_only
+        objective = None
+        with folder.lock() if writes else contextlib.nullcontext():
+            answers = Answers(folder, self._teacher.digest, writes)
+            sample, lessons = self._sample(answers), Lessons(self._teacher, answers, is_chief)
+            held_out = lessons.on_posts(sample.held_out.texts, "held-out posts")
+            if not options.eval_only:
+                objective = self._objective(lessons, sample, held_out)
+        if objective and (outcome := self._train(objective, sample)).stopped_by:
+            return outcome
+        if not is_chief:
+            return Outcome(0, {})
+
+        config, preprocessing = self._start.config, self._start.preprocessing
+        splitter = Splitter(None, self._tables, config.label_columns, preprocessing)
+        split = splitter.for_trained(folder, only_scoring=True)
+        for note in splitter.notes:
+            say(note)
+        outcome = compare(folder, self._teacher, sample.held_out.texts, held_out, split, writes)
+        if writes:
+            name = shlex.quote(options.model_dir)
+            say(f"\nNext: rondine-predict --model_dir={name} --input=posts/ --output=labelled.csv")
+        return outcome
+
+    def _read_tables(self) -> dict[str, Table]:
+        options, columns = self._options, self._teacher.source.config.label_columns
+        paths = given_files(eval=options.eval_file, test=options.test_file)
+        settings = ReadSettings(Fields(options.text_field), options.encoding)
+        fields = label_fields(options.label_field, columns)
+        tables = read_tables(paths, settings, fields, bool(options.label_field))
+        for table in tables.values():
+            table.class_ids(columns)  # It refuses a class that the teacher lacks.
+            for note in table.notes:
+                self._say(note)
+        return tables
+
+    def _choose_start(self) -> Start:
+        options, teacher = self._options, self._teacher.source
+        own = ModelFolder.at(options.model_dir).checkpoint_to_resume()
+        if own and own.state.details.get(_TEACHER_DIGEST) != self._teacher.digest:
+            raise UserError(
+                f"{options.model_dir} holds a model that is not a student of {teacher.name} as "
+                "that now is. Name a new --model_dir."
+            )
+        model = options.model or (None if own or options.init_checkpoint else DEFAULT_STUDENT)
+        columns = teacher.config.label_columns
+        start = choose_start(
+            options, model, teacher.preprocessing, open_pretrained, columns, DROPOUT_KEYS
+        )
+        return replace(start, config=start.config.with_dropout(_DROPOUT))
+
+    def _sample(self, answers: Answers) -> Sample:
+        preprocessing = self._start.preprocessing
+        scored = [Fingerprints.of(each.texts, preprocessing) for each in self._tables.values()]
+        return choose_posts(
+            self._dataset,
+            self._options.max_posts,
+            preprocessing.settings,
+            answers.keys,
+            self._taught and self._taught.trained,
+            functools.reduce(operator.add, scored) if scored else None,
+            self._learnt and self._learnt.trained,
+        )
+
+    def _objective(self, lessons: Lessons, sample: Sample, held_out: Lesson) -> Distillation:
+        start = self._start
+        self._say(f"{len(sample.train.texts):,} posts to learn from.")
+        if sample.left_out:
+            self._say(f"{sample.left_out:,} are left out: they are copies of rows to score on.")
+        train = lessons.on_posts(sample.train.texts, "posts")
+        first: Arrays = {}
+        if not (start.resumed or start.borrowed):
+            words, name = lessons.on_words(train.ids), token_table(self._weights)
+            theirs = self._teacher.source.read_weights()
+            table, width = theirs[token_table(theirs)], self._weights[name].shape[1]
+            first[name] = first_embeddings(table, words.ids.values, words.logits, width)
+        special = start.preprocessing.tokenizer.special
+        return Distillation(train, held_out, start.config, special, first)
+
+    def _train(self, objective: Distillation, sample: Sample) -> Outcome:
+        options, start, teacher = self._options, self._start, self._teacher.source
+        rows, data = objective.train.rows, os.path.basename(self._dataset.folder.path)
+        defaults = schedule.for_distilling(options, start.config.training, rows)
+        plan = schedule.Plan.make(options, defaults, rows)
+        if start.resumed and start.resumed.state.step >= plan.num_train_steps:
+            self._say("This run is already finished. To go on, raise --num_train_epochs.")
+            return Outcome(start.resumed.state.step, {})
+        details = {x: teacher.state.details[x] for x in [MOST_TOKENS] if x in teacher.state.details}
+        details["teacher"] = os.path.basename(teacher.name)
+        details[_TEACHER_DIGEST] = self._teacher.digest
+        for role, posts in {"train": sample.train, "eval": sample.held_out}.items():
+            details |= {f"{role}_file": data, f"{role}_texts": len(posts.texts)}
+        config = replace(start.config, training=defaults)
+        start = replace(start, config=config, details=details, files=self._history(sample).files)
+        period = options.save_checkpoints_steps or schedule.steps_between_evaluations(plan)
+        return fit(replace(options, save_checkpoints_steps=period), self._devices, start, objective)
+
+    def _history(self, sample: Sample) -> History:
+        """What the teacher has seen counts too: it reaches the student through its answers."""
+        trained, rows = sample.train.prints, np.arange(len(sample.train.texts))
+        if self._learnt:  # The dataset may have changed since the run began.
+            before = self._learnt.trained
+            trained += before.take(np.flatnonzero(~np.isin(before.keys, trained.keys)))
+        name, choosing = self._dataset.folder.path, sample.held_out.prints
+        own = History(name, "", rows, rows[:0], trained, choosing)
+        return own.after(self._taught) if self._taught else own
+
+    def _say(self, text: str) -> None:
+        if self._devices.is_chief:
+            say(text)
