@@ -218,13 +218,14 @@ def _files(posts: Iterable[dict[str, str]]) -> Iterator[str]:
 
 
 def _cpu(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
+    """With that of its children, whether they live or not."""
+    return sum(sum(each.cpu_times()[:4]) for each in [process, *process.children()])
 
 
 def _resident(process: psutil.Process) -> int:
     if process.status() == psutil.STATUS_ZOMBIE:
         raise ChildProcessError("The service has died.")
-    return process.memory_info().rss
+    return sum(each.memory_info().rss for each in [process, *process.children()])
 
 
 def _print_time(name: str, started: float, cpu: float) -> None:

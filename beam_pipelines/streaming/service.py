@@ -39,6 +39,7 @@ from beam_pipelines.streaming.monitor import Status, serving
 from beam_pipelines.streaming.options import StreamOptions
 from beam_pipelines.streaming.plan import StreamPlan
 from beam_pipelines.streaming.source import OUTAGES, Backoff, Batch, Source
+from beam_pipelines.streaming.source_process import SourceProcess
 from beam_pipelines.streaming.subscription import SubscriptionSource
 
 ResultT = TypeVar("ResultT")
@@ -165,7 +166,8 @@ class _Service:
             return SubscriptionSource(options.input, self._reading, appender.index)
         if options.reads_jetstream:
             read = appender.writer.dataset.sources
-            return JetstreamSource(Server.at(options.input), self._reading, read)
+            server = Server.at(options.input)
+            return SourceProcess(partial(JetstreamSource, server, self._reading, read))
         root = files.absolute(options.input)
         return FolderSource(root, self._reading, appender.writer, options.settle_seconds)
 

@@ -27,6 +27,7 @@ def message_name(subscription: str, message_id: str) -> str:
 @dataclass
 class Batch:
     records: list[Record] = field(default_factory=list)
+    records_elsewhere: int = 0  # Where a child process is given the batch without them.
     characters: int = 0
     arrived: float = math.inf  # When this service could first have had the oldest record.
     published: float = math.inf  # For messages, which may have waited long before that.
@@ -38,7 +39,7 @@ class Batch:
     @property
     def is_full(self) -> bool:
         return (
-            len(self.records) >= RECORDS_IN_A_BATCH
+            len(self.records) + self.records_elsewhere >= RECORDS_IN_A_BATCH
             or self.characters >= CHARACTERS_IN_A_SHARD
             or self.message_bytes >= BYTES_IN_A_BATCH
         )

@@ -1,13 +1,20 @@
 """The local service against a loopback Jetstream."""
 
+import contextlib
 import json
 import threading
+from functools import partial
 
+import psutil
 import pytest
 
+from beam_pipelines.core.formats.posts import ReadSettings
 from beam_pipelines.errors import UserError
 from beam_pipelines.stream import stream
 from beam_pipelines.streaming import jetstream as source
+from beam_pipelines.streaming import service
+from beam_pipelines.streaming.jetstream_protocol import Server
+from beam_pipelines.streaming.source import RECORDS_IN_A_BATCH, Batch
 from tests.streaming import support
 from tests.streaming.jetstream import (
     POSTS,
@@ -22,6 +29,19 @@ from tests.streaming.jetstream import (
 from tests.streaming.support import kept, post, wait_for
 
 FLAGS = {"dedup": "none"}  # So that nothing hides a double.
+
+
+@pytest.fixture(autouse=True)
+def _read_in_this_process(request, monkeypatch):
+    """It starts sooner, and can be patched. Tests that take `children` have the real one."""
+    if "children" not in request.fixturenames:
+        monkeypatch.setattr(service, "SourceProcess", lambda make_source: make_source())
+
+
+@pytest.fixture
+def children():
+    before = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - before
 
 
 @pytest.fixture(params=VERSIONS)
@@ -153,11 +173,12 @@ def test_two_services_on_one_jetstream_double_nothing(site, bucket):
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
-def test_a_refusal_is_shown_in_the_servers_words(site, version):
+def test_a_refusal_is_shown_in_the_servers_words(site, version, children):
     with Jetstream(version) as server:
         server.refusals = [400]
         with pytest.raises(UserError, match=r"Cannot read ws://.* HTTP 400 .*as the test asked"):
             stream(site.options(input=server.url), threading.Event())
+    assert not children()
 
 
 def test_an_outage_shows_in_health_and_a_bad_frame_is_a_reject(site, monkeypatch):
@@ -174,6 +195,44 @@ def test_an_outage_shows_in_health_and_a_bad_frame_is_a_reject(site, monkeypatch
             wait_for(lambda: support.get(port, "/healthz")[0] == 200)
     assert_holds(site, [0, 2])
     assert [row["reason"] for row in support.rejects(site.output)] == ["unreadable"]
+
+
+def test_the_reading_process_passes_on_faults_fills_no_batch_past_its_limit_and_is_missed(children):
+    with Jetstream("v2") as server:
+        server.publish(*posts(0, 1, 2))
+        server.refusals = [503]
+        make = partial(
+            source.JetstreamSource, Server.at(f"{server.url}?cursor=1"), ReadSettings(), {}
+        )
+        with contextlib.closing(service.SourceProcess(make)) as reader:
+            batch, faults = Batch(records=[None] * (RECORDS_IN_A_BATCH - 2)), []
+
+            def is_full():
+                try:
+                    reader.fill(batch)
+                except ConnectionError as error:
+                    faults.append(str(error))
+                return batch.is_full
+
+            wait_for(is_full)
+            assert "HTTP 503" in faults[0]
+            assert len(batch.records) == RECORDS_IN_A_BATCH
+            assert [record.id for _, record in batch.records[-2:]] == [uri(0), uri(1)]
+            assert batch.files[server.url]["cursor"] == 2
+            (child,) = children()
+            child.kill()
+            with pytest.raises(UserError, match="has died"):
+                reader.fill(Batch())
+    assert not children()
+
+
+@pytest.mark.extended
+def test_the_reading_process_does_not_outlive_a_killed_service(site, children):
+    with Jetstream("v2") as server, site.process(input=server.url) as process:
+        wait_for(lambda: server.readers)
+        (reader,) = psutil.Process(process.pid).children()
+        process.kill()
+        wait_for(lambda: not reader.is_running() or reader.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.extended
