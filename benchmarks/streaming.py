@@ -40,7 +40,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--copies", type=int, default=4, choices=range(1, 21), metavar="1..20")
-    parser.add_argument("--events", type=int, default=100_000, help="to send through a Jetstream")
+    parser.add_argument("--events", type=int, default=300_000, help="to send through a Jetstream")
     parser.add_argument("--messages", type=int, default=100_000, help="to send through Pub/Sub")
     parser.add_argument("--commits", type=int, default=10_000, help="in the long history")
     parser.add_argument("--preprocessing", type=Path, help="a dataset, or one is made")
@@ -137,28 +137,35 @@ def _from_pubsub(site: Site, posts: Posts) -> None:
 
 
 def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
-    """Events come at a steady rate, from a server that shares the cores."""
+    """Events come at a steady rate."""
     events = list(islice(_events(_copies(posts, range(26))), count))
-    with jetstream.Jetstream("v2") as server, site.process(input=server.url, **FLAGS) as process:
+    with (
+        jetstream.Recorded("v2", events) as server,
+        site.process(input=server.url, **FLAGS) as process,
+    ):
         wait_for(lambda: server.readers)
         service = psutil.Process(process.pid)
-        started, cpu, sent, peak, behind = time.monotonic(), _cpu(service), 0, 0, 0.0
+        started, cpu, peak, waits = time.monotonic(), _cpu(service), 0, [0.0] * 3
         warm = 0, cpu
         while (read := total_read(site.output)) < len(events):
             if not warm[0] and read > len(events) / 3:  # Normalizing is slow until words repeat.
                 warm = read, _cpu(service)
-            due = min(len(events), int((time.monotonic() - started) * EVENTS_A_SECOND))
-            server.publish(*events[sent:due])
-            sent, peak = due, max(peak, _resident(service))
-            behind = max(behind, time.monotonic() - started - read / EVENTS_A_SECOND)
+            server.due = min(len(events), int((time.monotonic() - started) * EVENTS_A_SECOND))
+            peak = max(peak, _resident(service))
+            third, wait = (
+                3 * read // len(events),
+                time.monotonic() - started - read / EVENTS_A_SECOND,
+            )
+            waits[third] = max(waits[third], wait)
             time.sleep(0.1)
         spent = time.monotonic() - started, _cpu(service) - cpu
         _print_rate("stream, Jetstream", len(events), *spent, f", peak {peak / 1e9:.2f} GB")
         later = (len(events) - warm[0]) / (_cpu(service) - warm[1])
         print(f"After the first {warm[0]:,} events: {later:,.0f} a CPU second.")
         print(
-            f"At {EVENTS_A_SECOND:,} events a second and --commit_seconds={COMMIT_SECONDS}, none "
-            f"waited over {behind:.1f} s for its commit. Connections: {len(server.requests)}."
+            f"At {EVENTS_A_SECOND:,} events a second and --commit_seconds={COMMIT_SECONDS}, the "
+            f"longest wait for a commit in each third: {', '.join(f'{x:.1f} s' for x in waits)}. "
+            f"Connections: {len(server.requests)}."
         )
         started, cpu = time.monotonic(), _cpu(service)
         process.terminate()

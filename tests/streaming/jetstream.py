@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
 
 POSTS = "app.bsky.feed.post"
 V2_PATH = "/xrpc/network.bsky.jetstream.subscribeEvents"
@@ -140,3 +141,25 @@ class Jetstream:
             return json.dumps({"$type": "message", "payload": payload})
         event = {"did": did, "time_us": time_us, "kind": kind, kind: body}
         return json.dumps(event | ({"cursor": seq} if self.version == "v1" else {}))
+
+
+class Recorded(Jetstream):
+    """Its frames are made beforehand, so that it leaves the cores to its reader, as a real server
+    does. It sends those that are `due`."""
+
+    def __init__(self, version, events):
+        super().__init__(version)
+        self.publish(*events)
+        self.due, self._texts = 0, [self._frame(index).encode() for index in range(len(events))]
+        self._wire = [Frame(Opcode.TEXT, text).serialize(mask=False) for text in self._texts]
+
+    async def _send_events(self, connection):
+        index = connection.start if "cursor" in connection.query else 0
+        while connection.close_code is None:
+            if index >= (end := min(self.due, index + 100)):
+                await asyncio.sleep(0.01)
+                continue
+            connection.transport.write(b"".join(self._wire[index : end - 1]))
+            async with asyncio.timeout(5):
+                await connection.send(self._texts[end - 1], text=True)
+            index = end

@@ -1,5 +1,6 @@
 """The files that say what became of each record: corpus, rejects, fingerprints and bans."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -176,7 +177,7 @@ def to_rejects(block: pa.Table, has_other_copy: bool, key: AuthorKey | None) -> 
     """An unreadable record stays as it came only where its source keeps no copy of it."""
     names = ["id", "file", "position", "reason", "duplicate_of", "detail", "author", "removal_keys"]
     dropped = block.filter(block["reason"].is_valid())
-    rejects = []
+    rejects, masked = [], functools.cache(mask_identifiers)  # Retweets repeat.
     for row, raw in zip(dropped.select(names).to_pylist(), dropped["raw"].to_pylist(), strict=True):
         is_only_copy = row["reason"] == "unreadable" and not has_other_copy
         reject = {name: value for name, value in row.items() if value}
@@ -187,7 +188,7 @@ def to_rejects(block: pa.Table, has_other_copy: bool, key: AuthorKey | None) -> 
                 reject | masked_record(raw, key) | ({"text": raw} if is_only_copy else {})
             )
         else:
-            rejects.append(reject | {"text": mask_identifiers(raw)})
+            rejects.append(reject | {"text": masked(raw)})
     return rejects
 
 
