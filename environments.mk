@@ -1,6 +1,7 @@
 # The environments and downloads that the trainer's extended tests need.
 
-.PHONY: uv preinstall tpu-env tpu-compiler models test-tpu-env test-large bench-finetune bench-labelling
+.PHONY: uv preinstall tpu-env tpu-compiler models test-tpu-env test-large bench-finetune bench-labelling \
+	bench-distill
 
 UV := .venv-uv/bin/uv
 # uv installs these large wheels in seconds, where pip takes minutes.
@@ -65,3 +66,8 @@ bench-finetune: install peers
 bench-labelling: install peers models
 	$(call download,FacebookAI/roberta-base)
 	for part in speed calls corpus; do $(BIN)/python -m benchmarks.labelling $$part $(FLAGS) || exit; done
+
+# FLAGS=--task=emotion or sentipolc.
+bench-distill: install peers
+	$(call download,FacebookAI/roberta-base FacebookAI/xlm-roberta-base)
+	$(BIN)/python -m benchmarks.distilling $(FLAGS)

@@ -89,9 +89,10 @@ def options(tmp_path_factory, classifier, posts):
         model_dir=folder / "model",
         model=toys.write_config(folder / "toy.json", hidden_size=24),
         test_file=toys.write_table(folder / "test.csv", TEST),
-        learning_rate=0.01,
-        num_train_steps=60,
-        save_checkpoints_steps=30,
+        learning_rate=0.004,
+        train_batch_size=4,
+        num_train_steps=200,
+        save_checkpoints_steps=100,
     )
 
 

@@ -1,6 +1,7 @@
 """What a student has kept of its teacher, and how much faster it is."""
 
 import time
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +64,7 @@ def compare(
         kept = metrics[f"{prefix}macro_f1"]
         share = f": it keeps {kept / whole:.1%}" if whole else ""
         say(f"{role.capitalize()} macro F1: teacher {whole:.3f}, student {kept:.3f}{share}.")
-        by_column = {name: each.macro_f1 for name, each in columns.items()}
+        by_column = {name: asdict(each) for name, each in columns.items()}
         found[role] = {"macro_f1": whole, "columns": by_column}
 
     fast, slow = (_posts_a_second(each, texts[:_POSTS_TO_TIME]) for each in models)
