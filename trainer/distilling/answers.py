@@ -8,6 +8,7 @@ import time
 import uuid
 import zipfile
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from trainer.engine.reporting import say
 
 FOLDER = "teacher_answers"
 
+_FORMAT_VERSION = 1
 _SECONDS_BETWEEN_SAVES = 30
 
 
@@ -53,13 +55,18 @@ class Answers:
     def _write(self, new: list[int]) -> None:
         if new and self._writes:
             keys = np.array(new, np.uint64)
-            np.savez(content := io.BytesIO(), teacher=self._teacher, keys=keys, logits=self[keys])
+            stored: dict[str, Any] = {"format_version": _FORMAT_VERSION, "teacher": self._teacher}
+            np.savez(content := io.BytesIO(), **stored, keys=keys, logits=self[keys])
             name = f"{FOLDER}/{uuid.uuid4().hex}.npz"
             self._folder.write(name, content.getvalue(), durable=True)
 
     def _read(self, name: str) -> None:
         try:
             stored = np.load(io.BytesIO(self._folder.read(name)))
+            if stored["format_version"] > _FORMAT_VERSION:
+                raise UserError(
+                    f"{self._folder.join(name)} is of a later release. Upgrade Rondine."
+                )
             teacher, keys, logits = str(stored["teacher"]), stored["keys"], stored["logits"]
         except (ValueError, EOFError, KeyError, zipfile.BadZipFile):
             say(f"{self._folder.join(name)} is damaged, and is passed over.")
