@@ -1,4 +1,3 @@
-import io
 import json
 import shutil
 from dataclasses import replace
@@ -18,15 +17,18 @@ from beam_pipelines.core.cleaning import fingerprints_of
 from beam_pipelines.core.files import Folder
 from beam_pipelines.core.hashing import text_hashes
 from beam_pipelines.core.store.dataset import Dataset
+from beam_pipelines.core.text.lexicon import Lexicon
 from beam_pipelines.core.text.normalizer import NormalizerSettings
+from beam_pipelines.core.text.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from tests import datasets
 from tests.trainer import toys
+from tests.trainer.corpora import SOCIAL, add_posts, write_posts
 from trainer.convert import ConvertOptions, convert
 from trainer.distill import DistillOptions, distill
 from trainer.distilling import answers, comparison, sample
 from trainer.distilling.embeddings import first_embeddings
 from trainer.distilling.teacher import Teacher
+from trainer.engine.checkpoints import State
 from trainer.engine.devices import Devices, mirrored
 from trainer.engine.model_folder import ModelFolder
 from trainer.engine.pretrained import Pretrained
@@ -34,32 +36,10 @@ from trainer.labels.copies import Fingerprints
 from trainer.labels.history import History
 from trainer.predict import PredictOptions, load, predict
 
-SOCIAL = NormalizerSettings()
 NO_HASHES = np.array([], np.uint64)
 POSTS = list(dict.fromkeys(toys.posts(700, seed=5, longest=7)))
 TRAIN, HELD_OUT = POSTS[100:], POSTS[:100]
 TEST = toys.labelled(60, seed=9, noise=0.2)
-
-
-def add_posts(folder, name, **by_split):
-    texts = [text for own in by_split.values() for text in own]
-    ids = [f"{name}{n}" for n in range(len(texts))]
-    splits = [split for split, own in by_split.items() for _ in own]
-    tables = {
-        "corpus": pa.table({"id": ids, "text": texts, "split": splits}),
-        "fingerprints": fingerprints_of(SOCIAL, texts).append_column("id", pa.array(ids)),
-    }
-    files = {}
-    for kind, table in tables.items():
-        pq.write_table(table, content := io.BytesIO())
-        files[f"{kind}/{name}.parquet"] = content.getvalue(), len(table)
-    datasets.add(folder, files)
-
-
-def write_posts(folder, normalizer=None, **by_split):
-    toys.write_dataset(folder, toys.posts(3), [], normalizer=normalizer)
-    add_posts(folder, "first", **by_split)
-    return folder
 
 
 def choose(folder, most, answered=NO_HASHES, taught=None, scored=None, learnt=None):
@@ -142,6 +122,7 @@ def test_the_student_learns_and_its_figures_are_those_of_its_predictions(options
         assert outcome.metrics[name] == pytest.approx(expected)
 
 
+@pytest.mark.extended
 def test_the_loss_is_the_divergence_of_the_two_models_predictions(options, outcome):
     texts = choose(
         options.data, 20_000, scored=[row["text"].lower() for row in TEST]
@@ -162,6 +143,7 @@ def test_the_loss_is_the_divergence_of_the_two_models_predictions(options, outco
     assert loss == pytest.approx(expected, rel=0.1, abs=1e-3)  # Training may be in bfloat16.
 
 
+@pytest.mark.extended
 def test_an_interrupted_labelling_goes_on_and_gives_the_same_student(
     options, outcome, asked, tmp_path, monkeypatch
 ):
@@ -195,6 +177,7 @@ def test_the_folder_holds_no_post(options, outcome):
         assert not any(text.encode() in content for text in POSTS)
 
 
+@pytest.mark.extended
 def test_a_student_is_an_ordinary_classifier(options, outcome, tmp_path):
     table = tmp_path / "out.parquet"
     predict(PredictOptions(model_dir=options.model_dir, input=options.test_file, output=table))
@@ -238,6 +221,7 @@ def test_stored_answers_are_of_one_teacher_and_damaged_ones_are_asked_again(tmp_
     assert not len(answers.Answers(folder, "first", True).keys)
 
 
+@pytest.mark.extended
 def test_two_replicas_give_each_text_the_logits_of_predicting(classifier):
     source = Pretrained.from_folder(ModelFolder.at(classifier.model_dir))
     texts = toys.posts(700, seed=3, longest=30)
@@ -247,6 +231,32 @@ def test_two_replicas_give_each_text_the_logits_of_predicting(classifier):
         found[rows] = logits
     expected = [list(x.probabilities["topic"].values()) for x in load(classifier.model_dir)(texts)]
     np.testing.assert_allclose(softmax(found[:, :6], axis=1), expected, atol=1e-5)
+
+
+@pytest.mark.extended
+def test_a_student_can_be_on_gcs_and_goes_on_there(options, bucket, asked):
+    remote = replace(options, model_dir=f"{bucket}/student", num_train_steps=2, test_file=None)
+    distill(replace(remote, max_posts=100))
+    before = sum(asked)
+    assert distill(replace(remote, max_posts=150, num_train_steps=4)).details["train_texts"] == 150
+    assert sum(asked) - before == 50
+
+
+@pytest.mark.extended
+def test_a_published_teacher_takes_light_posts_and_a_plain_one_names_its_profile(
+    classifier,
+):
+    source = Pretrained.from_folder(ModelFolder.at(classifier.model_dir))
+    plain = replace(source, preprocessing=Preprocessing.plain(toys.TOKENIZER))
+    light = replace(plain.preprocessing, settings=NormalizerSettings("light", "it"))
+    devices = Devices(mirrored(("CPU:0", "CPU:1")))
+    with pytest.raises(UserError, match=r"--base_model=\S+ --profile=none$"):
+        Teacher.of(plain, "data", light, devices)
+    published = Teacher.of(replace(plain, state=State()), "data", light, devices)
+    assert published.source.preprocessing.settings.profile == "light"
+    other_words = replace(source.preprocessing, lexicon=Lexicon({"words": b""}))
+    with pytest.raises(UserError, match="lexicon"):
+        Teacher.of(source, "data", other_words, devices)
 
 
 def test_the_teachers_own_texts_come_first_and_scored_ones_stay_out(posts):

@@ -11,17 +11,28 @@ import time
 import pytest
 
 from beam_pipelines import cli
-from tests.trainer import toys
+from tests.trainer import corpora, toys
 from trainer.train import TrainOptions
 
 
 @contextlib.contextmanager
-def running(**flags):
-    with toys.start_command("trainer.train", **flags) as process:
+def running(module="trainer.train", **flags):
+    with toys.start_command(module, **flags) as process:
         try:
             yield process
         finally:
             process.kill()
+
+
+def cluster_of_two(**flags):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}
+
+    def worker(index):
+        task = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+        return running(env=os.environ | {"TF_CONFIG": json.dumps(task)}, **flags)
+
+    return worker
 
 
 def wait_for(path, process):
@@ -71,14 +82,7 @@ def test_two_workers_train_as_one_and_stop_together(flags, tmp_path):
     flags |= {"precision": "float32"}  # In bfloat16, half a batch rounds differently.
     toys.train(tmp_path / "one", **flags | {"num_train_steps": 20})
 
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}
-
-    def worker(index):
-        task = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-        env = os.environ | {"TF_CONFIG": json.dumps(task)}
-        return running(env=env, model_dir=tmp_path / "two", **flags | {"num_train_steps": 10**6})
-
+    worker = cluster_of_two(model_dir=tmp_path / "two", **flags | {"num_train_steps": 10**6})
     with worker(0) as chief, worker(1) as other:
         wait_for(tmp_path / "two/checkpoints/step-00000020/state.json", chief)
         other.terminate()
@@ -89,6 +93,27 @@ def test_two_workers_train_as_one_and_stop_together(flags, tmp_path):
     for split in ("train", "eval"):
         one, two = toys.losses(tmp_path / "one", split), toys.losses(tmp_path / "two", split)
         assert {step: two[step] for step in one} == pytest.approx(one, abs=1e-5)
+
+
+@pytest.mark.extended
+def test_two_workers_distil_and_stop_and_one_goes_on(classifier, dropout_model, tmp_path):
+    posts = corpora.write_posts(tmp_path / "posts", train=toys.posts(500, longest=7))
+    flags = {"teacher": classifier.model_dir, "data": posts, "model": dropout_model}
+    flags |= {"model_dir": tmp_path / "student", "train_batch_size": 4, "learning_rate": 0.004}
+    flags |= {"num_warmup_steps": 0, "save_checkpoints_steps": 100}
+    worker = cluster_of_two(module="trainer.distill", num_train_steps=10**6, **flags)
+    with worker(0) as chief, worker(1) as other:
+        wait_for(tmp_path / "student/checkpoints/step-00000100/state.json", chief)
+        chief.terminate()
+        assert "The teacher labels" in finish(chief, status=143)
+        assert finish(other, status=143) == ""
+    steps = max(toys.losses(tmp_path / "student")) + 100
+    with running("trainer.distill", num_train_steps=steps, **flags) as process:
+        printed = finish(process)
+    assert "Resuming from step" in printed
+    assert "The teacher labels" not in printed
+    scores = json.loads((tmp_path / "student/scores.json").read_text())
+    assert scores["teacher"]["held_out"]["agreement"] > 0.7
 
 
 @pytest.mark.extended

@@ -13,7 +13,8 @@ import pytest
 import tensorflow as tf
 
 from beam_pipelines.core.text.tokenizer_files import from_wordpiece
-from tests.trainer import toys
+from tests.trainer import corpora, toys
+from trainer.distill import DistillOptions, distill
 from trainer.engine import loop
 from trainer.engine.devices import Devices
 from trainer.engine.inputs import EvalBatches, train_batches
@@ -155,6 +156,14 @@ def test_pre_training_traces_under_tpu_strategy(family, two_chips, dataset, tmp_
 
 def test_fine_tuning_traces_under_tpu_strategy(two_chips, classifier, tmp_path):
     assert_traces(lambda: finetune(replace(classifier, model_dir=tmp_path / "model")), two_chips)
+
+
+@pytest.mark.parametrize("target", [TARGET])
+def test_distilling_compiles_and_traces(target, two_chips, classifier, jax_python, tmp_path):
+    posts = corpora.write_posts(tmp_path / "posts", train=toys.posts(200, longest=7))
+    options = DistillOptions(teacher=classifier.model_dir, data=posts, model_dir=tmp_path / "model")
+    assert_compiles(lambda: distill(options), target, jax_python, tmp_path)
+    assert_traces(lambda: distill(options), two_chips)
 
 
 if os.environ.get("RONDINE_LARGE"):

@@ -20,10 +20,10 @@ from trainer.distilling.lessons import Lessons
 from trainer.distilling.options import DEFAULT_STUDENT, DistillOptions
 from trainer.distilling.sample import Sample, choose_posts
 from trainer.distilling.teacher import Teacher
-from trainer.engine import schedule
+from trainer.engine import loop, schedule
 from trainer.engine.devices import connect
 from trainer.engine.initial_weights import Start, choose_start
-from trainer.engine.loop import Outcome, fit
+from trainer.engine.loop import Outcome
 from trainer.engine.model_folder import ModelFolder
 from trainer.engine.pretrained import MOST_TOKENS
 from trainer.engine.reporting import say
@@ -155,7 +155,8 @@ class Run:
         config = replace(start.config, training=defaults)
         start = replace(start, config=config, details=details, files=self._history(sample).files)
         period = options.save_checkpoints_steps or schedule.steps_between_evaluations(plan)
-        return fit(replace(options, save_checkpoints_steps=period), self._devices, start, objective)
+        options = replace(options, save_checkpoints_steps=period)
+        return loop.fit(options, self._devices, start, objective)
 
     def _history(self, sample: Sample) -> History:
         """What the teacher has seen counts too: it reaches the student through its answers."""
