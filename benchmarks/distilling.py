@@ -26,7 +26,8 @@ _WARM_UP, _FOR_A_PEER, _FOR_THE_STUDENT, _PEER_BATCH = 50, 500, 100_000, 16
 
 def scores(arguments: argparse.Namespace, task: Task, teacher: Path, student: Path) -> None:
     flags = [f"--preprocessing={teacher}", f"--model={DEFAULT_STUDENT}"]
-    flags += [f"--{role}_file={task.file(split)}" for role, split in _files(arguments).items()]
+    files = {"eval": "dev"} | _files(arguments)
+    flags += [f"--{role}_file={task.file(split)}" for role, split in files.items()]
     flags += [f"--train_file={task.file('train')}", *(f"--label_field={x}" for x in task.columns)]
     alone, _ = run(arguments.work, "trainer.finetune", "model_dir", *flags)
     own, control = (json.loads((x / "scores.json").read_text()) for x in (student, alone))
@@ -76,7 +77,7 @@ def speed(posts: Path, teacher: Path, student: Path, work: Path) -> None:
 
 
 def _files(arguments: argparse.Namespace) -> dict[str, str]:
-    return {"eval": "dev"} | ({"test": "test"} if arguments.on == "test" else {})
+    return {"test": "test"} if arguments.on == "test" else {"eval": "dev"}
 
 
 def main() -> None:

@@ -16,10 +16,12 @@ from sklearn.metrics import f1_score
 from beam_pipelines.core.cleaning import fingerprints_of
 from beam_pipelines.core.files import Folder
 from beam_pipelines.core.hashing import text_hashes
+from beam_pipelines.core.records.sequences import Sequences
 from beam_pipelines.core.store.dataset import Dataset
 from beam_pipelines.core.text.lexicon import Lexicon
 from beam_pipelines.core.text.normalizer import NormalizerSettings
 from beam_pipelines.core.text.preprocessing import Preprocessing
+from beam_pipelines.core.text.tokenizer_files import from_wordpiece
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from tests.trainer.corpora import SOCIAL, add_posts, write_posts
@@ -34,6 +36,7 @@ from trainer.engine.model_folder import ModelFolder
 from trainer.engine.pretrained import Pretrained
 from trainer.labels.copies import Fingerprints
 from trainer.labels.history import History
+from trainer.objectives.distillation import Lesson
 from trainer.predict import PredictOptions, load, predict
 
 NO_HASHES = np.array([], np.uint64)
@@ -293,12 +296,25 @@ def test_the_sample_does_not_depend_on_how_the_corpus_is_cut_into_files(files, m
 
 
 @pytest.mark.parametrize("width", [4, 16, 40])
-def test_first_embeddings_keep_the_teachers_neighbours_and_verdicts(width):
+def test_first_embeddings_place_unseen_words_by_the_teachers_leaning(width):
     random = np.random.default_rng(0)
-    table = np.repeat(random.normal(size=(50, 3)) @ random.normal(size=(3, 20)), 2, axis=0)
-    pieces, logits = np.arange(10), np.tile([[3.0, -3], [-3, 3]], (5, 1))
-    first = first_embeddings(table, pieces, logits, width)
-    assert (first.shape, first.dtype) == ((100, width), np.float32)
-    apart = np.linalg.norm(first[::2] - first[1::2], axis=1)
-    assert (apart[5:] < 1e-6).all()
-    assert (apart[:5] > first.std()).all()
+    table = random.normal(size=(400, 20)) * np.r_[0.3, np.ones(19)]  # The task is the least axis.
+    words = random.integers(200, size=(3000, 4))
+    leaning = table[words, 0].sum(axis=1)
+    lesson = Lesson(Sequences.from_lists(words.tolist()), np.stack([leaning, -leaning], axis=1))
+    first = first_embeddings(table, lesson, width)
+    assert (first.shape, first.dtype) == ((400, width), np.float32)
+    assert np.nanmax(np.abs(np.corrcoef(table[200:, 0], first[200:, -2:].T)[0, 1:])) > 0.9
+
+
+@pytest.mark.extended
+def test_a_pre_trained_student_keeps_its_own_tokenizer(options, tmp_path):
+    tokenizer = from_wordpiece([*toys.PIECES[:6], *reversed(toys.PIECES[6:])])
+    data = toys.write_dataset(tmp_path / "other", tokenizer=tokenizer)
+    toys.train(tmp_path / "small", data=data, model=options.model, num_train_steps=1)
+    own = replace(options, init_checkpoint=tmp_path / "small", model_dir=tmp_path / "student")
+    for steps in (20, 200):
+        agreement = distill(replace(own, num_train_steps=steps)).metrics["agreement"]
+    assert ModelFolder.at(own.model_dir).preprocessing.tokenizer.digest == tokenizer.digest
+    texts = choose(own.data, 20_000, scored=[row["text"].lower() for row in TEST]).held_out.texts
+    assert agreement == (labels(own.model_dir, texts) == labels(own.teacher, texts)).mean() > 0.7

@@ -1,38 +1,42 @@
 """The student's first embeddings, made from the teacher's.
 
-A sample of posts holds few of a language's words. These say what the teacher knows of the others.
+A sample of posts holds few of a language's words. These carry over what is known of the others.
 """
 
 from collections.abc import Iterable
 
 import numpy as np
+from scipy.sparse import csr_array
+from sklearn.linear_model import Ridge
 
-_PIECES_TO_FIT_ON = 50_000
-SCALE = 0.05
-SHARE = 1.0
+from trainer.objectives.distillation import Lesson
+
+_ROWS_TO_FIT_ON = 50_000
+_SPREAD = 0.05
+_STRESS_ON_THE_TASK = 2
 
 
 def token_table(names: Iterable[str]) -> str:
     return next(name for name in names if name.endswith("tokens.table"))
 
 
-def first_embeddings(
-    table: np.ndarray, pieces: np.ndarray, logits: np.ndarray, width: int
-) -> np.ndarray:
-    """The teacher's `table`, and its `logits` for some `pieces` alone, as [vocabulary, width]."""
+def first_embeddings(table: np.ndarray, lesson: Lesson, width: int) -> np.ndarray:
+    """The teacher's `table` as [vocabulary, width]: along its principal axes, and along those that
+    best predict the teacher's logits, most of which the principal ones would lose."""
     meanings = table - table.mean(axis=0)
     meanings /= np.linalg.norm(meanings, axis=1, keepdims=True) + 1e-9
-    verdicts = np.zeros((len(table), 0), np.float32)
-    if len(pieces):
-        own = _narrowed(logits - np.median(logits, axis=0), min(logits.shape[1], width // 4))
-        verdicts = np.zeros((len(table), own.shape[1]), np.float32)
-        verdicts[pieces] = own / own.std() * SHARE
-    meanings = _narrowed(meanings, width - verdicts.shape[1])
-    return (SCALE * np.hstack([meanings / meanings.std(), verdicts])).astype(np.float32)
+    ids, logits = lesson.take(np.arange(min(len(lesson.ids), _ROWS_TO_FIT_ON)))
+    shares = np.repeat(np.maximum(ids.lengths, 1) ** -0.5, ids.lengths).astype(np.float32)
+    posts = csr_array((shares, (ids.owners, ids.values)), (len(ids), len(table))) @ meanings
+    leanings = meanings @ Ridge().fit(posts, logits).coef_.T  # [vocabulary, classes]
+    leanings = _narrowed(leanings, min(logits.shape[1], max(width // 4, 1)))
+    meanings = _narrowed(meanings, width - leanings.shape[1])
+    return (_SPREAD * np.hstack([meanings, _STRESS_ON_THE_TASK * leanings])).astype(np.float32)
 
 
 def _narrowed(vectors: np.ndarray, width: int) -> np.ndarray:
-    """Along their principal axes, and with zeros if they have too few."""
-    sample = vectors[:: len(vectors) // _PIECES_TO_FIT_ON + 1]
+    """Along their principal axes, with zeros if they have too few, and with a spread of 1."""
+    sample = vectors[:: len(vectors) // _ROWS_TO_FIT_ON + 1]
     axes = np.linalg.eigh(sample.T @ sample).eigenvectors[:, ::-1][:, :width]
-    return np.pad(vectors @ axes, [(0, 0), (0, width - axes.shape[1])])
+    narrow = np.pad(vectors @ axes, [(0, 0), (0, width - axes.shape[1])])
+    return narrow / (narrow.std() or 1)

@@ -39,9 +39,17 @@ class DistillOptions(RunOptions, _DistillingOptions):
     Stop it at any time: the same command resumes.
     """
 
+    init_checkpoint: str | None = option(
+        "A small pre-trained model to be the student. It keeps its own tokenizer.", None
+    )
+    learning_rate: float | None = option(
+        "The peak rate (default: the preset's, up to 1e-3; from --init_checkpoint, up to 1e-4).",
+        None,
+        minimum=0,
+    )
     num_train_steps: int | None = option("Length in updates.", None, minimum=1)
     num_train_epochs: float | None = option(
-        "Length in passes over the posts (default: 4, or more if they are few).", None, minimum=0
+        "Length in passes over the posts (default: 3, or more if they are few).", None, minimum=0
     )
     save_checkpoints_steps: int | None = option(
         "Evaluate and save this often (default: ten times).", None, minimum=1

@@ -11,14 +11,14 @@ import numpy as np
 
 from beam_pipelines.core.files import Folder
 from beam_pipelines.core.formats.posts import Fields, ReadSettings
+from beam_pipelines.core.hashing import text_hashes
 from beam_pipelines.core.store.dataset import Dataset
 from beam_pipelines.errors import UserError
 from trainer.distilling.answers import Answers
 from trainer.distilling.comparison import compare
 from trainer.distilling.embeddings import first_embeddings, token_table
-from trainer.distilling.lessons import Lessons
 from trainer.distilling.options import DEFAULT_STUDENT, DistillOptions
-from trainer.distilling.sample import Sample, choose_posts
+from trainer.distilling.sample import Posts, Sample, choose_posts
 from trainer.distilling.teacher import Teacher
 from trainer.engine import loop, schedule
 from trainer.engine.devices import connect
@@ -26,7 +26,7 @@ from trainer.engine.initial_weights import Start, choose_start
 from trainer.engine.loop import Outcome
 from trainer.engine.model_folder import ModelFolder
 from trainer.engine.pretrained import MOST_TOKENS
-from trainer.engine.reporting import say
+from trainer.engine.reporting import say, with_progress
 from trainer.interop.opening import open_pretrained
 from trainer.labels.copies import Fingerprints
 from trainer.labels.given_files import given_files, label_fields, read_tables
@@ -34,11 +34,12 @@ from trainer.labels.history import History
 from trainer.labels.splits import Splitter
 from trainer.labels.table import Table
 from trainer.models.families import build_model
-from trainer.models.module import Arrays
+from trainer.models.module import Arrays, Model
 from trainer.models.shape import DROPOUT_KEYS
 from trainer.objectives.distillation import Distillation, Lesson
 
 _DROPOUT = 0.1
+_REPEATS_OF_THE_TEACHERS_OWN = 3  # In an epoch. Few other posts show the rare classes as clearly.
 _TEACHER_DIGEST = "teacher_digest"  # A key of a state's details.
 
 
@@ -51,7 +52,7 @@ class Run:
         self._teacher = Teacher.of(source, options.data, done, self._devices)
         self._tables = self._read_tables()
         self._start = self._choose_start()
-        self._weights = build_model(self._start.config).weights()  # A GPT is refused.
+        self._student = build_model(self._start.config)  # A GPT is refused.
         self._taught = History.read(Folder.at(source.name)) if source.state.step else None
         self._learnt = History.read(self._start.folder) if self._start.resumed else None
         plan = schedule.Plan.make(options, self._start.config.training, 1)
@@ -64,10 +65,10 @@ class Run:
         objective = None
         with folder.lock() if writes else contextlib.nullcontext():
             answers = Answers(folder, self._teacher.digest, writes)
-            sample, lessons = self._sample(answers), Lessons(self._teacher, answers, is_chief)
-            held_out = lessons.on_posts(sample.held_out.texts, "held-out posts")
+            sample = self._sample(answers)
+            held_out = self._lesson(sample.held_out, answers, "held-out posts")
             if not options.eval_only:
-                objective = self._objective(lessons, sample, held_out)
+                objective = self._objective(sample, answers, held_out)
         if objective and (outcome := self._train(objective, sample)).stopped_by:
             return outcome
         if not is_chief:
@@ -106,10 +107,14 @@ class Run:
             )
         model = options.model or (None if own or options.init_checkpoint else DEFAULT_STUDENT)
         columns = teacher.config.label_columns
-        start = choose_start(
-            options, model, teacher.preprocessing, open_pretrained, columns, DROPOUT_KEYS
-        )
-        return replace(start, config=start.config.with_dropout(_DROPOUT))
+        # A pre-trained student keeps its own tokenizer.
+        given = None if own or options.init_checkpoint else teacher.preprocessing
+        start = choose_start(options, model, given, open_pretrained, columns, DROPOUT_KEYS)
+        preprocessing = replace(teacher.preprocessing, tokenizer=start.preprocessing.tokenizer)
+        if start.borrowed:
+            preprocessing = replace(preprocessing, base_model=start.preprocessing.base_model)
+        config = start.config.with_dropout(_DROPOUT)
+        return replace(start, config=config, preprocessing=preprocessing)
 
     def _sample(self, answers: Answers) -> Sample:
         preprocessing = self._start.preprocessing
@@ -124,20 +129,42 @@ class Run:
             self._learnt and self._learnt.trained,
         )
 
-    def _objective(self, lessons: Lessons, sample: Sample, held_out: Lesson) -> Distillation:
-        start = self._start
-        self._say(f"{len(sample.train.texts):,} posts to learn from.")
+    def _lesson(self, posts: Posts, answers: Answers, what: str) -> Lesson:
+        """The teacher is asked only about the posts whose answers are not stored."""
+        keys = text_hashes(posts.texts)
+        if len(new := np.flatnonzero(~np.isin(keys, answers.keys))):
+            done = f" It has already done {len(keys) - len(new):,}." * (len(new) < len(keys))
+            self._say(f"The teacher labels {len(new):,} {what}.{done}")
+            ids = self._teacher.source.preprocessing.tokenizer.encode(posts.take(new).texts)
+            batches = self._teacher.logits(ids)
+            if self._devices.is_chief:
+                batches = with_progress(batches, lambda batch: len(batch[0]), len(new), what)
+            answers.add((keys[new[texts]], logits) for texts, logits in batches)
+        return Lesson(self._start.preprocessing.tokenizer.encode(posts.texts), answers[keys])
+
+    def _objective(self, sample: Sample, answers: Answers, held_out: Lesson) -> Distillation:
+        start, posts = self._start, sample.train
+        self._say(f"{len(posts.texts):,} posts to learn from.")
         if sample.left_out:
             self._say(f"{sample.left_out:,} are left out: they are copies of rows to score on.")
-        train = lessons.on_posts(sample.train.texts, "posts")
-        first: Arrays = {}
-        if not (start.resumed or start.borrowed):
-            words, name = lessons.on_words(train.ids), token_table(self._weights)
-            theirs = self._teacher.source.read_weights()
-            table, width = theirs[token_table(theirs)], self._weights[name].shape[1]
-            first[name] = first_embeddings(table, words.ids.values, words.logits, width)
+        if start.borrowed:
+            replace(start.borrowed, preprocessing=start.preprocessing).check_spelling(posts.texts)
+        train = self._lesson(posts, answers, "posts")
+        first = {} if start.resumed or start.borrowed else self._first_weights(train)
+        is_own = np.isin(posts.prints.keys, self._taught.trained.keys if self._taught else [])
+        rows = np.repeat(np.arange(len(is_own)), np.where(is_own, _REPEATS_OF_THE_TEACHERS_OWN, 1))
+        train = train.take(np.random.default_rng(0).permutation(rows))
         special = start.preprocessing.tokenizer.special
         return Distillation(train, held_out, start.config, special, first)
+
+    def _first_weights(self, train: Lesson) -> Arrays:
+        """Plainly random, but for the embeddings: heads that start on a word's neighbours, as they
+        do for pre-training, make a worse classifier."""
+        random = np.random.default_rng(self._options.random_seed)
+        ours = Model.initial_weights(self._student, random)
+        theirs, name = self._teacher.source.read_weights(), token_table(ours)
+        table = first_embeddings(theirs[token_table(theirs)], train, ours[name].shape[1])
+        return ours | {name: table}
 
     def _train(self, objective: Distillation, sample: Sample) -> Outcome:
         options, start, teacher = self._options, self._start, self._teacher.source

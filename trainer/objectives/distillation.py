@@ -23,6 +23,9 @@ class Lesson(NamedTuple):
     ids: Sequences
     logits: np.ndarray  # The teacher's: [texts, classes]
 
+    def take(self, rows: np.ndarray) -> "Lesson":
+        return Lesson(self.ids.take(rows), self.logits[rows])
+
 
 class Distillation(Objective):
     def __init__(
