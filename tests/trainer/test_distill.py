@@ -138,10 +138,10 @@ def test_the_loss_is_the_divergence_of_the_two_models_predictions(options, outco
             for name in TEST[0]
             if name != "text"
         )
-        return [softmax(np.log(each) / 2, axis=1) for each in shares]
+        return [softmax(np.log(each) / 4, axis=1) for each in shares]
 
     columns = zip(softened(options.teacher), softened(options.model_dir), strict=True)
-    expected = 4 * np.mean([rel_entr(*each).sum(axis=1) for each in columns])
+    expected = 16 * np.mean([rel_entr(*each).sum(axis=1) for each in columns])
     loss = toys.losses(options.model_dir, "eval")[outcome.step]
     assert loss == pytest.approx(expected, rel=0.1, abs=1e-3)  # Training may be in bfloat16.
 

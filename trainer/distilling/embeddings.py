@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 from trainer.objectives.distillation import Lesson
 
 _ROWS_TO_FIT_ON = 50_000
-_SPREAD = 0.05
+_SPREAD = 0.3  # Wide, so that training moves the words it sees little from those it does not.
 _STRESS_ON_THE_TASK = 2
 
 

@@ -43,13 +43,13 @@ class DistillOptions(RunOptions, _DistillingOptions):
         "A small pre-trained model to be the student. It keeps its own tokenizer.", None
     )
     learning_rate: float | None = option(
-        "The peak rate (default: the preset's, up to 1e-3; from --init_checkpoint, up to 1e-4).",
+        "The peak rate (default: the preset's; from --init_checkpoint, up to 1e-4).",
         None,
         minimum=0,
     )
     num_train_steps: int | None = option("Length in updates.", None, minimum=1)
     num_train_epochs: float | None = option(
-        "Length in passes over the posts (default: 3, or more if they are few).", None, minimum=0
+        "Length in passes over the posts (default: 2, or more if they are few).", None, minimum=0
     )
     save_checkpoints_steps: int | None = option(
         "Evaluate and save this often (default: ten times).", None, minimum=1

@@ -14,7 +14,7 @@ _CONTINUED_LEARNING_RATE = 1e-4  # A rate meant for random weights would undo wh
 _CONTINUED_EPOCHS = 3
 _EVALUATIONS = 10  # In a run that continues a model.
 SAVE_STEPS = 1000
-_DISTILLING_EPOCHS, _DISTILLING_RATE = 3, 1e-3
+_DISTILLING_EPOCHS = 2
 _FEWEST_UPDATES = 200  # Of a classifier.
 _MOST_STRETCH = 5
 _BASE_WIDTH = 768
@@ -106,8 +106,7 @@ def for_distilling(options: RunOptions, defaults: TrainingDefaults, rows: int) -
     """A few passes over the posts, or more of them if that makes too few updates."""
     epoch = rows / (options.train_batch_size or defaults.train_batch_size)
     steps = max(_DISTILLING_EPOCHS * epoch, _FEWEST_UPDATES)
-    rate = min(defaults.learning_rate, _DISTILLING_RATE)
-    return replace(defaults, num_train_steps=math.ceil(steps), learning_rate=rate)
+    return replace(defaults, num_train_steps=math.ceil(steps))
 
 
 def steps_between_evaluations(plan: Plan) -> int:

@@ -16,7 +16,7 @@ from trainer.models.layers import Dropout
 from trainer.models.module import Arrays, Model, PackedTexts, Tensor
 
 # Both sides' logits are divided by it, so that the teacher's second choices count too.
-_TEMPERATURE = 2.0
+_TEMPERATURE = 4.0
 
 
 class Lesson(NamedTuple):
