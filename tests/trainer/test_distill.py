@@ -70,7 +70,7 @@ def options(tmp_path_factory, classifier, posts):
         teacher=classifier.model_dir,
         data=posts,
         model_dir=folder / "model",
-        model=toys.write_config(folder / "toy.json", hidden_size=24),
+        model=toys.write_config(folder / "toy.json", hidden_size=24, initializer_range=0.2),
         test_file=toys.write_table(folder / "test.csv", TEST),
         learning_rate=0.004,
         train_batch_size=4,

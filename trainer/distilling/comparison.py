@@ -39,7 +39,8 @@ def compare(
     outcome = report_scores(folder, split, store)
     student = Pretrained.from_folder(folder)
     models = _Pair(ClassScorer(student, None), ClassScorer(teacher.source, None))
-    metrics, found = dict(outcome.metrics), {}
+    metrics = dict(outcome.metrics)
+    found: dict[str, Any] = {}
 
     logits = models.student.classifying.vectors(held_out.ids)
     theirs, ours = (

@@ -21,6 +21,7 @@ from trainer.distilling.options import DEFAULT_STUDENT, DistillOptions
 from trainer.distilling.sample import Posts, Sample, choose_posts
 from trainer.distilling.teacher import Teacher
 from trainer.engine import loop, schedule
+from trainer.engine.compatibility import check_normalizer
 from trainer.engine.devices import connect
 from trainer.engine.initial_weights import Start, choose_start
 from trainer.engine.loop import Outcome
@@ -111,6 +112,9 @@ class Run:
         given = None if own or options.init_checkpoint else teacher.preprocessing
         start = choose_start(options, model, given, open_pretrained, columns, DROPOUT_KEYS)
         preprocessing = replace(teacher.preprocessing, tokenizer=start.preprocessing.tokenizer)
+        if own:
+            advice = "Give it the dataset that it began with."
+            check_normalizer(options.model_dir, start.preprocessing, preprocessing, advice)
         if start.borrowed:
             preprocessing = replace(preprocessing, base_model=start.preprocessing.base_model)
         config = start.config.with_dropout(_DROPOUT)
@@ -124,9 +128,9 @@ class Run:
             self._options.max_posts,
             preprocessing.settings,
             answers.keys,
-            self._taught and self._taught.trained,
+            self._taught.trained if self._taught else None,
             functools.reduce(operator.add, scored) if scored else None,
-            self._learnt and self._learnt.trained,
+            self._learnt.trained if self._learnt else None,
         )
 
     def _lesson(self, posts: Posts, answers: Answers, what: str) -> Lesson:

@@ -54,7 +54,7 @@ class Teacher:
     def digest(self) -> str:
         digest = xxhash.xxh3_128(self.source.preprocessing.tokenizer.digest.encode())
         for _, array in sorted(self.source.read_weights().items()):
-            digest.update(np.ascontiguousarray(array))
+            digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
     def logits(self, ids: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
