@@ -4,9 +4,14 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from tqdm import tqdm
+
+BatchT = TypeVar("BatchT")
+
+_SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
 
 
 def say(message: str) -> None:
@@ -34,3 +39,19 @@ def showing(title: str, done: Callable[[], int] | None = None, total: int = 0) -
         poller.join()
         bar.close()
     say(f"{title:<24}{time.monotonic() - started:6.1f} s")
+
+
+def with_progress(
+    batches: Iterable[BatchT], size: Callable[[BatchT], int], total: int, unit: str
+) -> Iterator[BatchT]:
+    began = told = time.monotonic()
+    done = 0
+    with tqdm(total=total, unit=f" {unit}", disable=None, leave=False, smoothing=0.05) as bar:
+        for batch in batches:
+            yield batch
+            done += size(batch)
+            bar.update(size(batch))
+            if bar.disable and (now := time.monotonic()) - told > _SECONDS_BETWEEN_LINES:
+                left = tqdm.format_interval((now - began) * (total - done) / done)
+                say(f"{done:,} of {total:,} {unit}, {left} left")
+                told = now

@@ -55,6 +55,11 @@ def test_help_does_not_wait_for_tensorflow(module):
     assert "tensorflow" not in done.stderr
 
 
+def test_reading_a_table_to_label_does_not_load_tensorflow_before_it_is_set_up():
+    script = "import sys, trainer.inference.labelling; sys.exit('tensorflow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=toys.ROOT).returncode == 0
+
+
 def test_the_alberto_recipe_is_the_published_one():
     options = cli.parse(TrainOptions, ["--flagfile=alberto-train", "--data=d", "--model_dir=m"])
     assert (options.model, options.train_batch_size) == ("bert-base", 128)

@@ -54,7 +54,8 @@ def compare(
     )
     columns = score_columns(student.config.label_columns, theirs, ours, None)
     for name, each in columns.items():  # Agreement alone would hide a rare class that is lost.
-        shares = (f"{x} {own.recall:.0%}" for x, own in each.classes.items() if own.rows)
+        classes = [(label, own) for label, own in each.classes.items() if own.rows]
+        shares = (f"{label} {own.recall:.0%} of {own.rows:,}" for label, own in classes)
         say(shown(f"  By the teacher's {name}: {', '.join(shares)}"))
     found["held_out"] = {"posts": len(texts), "agreement": metrics["agreement"]}
 
@@ -63,13 +64,14 @@ def compare(
         prefix = "" if role == "eval" else "test_"
         metrics[f"teacher_{prefix}macro_f1"] = whole = own["macro_f1"]
         kept = metrics[f"{prefix}macro_f1"]
-        share = f": it keeps {kept / whole:.1%}" if whole else ""
+        share = f": it keeps about {kept / whole:.0%}" if kept < whole else ""
         say(f"{role.capitalize()} macro F1: teacher {whole:.3f}, student {kept:.3f}{share}.")
         by_column = {name: asdict(each) for name, each in columns.items()}
         found[role] = {"macro_f1": whole, "columns": by_column}
 
     fast, slow = (_posts_a_second(each, texts[:_POSTS_TO_TIME]) for each in models)
-    say(f"Posts a second here: teacher {slow:,.0f}, student {fast:,.0f}: {fast / slow:.1f} times.")
+    gain = f"{fast / slow:.0f} times as fast" if fast > 2 * slow else "which is little gain"
+    say(f"Posts a second here: teacher {slow:,.0f}, student {fast:,.0f}, {gain}.")
     metrics |= {"posts_a_second": fast, "teacher_posts_a_second": slow}
     found["posts_a_second"] = {"teacher": round(slow, 1), "student": round(fast, 1)}
     scores: dict[str, Any] = outcome.details["scores"] | {"teacher": found}

@@ -14,6 +14,7 @@ from beam_pipelines.core.formats.posts import Fields, ReadSettings
 from beam_pipelines.core.hashing import text_hashes
 from beam_pipelines.core.store.dataset import Dataset
 from beam_pipelines.errors import UserError
+from beam_pipelines.progress import with_progress
 from trainer.distilling.answers import Answers
 from trainer.distilling.comparison import compare
 from trainer.distilling.embeddings import first_embeddings, token_table
@@ -27,7 +28,7 @@ from trainer.engine.initial_weights import Start, choose_start
 from trainer.engine.loop import Outcome
 from trainer.engine.model_folder import ModelFolder
 from trainer.engine.pretrained import MOST_TOKENS
-from trainer.engine.reporting import say, with_progress
+from trainer.engine.reporting import say
 from trainer.interop.opening import open_pretrained
 from trainer.labels.copies import Fingerprints
 from trainer.labels.given_files import given_files, label_fields, read_tables
@@ -148,9 +149,8 @@ class Run:
 
     def _objective(self, sample: Sample, answers: Answers, held_out: Lesson) -> Distillation:
         start, posts = self._start, sample.train
-        self._say(f"{len(posts.texts):,} posts to learn from.")
         if sample.left_out:
-            self._say(f"{sample.left_out:,} are left out: they are copies of rows to score on.")
+            self._say(f"{sample.left_out:,} posts are left out: they copy rows to score on.")
         if start.borrowed:
             replace(start.borrowed, preprocessing=start.preprocessing).check_spelling(posts.texts)
         train = self._lesson(posts, answers, "posts")
@@ -176,10 +176,11 @@ class Run:
         defaults = schedule.for_distilling(options, start.config.training, rows)
         plan = schedule.Plan.make(options, defaults, rows)
         if start.resumed and start.resumed.state.step >= plan.num_train_steps:
-            self._say("This run is already finished. To go on, raise --num_train_epochs.")
+            self._say("This run is already finished. To go on, raise --max_posts or the epochs.")
             return Outcome(start.resumed.state.step, {})
         details = {x: teacher.state.details[x] for x in [MOST_TOKENS] if x in teacher.state.details}
-        details["teacher"] = os.path.basename(teacher.name)
+        base = f", made from {teacher.config.started_from}" if teacher.config.started_from else ""
+        details["teacher"] = f"{os.path.basename(teacher.name)}{base}"
         details[_TEACHER_DIGEST] = self._teacher.digest
         for role, posts in {"train": sample.train, "eval": sample.held_out}.items():
             details |= {f"{role}_file": data, f"{role}_texts": len(posts.texts)}

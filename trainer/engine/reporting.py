@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 from tqdm import tqdm
@@ -11,8 +10,6 @@ from tqdm import tqdm
 from trainer.engine.events import EventFile
 from trainer.engine.model_folder import ModelFolder
 from trainer.engine.objective import Metrics
-
-BatchT = TypeVar("BatchT")
 
 _SHARE_SPENT_WRITING = 0.01  # So a local file is fresh each second, and a slow store costs little.
 _SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
@@ -24,22 +21,6 @@ def say(text: str) -> None:
 
 def describe(metrics: Metrics) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
-
-
-def with_progress(
-    batches: Iterable[BatchT], size: Callable[[BatchT], int], total: int, unit: str
-) -> Iterator[BatchT]:
-    began = told = time.monotonic()
-    done = 0
-    with tqdm(total=total, unit=f" {unit}", disable=None, leave=False, smoothing=0.05) as bar:
-        for batch in batches:
-            yield batch
-            done += size(batch)
-            bar.update(size(batch))
-            if bar.disable and (now := time.monotonic()) - told > _SECONDS_BETWEEN_LINES:
-                left = tqdm.format_interval((now - began) * (total - done) / done)
-                say(f"{done:,} of {total:,} {unit}, {left} left")
-                told = now
 
 
 class Reporter:

@@ -14,8 +14,7 @@ from xxhash import xxh3_128_digest
 from beam_pipelines.core import files
 from beam_pipelines.core.files import Folder
 from beam_pipelines.errors import UserError
-from beam_pipelines.progress import say
-from trainer.engine.reporting import with_progress
+from beam_pipelines.progress import say, with_progress
 from trainer.inference.answer_columns import Column, answer_columns
 from trainer.inference.cells import column_type
 from trainer.inference.results import Result, Skipped, shown
