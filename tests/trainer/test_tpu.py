@@ -161,7 +161,8 @@ def test_fine_tuning_traces_under_tpu_strategy(two_chips, classifier, tmp_path):
 @pytest.mark.parametrize("target", [TARGET])
 def test_distilling_compiles_and_traces(target, two_chips, classifier, jax_python, tmp_path):
     posts = corpora.write_posts(tmp_path / "posts", train=toys.posts(200, longest=7))
-    options = DistillOptions(teacher=classifier.model_dir, data=posts, model_dir=tmp_path / "model")
+    flags = {"teacher": classifier.model_dir, "data": posts, "train_batch_size": 8}
+    options = DistillOptions(model_dir=tmp_path / "model", **flags)
     assert_compiles(lambda: distill(options), target, jax_python, tmp_path)
     assert_traces(lambda: distill(options), two_chips)
 
