@@ -17,7 +17,7 @@ class _DistillingOptions(Options):
         f"The student: a preset or a config file (default: {DEFAULT_STUDENT}).", None
     )
     max_posts: int = option(
-        "Learn from this many posts. More make a better student, and the teacher must label each.",
+        "Learn from this many posts. The teacher must label each.",
         20_000,
         minimum=20,
     )
