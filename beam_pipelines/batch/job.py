@@ -182,14 +182,12 @@ class Job:
     ) -> list[Extent]:
         """Cleans and deduplicates."""
         plan, new = self._plan, [*posts, *exclusions]
-        # The split follows from a post's fingerprint, but for running text.
-        with_fingerprints = self._comparing or plan.settings.records.layout != "continuous"
 
         def clean() -> list[Any]:
             for verdicts in ("exact", "near"):
                 (self._store / verdicts).delete_all()
             tasks = [(index, block, index >= len(posts)) for index, block in enumerate(new)]
-            transform = CleanBlocks(cleaner, self._store, with_fingerprints)
+            transform = CleanBlocks(cleaner, self._store, self._comparing)
             return self._beam(f"clean{again}", tasks, transform)
 
         def compare() -> list[Any]:

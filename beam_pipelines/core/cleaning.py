@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from beam_pipelines.core import blocks, filters
 from beam_pipelines.core.dedup import retweets, rule
-from beam_pipelines.core.dedup.fingerprint import fingerprint
+from beam_pipelines.core.dedup.fingerprint import fingerprint, keys_of
 from beam_pipelines.core.files import Folder
 from beam_pipelines.core.hashing import text_hashes
 from beam_pipelines.core.languages.choice import languages_of
@@ -71,9 +71,17 @@ class Cleaner:
         comparable = comparable_texts(self.normalizer, texts)
         table = fingerprint(comparable, _with_digits(self.normalizer, texts))
         standings = rule.EXCLUDED if is_test_set else _standings(posts, comparable)
-        table = rule.ranked(table, standings, text_hashes(texts), posts["created_at"], _ties(posts))
+        table = rule.ranked(
+            table, standings, text_hashes(posts["text"]), posts["created_at"], _ties(posts)
+        )
         table = table.add_column(0, "id", posts["id"])
         return table.append_column("row", pa.array(np.flatnonzero(blocks.is_kept(block))))
+
+    def keys(self, block: pa.Table) -> pa.Table:
+        """As much of `fingerprints` as the split needs, where no posts are compared."""
+        rows = np.flatnonzero(blocks.is_kept(block))
+        comparable = comparable_texts(self.normalizer, block["text"].take(rows).to_pylist())
+        return pa.table({"key": keys_of(comparable), "row": rows})
 
 
 def fingerprints_of(normalizer: NormalizerSettings, texts: list[str]) -> pa.Table:

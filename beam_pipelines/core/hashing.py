@@ -1,17 +1,24 @@
 """Hashes that are the same on every machine and in every release."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 
-def text_hashes(texts: Sequence[str], seed: int = 0) -> np.ndarray:
-    return np.array([xxh3_64_intdigest(text.encode(), seed) for text in texts], np.uint64)
+def text_hashes(texts: Sequence[str] | pa.Array | pa.ChunkedArray, seed: int = 0) -> np.ndarray:
+    is_arrow = isinstance(texts, pa.Array | pa.ChunkedArray)
+    encoded = texts.cast(pa.large_binary()).to_pylist() if is_arrow else map(str.encode, texts)
+    return np.fromiter(map(xxh3_64_intdigest, encoded, repeat(seed)), np.uint64, len(texts))
 
 
 def mix(values: np.ndarray) -> np.ndarray:
     """The SplitMix64 finalizer: a well-spread uint64 for each uint64."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    values = values ^ (values >> 30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> 27
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> 31
+    return values

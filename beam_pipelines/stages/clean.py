@@ -57,9 +57,9 @@ class Extent:
 class CleanBlocks(beam.PTransform):
     """(index, RawBlock, is it to exclude?) -> Extent, having written block and fingerprints."""
 
-    def __init__(self, cleaner: Cleaner, store: Folder, with_fingerprints: bool) -> None:
+    def __init__(self, cleaner: Cleaner, store: Folder, is_compared: bool) -> None:
         super().__init__()
-        self._arguments = cleaner, store, with_fingerprints
+        self._arguments = cleaner, store, is_compared
 
     def expand(self, tasks: beam.PCollection) -> beam.PCollection:
         return tasks | map_tuple(_clean, *self._arguments)
@@ -71,12 +71,15 @@ def _clean(
     is_exclusion: bool,
     cleaner: Cleaner,
     store: Folder,
-    with_fingerprints: bool,
+    is_compared: bool,
 ) -> Extent:
     block = cleaner.clean(blocks.read_table(store, raw.name), raw.lines_before, is_exclusion)
     blocks.write_table(store, blocks.block_name("clean", index), block)
     table = None
-    if with_fingerprints:
+    if is_compared:
         table = cleaner.fingerprints(block, is_exclusion)
+    elif cleaner.settings.records.layout != "continuous":  # Other splits follow from the keys.
+        table = cleaner.keys(block)
+    if table is not None:
         blocks.write_table(store, blocks.block_name("fingerprints", index), table)
     return Extent.of(index, block, table, cleaner.settings)

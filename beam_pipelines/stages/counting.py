@@ -31,7 +31,7 @@ def sample(texts: pa.ChunkedArray, share: float, seed: int) -> pa.ChunkedArray:
     """About `share` of the texts, the same ones wherever in the input they stand."""
     if share >= 1:
         return texts
-    return texts.filter(mix(text_hashes(texts.to_pylist(), seed) + np.uint64(1)) < share * 2.0**64)
+    return texts.filter(mix(text_hashes(texts, seed) + np.uint64(1)) < share * 2.0**64)
 
 
 def _with_partition(table: pa.Table) -> pa.Table:

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from beam_pipelines.core import blocks
 from beam_pipelines.core.dedup import retweets
-from beam_pipelines.core.dedup.terms import only, signs_of, terms_of
+from beam_pipelines.core.dedup.terms import only, signs_of, terms_of, whole_terms_of
 from beam_pipelines.core.hashing import mix
 from beam_pipelines.core.records.sequences import Sequences, ranges
 
@@ -43,24 +43,39 @@ def fingerprint(texts: Sequence[str], with_digits: Sequence[str] | None = None) 
     """For normalized texts. Given the same posts `with_digits`, their numbers count as signs."""
     column = pa.array(texts, pa.string())
     terms, signs = terms_of(column), signs_of(column, with_digits)
-    keys = _in_order(terms.whole)[0]
-    for row in np.flatnonzero(terms.whole.lengths == 0).tolist():  # Only signs and placeholders.
-        rest = (word for word in texts[row].split() if word.lower() not in _RETWEET_PARTS)
-        keys[row] = xxh3_64_intdigest(" ".join(rest).encode())
-
     words, owners = terms.words.values, terms.words.owners
     inside = (owners[1:] == owners[:-1]) & (terms.word_counts >= FEWEST_WORDS)[owners[1:]]
     shingles = _sets(mix(mix(words[:-1]) + words[1:])[inside], owners[1:][inside], len(texts))
     emoji = only(terms.whole, terms.whole.values & 1 == 0)
     marks = _sets(np.r_[emoji.values, signs.values], np.r_[emoji.owners, signs.owners], len(texts))
     short, long = _in_order(terms.words, _OPENING_WORDS)
-    columns = [keys, shingles, _in_order(signs)[0], marks, short << 32 | long >> 32]
+    columns = [
+        _keys(column, terms.whole),
+        shingles,
+        _in_order(signs)[0],
+        marks,
+        short << 32 | long >> 32,
+    ]
     return pa.table([*columns, retweets.are_cut(column)], schema=SCHEMA)
+
+
+def keys_of(texts: Sequence[str]) -> np.ndarray:
+    """The `key` column alone."""
+    column = pa.array(texts, pa.string())
+    return _keys(column, whole_terms_of(column))
+
+
+def _keys(texts: pa.Array, terms: Sequences) -> np.ndarray:
+    keys = _in_order(terms)[0]
+    for row in np.flatnonzero(terms.lengths == 0).tolist():  # Only signs and placeholders.
+        rest = (word for word in texts[row].as_py().split() if word.lower() not in _RETWEET_PARTS)
+        keys[row] = xxh3_64_intdigest(" ".join(rest).encode())
+    return keys
 
 
 def keys_of_beginnings(texts: Sequence[str]) -> Sequences:
     """For each text, the keys that it would have if it ended sooner, but not as a short post."""
-    terms = terms_of(texts).whole
+    terms = whole_terms_of(texts)
     counts = np.maximum(terms.lengths - FEWEST_WORDS, 0)
     sums, starts = _running_sums(terms), terms.offsets[:-1]
     keys = sums[ranges(starts + FEWEST_WORDS, counts)] - np.repeat(sums[starts], counts)

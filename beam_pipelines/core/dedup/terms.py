@@ -48,21 +48,23 @@ class Terms(NamedTuple):
     word_counts: np.ndarray  # Two Chinese or Japanese characters count as one word.
 
 
+def whole_terms_of(texts: Sequence[str]) -> Sequences:
+    _, hashes, uses, offsets = _split(texts)
+    terms = Sequences(hashes[uses], offsets)
+    return only(terms, terms.values != 0)
+
+
 def terms_of(texts: Sequence[str]) -> Terms:
-    split = pc.ascii_split_whitespace(pa.array(texts, pa.string()))
-    encoded = pc.list_flatten(split).dictionary_encode()
-    spellings, uses = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-    offsets = np.append(0, np.cumsum(pc.list_value_length(split).to_numpy()))
-    hashes = np.fromiter(map(_TERMS.__getitem__, spellings), np.uint64, len(spellings))
+    spellings, hashes, uses, offsets = _split(texts)
     terms = Sequences(hashes[uses], offsets)
     is_word = terms.values & 1 == 1
     whole, words = only(terms, terms.values != 0), only(terms, is_word)
 
-    unspaced = np.flatnonzero(matching(encoded.dictionary, f"[{_UNSPACED}]") & (hashes & 1 == 1))
+    unspaced = np.flatnonzero(matching(spellings, f"[{_UNSPACED}]") & (hashes & 1 == 1))
     if not len(unspaced):
         return Terms(whole, words, words.lengths)
     # Each spelling has one list: its own hash, or else that of its pieces, which come after.
-    cut, counts = zip(*(_pieces(spellings[each]) for each in unspaced.tolist()), strict=True)
+    cut, counts = zip(*map(_pieces, spellings.take(unspaced).to_pylist()), strict=True)
     ones = np.ones(len(hashes), np.int64)
     pieces = Sequences.from_lengths(np.concatenate([hashes, *cut]), np.r_[ones, [*map(len, cut)]])
     lists = np.arange(len(hashes))
@@ -93,6 +95,21 @@ def matching(texts: Sequence[str], pattern: str) -> np.ndarray:
 def only(terms: Sequences, wanted: np.ndarray) -> Sequences:
     places = np.flatnonzero(wanted)
     return Sequences(terms.values[places], np.searchsorted(places, terms.offsets))
+
+
+def _split(texts: Sequence[str]) -> tuple[pa.Array, np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct tokens, their hashes, each token's index in those, and each text's offset."""
+    split = pc.ascii_split_whitespace(pa.array(texts, pa.string()))
+    encoded = split.flatten().dictionary_encode()
+    spellings = encoded.dictionary
+    # Most are words in small ASCII letters, which hash as they are. `rt` is too short to be one.
+    is_plain = pc.and_(pc.ascii_is_alpha(spellings), pc.ascii_is_lower(spellings))
+    is_plain = np.asarray(is_plain) & (pc.binary_length(spellings).to_numpy() > 2)
+    hashes = np.empty(len(spellings), np.uint64)
+    hashes[is_plain] = text_hashes(spellings.filter(is_plain)) | 1
+    others = spellings.filter(~is_plain).to_pylist()
+    hashes[~is_plain] = np.fromiter(map(_TERMS.__getitem__, others), np.uint64, len(others))
+    return spellings, hashes, encoded.indices.to_numpy(), split.offsets.to_numpy().astype(np.int64)
 
 
 def _plain(word: str) -> str:

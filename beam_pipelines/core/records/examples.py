@@ -50,6 +50,11 @@ def _field(number: int, opening: bytes, rest: int) -> bytes:
 
 def _varints(values: np.ndarray) -> np.ndarray:
     width = max(1, -(-int(values.max(initial=0)).bit_length() // 7))
+    if width == 1:
+        return values.astype(np.uint8, copy=False)
+    if width == 2:  # As most ids need. Adding the upper seven bits again moves them up by one.
+        short = values.astype("<u2")
+        return (short + (short & 0x3F80) | 0x80).astype("<u2", copy=False).view(np.uint8)
     encoded = np.empty((*values.shape, width), np.uint8)  # [rows, values, width]
     for index in range(width):
         low_bits = (values >> (7 * index)).astype(np.uint8)

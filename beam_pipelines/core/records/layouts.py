@@ -22,7 +22,6 @@ def masked_rows(
     posts: Sequences, settings: RecordSettings, vocabulary: Vocabulary, random: np.random.Generator
 ) -> Iterator[Features]:
     """Batches that hold every post once, in random order. No post may be longer than a row."""
-    posts = posts.take(random.permutation(len(posts)))
     layout = _pairs if settings.layout == "pairs" else _packed
     for features in layout(posts, settings.max_seq_length, vocabulary, random):
         yield features | mask(features["input_ids"], settings, vocabulary, random)
@@ -60,11 +59,12 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
 def _arrange(
     posts: Sequences, sizes: np.ndarray, capacity: int, random: np.random.Generator
 ) -> tuple[Sequences, np.ndarray]:
-    """The posts in the order of their rows, and each one's row."""
-    rows = pack(sizes, capacity)
+    """The posts, mixed, in the order of their rows; and each one's row."""
+    shuffled = random.permutation(len(posts))
+    rows = pack(sizes[shuffled], capacity)
     rows = random.permutation(rows.max(initial=-1) + 1)[rows]  # The last opened are the emptiest.
-    order = np.argsort(rows, kind="stable")
-    return posts.take(order), rows[order]
+    rows, order = np.divmod(np.sort(rows << 32 | np.arange(len(rows))), 1 << 32)  # A stable sort.
+    return posts.take(shuffled[order]), rows
 
 
 def _packed(
@@ -86,16 +86,16 @@ def _fill_packed(posts: Sequences, rows: np.ndarray, length: int, special: Speci
     shape = (int(rows[-1]) + 1, length)
 
     input_ids = np.full(shape, special.padding, np.int32)
-    input_ids.flat[starts] = special.start
-    input_ids.flat[ranges(starts + 1, posts.lengths)] = posts.values
-    input_ids.flat[starts + sizes - 1] = special.end
-    sequence_ids = np.zeros(shape, np.int32)
-    sequence_ids.flat[ranges(starts, sizes)] = np.repeat(
-        np.arange(len(rows)) - row_opener + 1, sizes
-    )
+    ids = input_ids.reshape(-1)
+    ids[starts], ids[starts + sizes - 1] = special.start, special.end
+    ids[ranges(starts + 1, posts.lengths)] = posts.values
+    openings = np.zeros(shape, np.int32)
+    openings.reshape(-1)[starts] = 1
+    is_used = np.arange(length) < np.bincount(rows, sizes).astype(np.int64)[:, None]
+    sequence_ids = openings.cumsum(axis=1, dtype=np.int32) * is_used
     return {
         "input_ids": input_ids,
-        "input_mask": (sequence_ids > 0).view(np.uint8),
+        "input_mask": is_used.view(np.uint8),
         "segment_ids": np.zeros(shape, np.uint8),
         "sequence_ids": sequence_ids,
         "next_sentence_labels": np.zeros((shape[0], 1), np.uint8),
@@ -114,24 +114,32 @@ def _pairs(
     a_lengths = _cuts(posts, offsets, vocabulary, random)
     b_lengths = np.diff(offsets) - a_lengths
     source = _trade(a_lengths, b_lengths, length - 3, random)
-    b_starts, b_lengths = (offsets[:-1] + a_lengths)[source], b_lengths[source]
-    is_foreign = source != np.arange(len(source))
+    is_foreign, count = source != np.arange(len(source)), len(source)
 
-    special, places, step = vocabulary.special, np.arange(length), max(1, _BATCH_TOKENS // length)
-    for first in range(0, len(source), step):
+    # A row is five of these parts: start, A, end, B, and an end with its padding.
+    special, bounds = vocabulary.special, np.stack([offsets[:-1], offsets[:-1] + a_lengths], 1)
+    halves = Sequences(posts.values, np.append(bounds, offsets[-1]))
+    used = a_lengths + b_lengths[source] + 3
+    paddings, padding_of_row = np.unique(length - used, return_inverse=True)
+    closings = ([special.end, *[special.padding] * size] for size in paddings.tolist())
+    marks = Sequences.from_lists([[special.start], [special.end], *closings])
+    parts = Sequences.concatenate([halves, marks])
+    start, end = np.full(count, len(halves)), np.full(count, len(halves) + 1)
+    order = np.stack(
+        [start, 2 * np.arange(count), end, 2 * source + 1, end + 1 + padding_of_row], 1
+    )
+
+    binary, step = parts.to_binary(), max(1, _BATCH_TOKENS // length)
+    places = np.arange(length, dtype=np.int32)
+    for first in range(0, count, step):
         batch = slice(first, first + step)
-        a, b = a_lengths[batch], b_lengths[batch]
-        row_starts = np.arange(len(a)) * length
-        input_ids = np.full(len(a) * length, special.padding, np.int32)
-        input_ids[row_starts] = special.start
-        input_ids[ranges(row_starts + 1, a)] = posts.values[ranges(offsets[:-1][batch], a)]
-        input_ids[ranges(row_starts + a + 2, b)] = posts.values[ranges(b_starts[batch], b)]
-        input_ids[row_starts + a + 1] = input_ids[row_starts + a + b + 2] = special.end
-        used = places < (a + b + 3)[:, None]
+        input_ids = Sequences.from_binary(binary.take(order[batch].ravel())).values
+        is_used = places < used[batch, None].astype(np.int32)
+        is_past_a = places >= a_lengths[batch, None].astype(np.int32) + 2
         yield {
             "input_ids": input_ids.reshape(-1, length),
-            "input_mask": used.view(np.uint8),
-            "segment_ids": (used & (places >= (a + 2)[:, None])).view(np.uint8),
+            "input_mask": is_used.view(np.uint8),
+            "segment_ids": (is_used & is_past_a).view(np.uint8),
             "next_sentence_labels": is_foreign[batch, None].view(np.uint8),
         }
 
@@ -143,9 +151,12 @@ def _cuts(
     quality = _break_quality(posts.values, vocabulary) + 2
     quality[posts.offsets[:-1]] = 1  # Between posts, only where all have one token.
     quality[row_offsets[:-1]] = 0
-    places = ranges(np.zeros(len(row_offsets) - 1, np.int64), np.diff(row_offsets))
-    ranked = quality.astype(np.int64) << 48 | random.integers(1 << 24, size=len(places)) << 24
-    return np.maximum(np.maximum.reduceat(ranked | places, row_offsets[:-1]) & 0xFFFFFF, 1)
+    ranked = random.integers(1 << 24, size=len(quality), dtype=np.uint32)
+    ranked |= np.left_shift(quality, 24, dtype=np.uint32)
+    starts = row_offsets[:-1]
+    highest = np.repeat(np.maximum.reduceat(ranked, starts), np.diff(row_offsets))
+    places = np.flatnonzero(ranked == highest)
+    return np.maximum(places[np.searchsorted(places, row_offsets[1:]) - 1] - starts, 1)
 
 
 def _trade(
@@ -166,8 +177,8 @@ def _trade(
 
 def _break_quality(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
     """For each token: 2 if it starts a sentence, 1 if only a word, else 0."""
-    quality = vocabulary.word_starts[ids].astype(np.uint8)
-    ends = vocabulary.sentence_ends[ids]
+    kinds = (vocabulary.word_starts + 2 * vocabulary.sentence_ends).astype(np.uint8).take(ids)
+    quality, ends = kinds & 1, kinds > 1
     quality[1:] += quality[1:] & ends[:-1] & ~ends[1:]
     return quality
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from beam_pipelines.core.records.schema import RecordSettings, Vocabulary
 
-_NEVER = np.uint64(1 << 62)  # Sorts after every random key.
+_NEVER = np.uint32(2**32 - 1)  # No random key sorts after it.
 
 
 def mask(
@@ -20,51 +20,54 @@ def mask(
     eligible &= (input_ids != special.end) & (special.mask is not None)
     width = length - int(eligible.any(axis=0)[::-1].argmax())  # Padding needs no random numbers.
     eligible = eligible[:, :width]
-    available = eligible.sum(axis=1)
+    available = _count(eligible)
     wanted = np.rint(available * settings.masked_lm_prob).clip(1, most).astype(np.int64)
     wanted = np.minimum(wanted, available)
 
-    keys = random.integers(1 << 32, size=(rows, width), dtype=np.uint64)
+    keys = random.integers(1 << 32, size=(rows, width), dtype=np.uint32)
     if settings.whole_word_mask:
         starts = vocabulary.word_starts[input_ids[:, :width]]
         starts[:, 1:] |= ~eligible[:, :-1]
         word_start = np.maximum.accumulate(np.where(starts, np.arange(width), 0), axis=1)
         keys = np.take_along_axis(keys, word_start, axis=1)
     keys[~eligible] = _NEVER
-    chosen = _lowest(keys, wanted, most)
+    chosen = _lowest(keys, eligible, wanted, most)
 
-    row, position = np.nonzero(chosen)
-    counts = chosen.sum(axis=1)
-    slot = np.arange(len(row)) - np.repeat(np.cumsum(counts) - counts, counts)
-    originals = input_ids[row, position]
+    counts = _count(chosen)
+    row, is_filled = np.repeat(np.arange(rows), counts), np.arange(most) < counts[:, None]
+    position = np.flatnonzero(chosen) - row * width
+    masked, places = input_ids.copy(), row * length + position
+    originals = masked.take(places)
     fate = random.random(len(row))
-    replacements = random.choice(vocabulary.ordinary_ids, len(row))
-    masked = input_ids.copy()
-    masked[row, position] = np.select(
-        [fate < 0.8, fate < 0.9], [np.int32(special.mask or 0), replacements], originals
-    )
+    shown = np.where(fate < 0.9, random.choice(vocabulary.ordinary_ids, len(row)), originals)
+    masked.put(places, np.where(fate < 0.8, np.int32(special.mask or 0), shown))
 
-    def by_slot(values: np.ndarray | float, dtype: type) -> np.ndarray:
-        table: np.ndarray = np.zeros((rows, most), dtype)
-        table[row, slot] = values
+    def by_slot(values: np.ndarray) -> np.ndarray:
+        table = np.zeros((rows, most), np.int32)
+        table[is_filled] = values
         return table
 
     return {
         "input_ids": masked,
-        "masked_lm_positions": by_slot(position, np.int32),
-        "masked_lm_ids": by_slot(originals, np.int32),
-        "masked_lm_weights": by_slot(1.0, np.float32),
+        "masked_lm_positions": by_slot(position),
+        "masked_lm_ids": by_slot(originals),
+        "masked_lm_weights": is_filled.astype(np.float32),
     }
 
 
-def _lowest(keys: np.ndarray, wanted: np.ndarray, most: int) -> np.ndarray:
+def _count(flags: np.ndarray) -> np.ndarray:
+    """In each row. Eight flags at a time, which is several times faster than a sum."""
+    return np.bitwise_count(np.packbits(flags, axis=1)).sum(axis=1, dtype=np.int64)
+
+
+def _lowest(keys: np.ndarray, eligible: np.ndarray, wanted: np.ndarray, most: int) -> np.ndarray:
     """Marks about `wanted` of each row's lowest keys. Equal keys are one word: all or none."""
     last = np.sort(keys, axis=1)[np.arange(len(keys)), np.maximum(wanted - 1, 0), None]
-    below, through = keys < last, (keys <= last) & (keys != _NEVER)
-    short, over = wanted - below.sum(axis=1), through.sum(axis=1) - wanted
+    below, through = keys < last, (keys <= last) & eligible
+    short, over = wanted - _count(below), _count(through) - wanted
     # The last word goes in or stays out, whichever comes nearer; a row never goes without.
     take = ((over <= short) & (wanted + over <= most)) | (short == wanted)
-    chosen = np.where(take[:, None], through, below)
+    chosen = below | through & take[:, None]
     too_many = np.flatnonzero(take & (wanted + over > most))  # One word longer than the limit.
     chosen[too_many] &= chosen[too_many].cumsum(axis=1) <= most
     return chosen

@@ -6,6 +6,8 @@ from itertools import chain, pairwise
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class Sequences:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         values = np.fromiter(chain.from_iterable(lists), np.int32, int(lengths.sum()))
         return cls.from_lengths(values, lengths)
+
+    @classmethod
+    def from_binary(cls, lists: pa.Array, dtype: DTypeLike = np.int32) -> Self:
+        _, bounds, content = lists.buffers()
+        offsets = np.frombuffer(bounds, np.int64, len(lists) + 1, 8 * lists.offset)
+        values = np.frombuffer(content, np.uint8)[offsets[0] : offsets[-1]].view(dtype)
+        return cls(values, (offsets - offsets[0]) // values.itemsize)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
@@ -47,8 +56,13 @@ class Sequences:
         return (self.values[start:end] for start, end in pairwise(self.offsets))
 
     def take(self, indices: np.ndarray) -> Self:
-        lengths = self.offsets[indices + 1] - self.offsets[indices]
-        return self.from_lengths(self.values[ranges(self.offsets[indices], lengths)], lengths)
+        return self.from_binary(self.to_binary().take(indices), self.values.dtype)
+
+    def to_binary(self) -> pa.Array:
+        """Each list as its bytes, with no copy. Arrow moves those whole, and a list by values."""
+        offsets = np.multiply(self.offsets, self.values.itemsize, dtype=np.int64)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(self.values))]
+        return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -145,13 +145,13 @@ class RecordWriter:
         """Writes posts and what follows from them. Also gives the parts for `write_shard`."""
         if not len(corpus):
             return Written(), _PARTS.empty_table()
-        shards, texts = self.output.write_corpus(number, corpus), corpus["text"].to_pylist()
+        shards, texts = self.output.write_corpus(number, corpus), corpus["text"]
         if self.cleaner.settings.dedup != "none":
             stored = fingerprint.to_store(fingerprints)
             shards.append(self.output.write_table("fingerprints", number, stored))
         records, parts, changed = [], _PARTS.empty_table(), {}
         if self._settings.layout == "continuous":
-            ids, streams = self._running_text(corpus, texts)
+            ids, streams = self._running_text(corpus, texts.to_pylist())
             for kind, stream in streams.items():
                 if with_records and len(stream):
                     rows = layouts.continuous_rows(stream, self._settings)
@@ -180,7 +180,7 @@ class RecordWriter:
     def write_shard(self, number: int, table: pa.Table) -> Written:
         """Writes one shard. Its rows depend on which posts it has, not on how they arrived."""
         order, settings = table["order"].to_numpy(), self._settings
-        posts = blocks.to_sequences(table["ids"]).take(np.argsort(order))
+        posts = Sequences.from_binary(table["ids"].combine_chunks().take(np.argsort(order)))
         random = np.random.default_rng([settings.random_seed, int(order.min())])
         is_eval = number >= self.train_shards
         batches = (
@@ -195,20 +195,21 @@ class RecordWriter:
     def _encoded(self, block: pa.Table) -> tuple[pa.Table, Sequences]:
         """Drops the posts of which the tokenizer leaves nothing, and gives the others' ids."""
         rows = np.flatnonzero(blocks.is_kept(block))
-        ids = self.cleaner.tokenizer.encode(block["text"].take(rows).to_pylist())
+        ids = self.cleaner.tokenizer.encode(block["text"].take(rows))
         is_empty = np.zeros(len(block), bool)
         is_empty[rows] = ids.lengths == 0
         return blocks.drop(block, is_empty, "empty"), ids.take(np.flatnonzero(ids.lengths))
 
-    def _parts(self, posts: Sequences, texts: list[str], is_eval: np.ndarray) -> pa.Table:
+    def _parts(self, posts: Sequences, texts: pa.ChunkedArray, is_eval: np.ndarray) -> pa.Table:
         parts, owners = self._fit(posts, layouts.room_for_text(self._settings))
         hashes = text_hashes(texts, self._settings.random_seed)[owners]
         order = mix(hashes + (np.arange(len(owners)) - blocks.run_starts(owners)).view("u8"))
         shards = np.where(
             is_eval[owners], self.train_shards + order % self.eval_shards, order % self.train_shards
         )
-        ids = blocks.to_list_array(parts)
-        return pa.table({"order": order, "ids": ids, "partition": shards.astype("i4")})
+        return pa.table(
+            {"order": order, "ids": parts.to_binary(), "partition": shards.astype("i4")}
+        )
 
     def _running_text(
         self, corpus: pa.Table, texts: list[str]
@@ -253,7 +254,7 @@ class RecordWriter:
         def parts() -> Iterator[tuple[bytes, int, int]]:
             for batch in batches:
                 ids = batch["input_ids"]
-                used = batch.get("input_mask", np.ones_like(ids, bool)).sum(axis=1, dtype=np.int64)
+                used = batch.get("input_mask", np.ones_like(ids, bool)).sum(axis=1, dtype=np.int32)
                 fills[:] += np.bincount(used, minlength=len(fills))
                 yield to_tfrecords(batch).tobytes(), len(ids), int(used.sum())
 

@@ -23,7 +23,8 @@ SHOWN_CHARACTERS = 400
 
 _SAMPLES = 12
 _REMEMBERED = 20_000  # Hashtags, authors and clusters: beyond this many, the rarest are forgotten.
-_HASHTAG = re.compile(r"<hashtag> ([^<]{1,100}) </hashtag>")
+_LONGEST_HASHTAG = 100
+_HASHTAG = re.compile(rb"<hashtag> ([^<]+) </hashtag>")
 _HISTOGRAMS = ("lengths", "fills", "uses")
 _TALLIES = ("hashtags", "days", "languages", "authors", "repairs")
 
@@ -50,7 +51,7 @@ class Statistics:
         return cls(
             lengths=np.bincount(posts.lengths.clip(max=LONGEST_LENGTH)),
             uses=np.bincount(posts.values),
-            hashtags=Counter(_HASHTAG.findall("\n".join(corpus["text"].to_pylist()))),
+            hashtags=_hashtags(corpus["text"]),
             days=_tally(corpus["created_at"].cast(pa.date32()).cast(pa.string())),
             languages=_tally(corpus["language"]),
             authors=_tally(corpus["author"]),
@@ -59,11 +60,11 @@ class Statistics:
     @classmethod
     def of_raw_posts(cls, posts: pa.Table) -> Self:
         """What the corpus cannot tell later."""
-        texts, samples = posts["text"].to_pylist(), []
+        texts, samples = posts["text"], []
         hashes = text_hashes(texts, seed=1)
         for row in np.argsort(hashes)[:_SAMPLES]:
             raw = mask_identifiers(posts["raw"][row].as_py()[: 2 * SHOWN_CHARACTERS])
-            shown = raw[:SHOWN_CHARACTERS], mask_identifiers(texts[row][:SHOWN_CHARACTERS])
+            shown = raw[:SHOWN_CHARACTERS], mask_identifiers(texts[row].as_py()[:SHOWN_CHARACTERS])
             samples.append((int(hashes[row]), *shown, posts["id"][row].as_py()))
         return cls(repairs=_tally(posts["detail"]), samples=samples)
 
@@ -90,7 +91,8 @@ class Statistics:
                 _add_copies(clusters, source, copies, text)
             samples = sorted([*samples, *part.samples])[:_SAMPLES]
         summed: dict[str, Any] = {
-            name: dict(tally.most_common(_REMEMBERED)) for name, tally in tallies.items()
+            name: dict(tally.most_common()[:_REMEMBERED] if len(tally) > _REMEMBERED else tally)
+            for name, tally in tallies.items()
         }
         largest = dict(heapq.nlargest(_REMEMBERED, clusters.items(), key=lambda item: item[1]))
         return cls(**histograms | summed, clusters=largest, samples=samples)
@@ -108,6 +110,12 @@ class Statistics:
     def to_bytes(self) -> bytes:
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS
         return gzip.compress(orjson.dumps(self, option=options), compresslevel=1, mtime=0)
+
+
+def _hashtags(texts: pa.ChunkedArray) -> dict[str, int]:
+    counts = Counter(_HASHTAG.findall(b"\n".join(texts.cast(pa.large_binary()).to_pylist())))
+    tags = zip(map(bytes.decode, counts), counts.values(), strict=True)
+    return {tag: count for tag, count in tags if len(tag) <= _LONGEST_HASHTAG}
 
 
 def _tally(values: pa.ChunkedArray) -> dict[str, int]:

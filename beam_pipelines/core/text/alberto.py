@@ -4,18 +4,22 @@ It is faster than ekphrasis because each distinct word is rewritten once, a chea
 pattern, and hashtags are split many at a time.
 """
 
+import contextlib
 import html
 import re
 import warnings
-from collections.abc import Sequence
-from itertools import filterfalse
+from collections.abc import Callable, Sequence
+from functools import partial
 from string import ascii_lowercase
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from ekphrasis.classes.tokenizer import SocialTokenizer
 from ekphrasis.dicts.emoticons import emoticons
 
 from beam_pipelines.core.text.alberto_hashtags import Segmenter
-from beam_pipelines.core.text.distinct_words import DistinctWords
+from beam_pipelines.core.text.alberto_plain import NOT_PLAIN, rewrite_plain
+from beam_pipelines.core.text.distinct_words import TEXT, Rewrite, by_word, either
 from beam_pipelines.core.text.lexicon import Lexicon
 from beam_pipelines.core.text.patterns import ENTITIES, PATTERNS, without_backtracking
 from beam_pipelines.core.text.words import REMEMBERED_WORDS, Memo
@@ -28,13 +32,10 @@ _CAMEL_SPLIT = re.compile(PATTERNS["camel_split"])
 _SPACES = re.compile("  +")
 _DELETED = re.compile(r"[^a-zA-ZÀ-ú</>!?♥♡\s\U00010000-\U0010ffff]+")
 _TRIPLED = re.compile(r"(\w)\1\1+")
-# Most words need no tokenizer: Latin letters stay, other scripts go, and of signs only ! and ?.
-_PLAIN_WORD = re.compile(r"(?:([a-z]{3,})|[\u0400-\u1dbf]+)(?:[.,:…]|([!?]))?").fullmatch
 
 # Each guard finds something in every text that its pattern matches.
 _MONTH = "(?:[Jj](?:an|u[nl])|[Ff]eb|[Mm]a[ry]|[Aa](?:pr|ug)|[Ss]ep|[Oo]ct|[Nn]ov|[Dd]ec)"
 _DIGIT = re.compile(r"\d").search
-_DIGIT_OR_HASH = re.compile(r"[\d#]").search
 _EMAIL_GUARD = re.compile(r"@(?<=[\w+-]@)").search
 _SPACED_NUMBERS = {
     "phone": r"\d\d\d[\s.-]?\d{4}",
@@ -46,14 +47,27 @@ _NUMERIC_GUARDS = {name: re.compile(guard).search for name, guard in _NUMBERS.it
 # Faces such as `^ ^` and `(o o)`. With phones, times and dates, the tokens that may hold a space.
 _SPACED_FACE = re.compile(r"[\^;](?: [\^;])|\([\W_oTOJ]{2,7}\)")
 
-# Where a word may come out differently among its neighbours than alone. RE2 reads this one, so its
-# parts can have no look-behind.
-_TANGLED = "|".join(["&", "allcaps>", _SPACED_FACE.pattern, *_SPACED_NUMBERS.values()]).replace(
-    r"\d", r"\p{Nd}"
+# For RE2: where a word may come out differently among its neighbours than alone. It reads texts
+# whose white space is as it came.
+_GAP = r"[\s\v\x1c-\x1f\x{85}\p{Z}]"
+_MONTH_NAME = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|june?|july?|aug(?:ust)?|sept?(?:ember)?"
+    "|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
-# Any other word comes out as it is. One of two letters may be a face, such as `xd`.
-_MAY_CHANGE = "|".join(["[^a-z]", "^..?$", *(3 * letter for letter in ascii_lowercase)])
-_SMALLEST_BATCH = 100  # Arrow takes a millisecond to compile those two.
+_TANGLED = "|".join(
+    [
+        r"&[^ ]{2}|allcaps>",  # An entity may spell a space, a digit or a part of a face.
+        rf"[\^;]{_GAP}+[\^;]|\((?:{_GAP}+|[\W_o]){{2,7}}\)",
+        rf"\d\d\d(?:{_GAP}+|[.-])?\d{{4}}",
+        rf":\d\d{_GAP}+[ap]\.?m",
+        rf"\d,?{_GAP}+{_MONTH_NAME}(?:[^a-z]|$)|{_MONTH_NAME},?{_GAP}*'?\d",
+        rf"\d,?{_MONTH_NAME}(?:[^a-z]|$)",
+    ]
+).replace(r"\d", r"\p{Nd}")
+_HARMLESS_ENTITY = "&(?:amp|lt|gt|quot);"
+# Any other word comes out as it is.
+_MAY_CHANGE = "|".join(["[^a-z]", "^.?x.?$", *(3 * letter for letter in ascii_lowercase)])
+_SMALLEST_BATCH = 100  # Arrow takes milliseconds to compile those patterns.
 
 
 class AlbertoNormalizer:
@@ -67,27 +81,41 @@ class AlbertoNormalizer:
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
         texts = list(map(_replace_addresses, texts))
-        if len(texts) < _SMALLEST_BATCH:
-            return self._rewrite(texts)
-        batch = DistinctWords(texts, _MAY_CHANGE, _TANGLED)
-        known = self._words = _unless_full(self._words)
-        new = list(filterfalse(known.__contains__, batch.words))
-        marked = list(filter(_DIGIT_OR_HASH, new))
-        rewritten = self._rewrite([*marked, *batch.tangled_posts])
-        known.update(zip(marked, rewritten, strict=False))
-        for word in filterfalse(known.__contains__, new):
-            known[word] = self._finish(word)
-        return batch.rewritten(list(map(known.__getitem__, batch.words)), rewritten[len(marked) :])
+        if len(texts) >= _SMALLEST_BATCH:
+            with contextlib.suppress(UnicodeEncodeError):  # Arrow cannot hold half an emoji.
+                return self._in_arrow(pa.array(texts, TEXT)).to_pylist()
+        return list(map(self._split_words, self._annotate(texts)))
 
-    def _rewrite(self, parts: Sequence[str]) -> list[str]:
+    def _in_arrow(self, posts: pa.Array) -> pa.Array:
+        unescaped = pc.replace_substring_regex(posts, _HARMLESS_ENTITY, "~")
+        is_tangled = pc.match_substring_regex(unescaped, _TANGLED)
+        words = partial(_by_kind, self._remembered)
+        return either(is_tangled, self._rewrite, partial(by_word, words), posts)
+
+    def _remembered(self, words: pa.Array) -> pa.Array:
+        known = self._words = _unless_full(self._words)
+        found = pa.array(list(map(known.get, words.to_pylist())), TEXT)
+        new = words.filter(found.is_null())
+        rewritten = self._rewrite(new)
+        known.update(zip(new.to_pylist(), rewritten.to_pylist(), strict=True))
+        return pc.replace_with_mask(found, found.is_null(), rewritten)
+
+    def _rewrite(self, parts: pa.Array) -> pa.Array:
         """All of the recipe after the addresses, for whole posts or single words."""
+        texts = pa.array(self._annotate(parts.to_pylist()), TEXT)
+        whole, words = _each(self._split_words), _each(self._finished.__getitem__)
+        is_tangled = pc.match_substring_regex(texts, f"&|{_TANGLED}")
+        return either(is_tangled, whole, partial(by_word, partial(_by_kind, words)), texts)
+
+    def _annotate(self, parts: Sequence[str]) -> list[str]:
+        """Replaces numbers, and unpacks hashtags."""
         texts = list(map(_replace_numbers, parts))
         tagged = {index: _HASHTAG.split(text) for index, text in enumerate(texts) if "#" in text}
         unpacked = self._unpack({hashtag for pieces in tagged.values() for hashtag in pieces[1::2]})
         for index, pieces in tagged.items():
             pieces[1::2] = map(unpacked.__getitem__, pieces[1::2])
             texts[index] = "".join(pieces)
-        return list(map(self._split_words, texts))
+        return texts
 
     def _unpack(self, hashtags: set[str]) -> dict[str, str]:
         known = self._hashtags = _unless_full(self._hashtags)
@@ -95,7 +123,7 @@ class AlbertoNormalizer:
         segmented = self._segment(list(filter(str.islower, bodies)))
         for body in bodies:
             if body.islower():
-                words = " ".join(next(segmented)).replace("-", " ").replace("_", " ")
+                words = segmented[body].replace("-", " ").replace("_", " ")
             else:
                 words = _CAMEL_SPLIT.sub(r" \1", body).replace("-", "").replace("_", "")
             known[f"#{body}"] = f" <hashtag> {words} </hashtag> "
@@ -115,13 +143,23 @@ class AlbertoNormalizer:
         return " ".join(filter(None, map(self._finished.__getitem__, words)))
 
     def _finish(self, text: str) -> str:
-        if plain := _PLAIN_WORD(text):
-            words = filter(None, plain.groups())
-        else:
-            tokens = [emoticons.get(token, token) for token in map(str.lower, self._tokenize(text))]
-            words = filter(None, _DELETED.sub(" ", " ".join(tokens)).split())
-        text = " ".join(words)
+        tokens = [emoticons.get(token, token) for token in map(str.lower, self._tokenize(text))]
+        text = " ".join(_DELETED.sub(" ", " ".join(tokens)).split())
         return _TRIPLED.sub(r"\1\1", text) if _TRIPLED.search(text) else text
+
+
+def _by_kind(rewrite_others: Rewrite, words: pa.Array) -> pa.Array:
+    def plain(words: pa.Array) -> pa.Array:
+        return pa.array(rewrite_plain(words.to_pylist()), TEXT)
+
+    def changing(words: pa.Array) -> pa.Array:
+        return either(pc.match_substring_regex(words, NOT_PLAIN), rewrite_others, plain, words)
+
+    return either(pc.match_substring_regex(words, _MAY_CHANGE), changing, lambda same: same, words)
+
+
+def _each(rewrite: Callable[[str], str]) -> Rewrite:
+    return lambda texts: pa.array(list(map(rewrite, texts.to_pylist())), TEXT)
 
 
 def _unless_full(known: dict[str, str]) -> dict[str, str]:

@@ -112,7 +112,7 @@ def _table(
     return pa.table(
         {
             "term": terms.cast(pa.string()),
-            "hash": text_hashes(terms.to_pylist()) if hashes is None else hashes,
+            "hash": text_hashes(terms) if hashes is None else hashes,
             "count": np.bincount(uses, minlength=len(terms)),
             "posts": pa.FixedSizeListArray.from_arrays(posts.ravel(), FEWEST_POSTS),
         }

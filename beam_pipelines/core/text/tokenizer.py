@@ -3,17 +3,20 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import sentencepiece
 import tokenizers
 from tokenizers import normalizers
 
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.records.sequences import Sequences
-from beam_pipelines.core.text.words import Memo, chunks
+from beam_pipelines.core.text import word_encoding
+from beam_pipelines.core.text.words import CHUNK_CHARACTERS, Memo, chunks
 
 JSON_FILE = "tokenizer.json"
 SENTENCEPIECE_FILE = "spiece.model"
@@ -21,7 +24,8 @@ WORDPIECE_FILE = "vocab.txt"
 TOKENIZER_FILES = (JSON_FILE, SENTENCEPIECE_FILE, WORDPIECE_FILE)
 
 _CAPITALS = "A E I O S T"
-_BATCH_CHARACTERS = 500_000  # Libraries spend about 100 bytes a token while they encode.
+_BYTES_BY_TEXT = 500_000  # Libraries spend about 100 bytes a token while they encode.
+_BYTES_BY_WORD = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -78,24 +82,25 @@ class Tokenizer:
         """By id: does a sentence usually end with this piece?"""
         return np.array([piece.endswith(tuple(".!?…。؟።।")) for piece in self.pieces])
 
-    def encode(self, texts: Sequence[str]) -> Sequences:
+    def encode(self, texts: Sequence[str] | pa.ChunkedArray) -> Sequences:
         """Ids without start or end. Text that spells a control token never gives its id."""
-        encoded, batch, size = [], [], 0
-        firsts = np.zeros(len(texts) + 1, np.int64)  # Where each text's chunks start.
-        for index, text in enumerate(texts):
-            for number, chunk in enumerate(chunks(text)):
-                # SentencePiece puts back the space that a chunk was cut before.
-                batch.append(chunk.removeprefix(" ") if number and self._sentencepiece else chunk)
-                size += len(chunk)
-                if size > _BATCH_CHARACTERS:
-                    encoded.append(Sequences.from_lists(self._encode(batch)))
-                    batch, size = [], 0
-            firsts[index + 1] = firsts[index] + number + 1
-        encoded.append(Sequences.from_lists(self._encode(batch)))
+        if isinstance(texts, pa.ChunkedArray):
+            parts = texts.combine_chunks().cast(pa.large_string())
+        else:
+            parts = pa.array(texts, pa.large_string())
+        firsts = np.arange(len(parts) + 1)  # Where each text's chunks start.
+        if pc.binary_length(parts).to_numpy().max(initial=0) > CHUNK_CHARACTERS:
+            cut = pa.array(map(self._chunks, parts.to_pylist()), pa.large_list(parts.type))
+            parts, firsts = cut.flatten(), cut.offsets.to_numpy()
+        encoded = [Sequences.from_lists([])]
+        encode, size = self._encoder
+        batches = np.cumsum(pc.binary_length(parts).to_numpy()) // size
+        bounds = [*np.flatnonzero(np.diff(batches, prepend=-1)), len(parts)]
+        encoded += [encode(parts[start:end]) for start, end in pairwise(bounds)]
         whole = Sequences.concatenate(encoded)
         special = self.special
         if special.unknown is not None:
-            whole.values[np.isin(whole.values, special.all)] = special.unknown
+            whole.values[np.isin(whole.values, special.all, kind="sort")] = special.unknown
         return Sequences(whole.values, whole.offsets[firsts])
 
     def around_masks(self, parts: Sequence[str]) -> list[str]:
@@ -137,19 +142,35 @@ class Tokenizer:
         model = self.files.get(SENTENCEPIECE_FILE)
         return sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
 
+    def _chunks(self, text: str) -> list[str]:
+        first, *others = chunks(text)
+        # SentencePiece puts back the space that a chunk was cut before.
+        return [first, *(x.removeprefix(" ") if self._sentencepiece else x for x in others)]
+
     @cached_property
-    def _encode(self) -> Callable[[list[str]], list[list[int]]]:
+    def _encoder(self) -> tuple[Callable[[pa.Array], Sequences], int]:
+        """The function, and how many bytes to give it at once."""
+        lists: Callable[[list[str]], Sequence[Sequence[int]]]
         if processor := self._sentencepiece:
-            return lambda texts: processor.encode(texts, num_threads=1)
-        if isinstance(self._json.model, tokenizers.models.WordPiece):
-            # WordPiece never looks past a space, and remembering words is five times faster.
+            if word_encoding.suits(self.files[SENTENCEPIECE_FILE]):
+                is_marked = np.array([piece.startswith("▁") for piece in self.pieces])
+                words = partial(word_encoding.sentencepiece_ids, processor, is_marked)
+                return partial(word_encoding.by_word, words), _BYTES_BY_WORD
+            lists = partial(processor.encode, num_threads=1)
+        elif isinstance(self._json.model, tokenizers.models.WordPiece):  # It never spans a space.
             ids = Memo(lambda word: self._json.encode(word, add_special_tokens=False).ids)
-            return lambda texts: [
-                list(chain.from_iterable(map(ids.__getitem__, text.split(" ")))) for text in texts
-            ]
-        return lambda texts: [
-            each.ids for each in self._json.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+
+            def remembered(words: pa.Array) -> Sequences:
+                return Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
+
+            return partial(word_encoding.by_word, remembered), _BYTES_BY_WORD
+        else:
+
+            def lists(texts: list[str]) -> list[list[int]]:
+                encodings = self._json.encode_batch_fast(texts, add_special_tokens=False)
+                return [each.ids for each in encodings]
+
+        return lambda texts: Sequences.from_lists(lists(texts.to_pylist())), _BYTES_BY_TEXT
 
 
 def is_reserved(piece: str) -> bool:

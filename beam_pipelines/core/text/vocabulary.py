@@ -15,6 +15,7 @@ from beam_pipelines.core.text import sentencepiece_proto as proto
 from beam_pipelines.core.text.sharing import FEWEST_POSTS, LONG_NUMBER, is_shared, merge_posts
 from beam_pipelines.core.text.tokenizer import Tokenizer
 from beam_pipelines.core.text.tokenizer_files import CONTROL_TOKENS, from_sentencepiece
+from beam_pipelines.core.text.word_encoding import SCORE_STEP
 from beam_pipelines.errors import UserError
 
 _THREADS = 2  # The result depends on it, so it never follows the machine.
@@ -22,9 +23,6 @@ _UNCOVERED_CHARACTERS = 2e-5  # About 0.01% of tokens become [UNK].
 _LONGEST_TRAINING_WORD = 200
 _LONGEST_PIECE = 16  # SentencePiece's own limit.
 _WORDS_PER_PIECE, _SEEDS_PER_PIECE = 8, 5
-# Sums of these scores are exact in float32, so that SentencePiece (float32) and tokenizers
-# (float64) meet the same ties and give the same ids.
-_SCORE_STEP = 1 / 64
 
 
 def learn_tokenizer(
@@ -62,9 +60,9 @@ def learn_tokenizer(
     for name in [*CONTROL_TOKENS, *(f"[UNUSED_{slot}]" for slot in range(reserved))]:
         model.pieces.add(piece=name, type=proto.UNKNOWN if name == "[UNK]" else proto.CONTROL)
     for piece in whole:
-        model.pieces.add(piece=piece, score=-_SCORE_STEP)
+        model.pieces.add(piece=piece, score=-SCORE_STEP)
     for piece, score in sorted(learnt.items(), key=lambda item: (-item[1], item[0])):
-        model.pieces.add(piece=piece, score=round(score / _SCORE_STEP) * _SCORE_STEP)
+        model.pieces.add(piece=piece, score=round(score / SCORE_STEP) * SCORE_STEP)
     model.trainer_spec.vocab_size = len(model.pieces)
     return from_sentencepiece(model)
 

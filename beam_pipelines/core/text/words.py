@@ -10,7 +10,7 @@ ValueT = TypeVar("ValueT")
 
 LONGEST_WORD = 1000  # Some patterns take quadratic time in a run without white space.
 REMEMBERED_WORDS = 400_000
-_CHUNK_CHARACTERS = 50_000
+CHUNK_CHARACTERS = 50_000
 
 _OVERLONG_WORD = re.compile(rf"(?<!\S)\S{{{LONGEST_WORD + 1},}}")
 _LAST_SINGLE_SPACE = re.compile(r".*\S( )\S", re.DOTALL)
@@ -49,7 +49,7 @@ def break_overlong_words(text: str) -> str:
     return _OVERLONG_WORD.sub(spaced, text) if len(text) > LONGEST_WORD else text
 
 
-def chunks(text: str, size: int = _CHUNK_CHARACTERS) -> Iterator[str]:
+def chunks(text: str, size: int = CHUNK_CHARACTERS) -> Iterator[str]:
     """Cuts a long text before a space, so that a book never becomes one list of words."""
     start = 0
     while len(text) - start > size:
