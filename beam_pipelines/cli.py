@@ -4,6 +4,7 @@ Each field made with `option` is one flag, typed by its annotation. Every comman
 of its own, so commands can be imported side by side and no other code can read them.
 """
 
+import atexit
 import dataclasses
 import gc
 import math
@@ -83,6 +84,7 @@ def run(
     """Runs `job` as this process's command. The docstring of `kind` opens its --help."""
     argv = sys.argv[1:]
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or the exit spends a second on collecting what was imported.
     try:
         if {"--help", "-h", "-help", "--helpshort", "--helpfull"} & set(argv):
             print(_help(kind))

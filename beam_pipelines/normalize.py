@@ -79,7 +79,7 @@ def _normalizer(options: NormalizeOptions) -> "Normalizer":
         normalizer_settings(options, stored.settings, options.preprocessing)
         return stored.normalize
     settings = normalizer_settings(options)
-    lexicon = Lexicon.build(settings.language, {}) if settings.splits_hashtags else Lexicon()
+    lexicon = Lexicon.build(settings.language, ()) if settings.splits_hashtags else Lexicon()
     return make_normalizer(settings, lexicon)
 
 

@@ -3,15 +3,19 @@
 from beam_pipelines import cli
 from beam_pipelines.batch.options import PrepareOptions
 from beam_pipelines.core.store.commits import Counts
+from beam_pipelines.stages.ranking import Ranker
 
 __all__ = ["PrepareOptions", "prepare"]
 
 
 def prepare(options: PrepareOptions) -> Counts:
     """Writes the dataset, or appends to it, and gives this run's counts."""
-    from beam_pipelines.batch.run import run  # Beam takes seconds to import, and --help must not.
+    with Ranker() as ranker:
+        if options.is_likely_to_learn_a_lexicon:
+            ranker.start()  # It takes longer to load than all that comes before its turn.
+        from beam_pipelines.batch.run import run  # Beam takes seconds, and --help must not.
 
-    return run(options)
+        return run(options, ranker)
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ def whole_preprocessing(options: DatasetOptions, continued: Dataset | None) -> P
         return given
     language = options.language or main_language([], wanted_languages(options))
     settings = normalizer_settings(replace(suited_to(tokenizer, options), language=language))
-    lexicon = Lexicon.build(settings.language, {}) if settings.splits_hashtags else Lexicon()
+    lexicon = Lexicon.build(settings.language, ()) if settings.splits_hashtags else Lexicon()
     if settings.profile == "social" and (slots := len(free_slots(tokenizer))):
         tokenizer = with_new_tokens(tokenizer, settings.placeholders, {}, slots)
     return Preprocessing(settings, lexicon, tokenizer, base_model=published_name(options))

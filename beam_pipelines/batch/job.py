@@ -36,6 +36,7 @@ from beam_pipelines.runtime.launcher import Launcher
 from beam_pipelines.stages import language, lexicon, read, records, vocabulary
 from beam_pipelines.stages.clean import CleanBlocks, Extent
 from beam_pipelines.stages.compare_blocks import CompareBlocks
+from beam_pipelines.stages.ranking import Ranker
 from beam_pipelines.stages.read import RawBlock
 from beam_pipelines.stages.results import SaveResults
 from beam_pipelines.stages.shuffle import Scratch
@@ -54,8 +55,11 @@ class Judged:
 
 
 class Job:
-    def __init__(self, plan: Plan, workspace: Workspace, launcher: Launcher) -> None:
+    def __init__(
+        self, plan: Plan, workspace: Workspace, launcher: Launcher, ranker: Ranker
+    ) -> None:
         self._plan, self._workspace, self._launcher = plan, workspace, launcher
+        self._ranker = ranker
         self._store = workspace.store
         self._scratch = Scratch(workspace.store, spill=not launcher.is_dataflow)
         self._consumed: list[Source] = []
@@ -72,7 +76,8 @@ class Job:
         """All the stages that write only working files, and so can be resumed."""
         posts, exclusions = self._read()
         self._plan = plan = self._with_language(posts)
-        self._learn_lexicon(posts)
+        with self._ranker:
+            self._learn_lexicon(posts)
         cleaner = Cleaner(
             plan.normalizer, self._store, plan.settings, plan.signature, bool(plan.preprocessing)
         )
@@ -163,8 +168,7 @@ class Job:
         def learn() -> None:
             share = lexicon.SAMPLE_POSTS / max(1, sum(block.records for block in posts))
             count = lexicon.CountLexicon(self._scratch, share, self._seed, plan.normalizer.language)
-            with lexicon.analyzer() as analyze:
-                terms = analyze(self._beam("lexicon", posts, count))
+            terms = self._ranker.start().rank(self._beam("lexicon", posts, count))
             for name, content in Lexicon.build(plan.normalizer.language, terms).files.items():
                 self._store.write(f"{PREPROCESSING}/{name}", content)
 

@@ -56,3 +56,9 @@ class PrepareOptions(DatasetOptions, _Paths):
         None,
         minimum=0,
     )
+
+    @property
+    def is_likely_to_learn_a_lexicon(self) -> bool:
+        """As far as the flags tell, before any file is opened."""
+        given = self.append or self.preprocessing or self.base_model or self.tokenizer
+        return self.profile in (None, "social", "alberto") and not (given or self.check)

@@ -24,23 +24,24 @@ from beam_pipelines.core.store.writer import Writer
 from beam_pipelines.errors import UserError
 from beam_pipelines.progress import say
 from beam_pipelines.runtime.launcher import Launcher
+from beam_pipelines.stages.ranking import Ranker
 from beam_pipelines.stages.read import unpacked_size
 
 _TRIES = 3
 _RECORDS_TRIED = 100
 
 
-def run(options: PrepareOptions) -> Counts:
+def run(options: PrepareOptions, ranker: Ranker) -> Counts:
     """An append that another writer overtakes is planned again, on what that one has left."""
     for _ in range(_TRIES - 1 if options.append else 0):
         try:
-            return _run_once(options)
+            return _run_once(options, ranker)
         except Conflict as conflict:
             say(f"{conflict} Starting again.")
-    return _run_once(options)
+    return _run_once(options, ranker)
 
 
-def _run_once(options: PrepareOptions) -> Counts:
+def _run_once(options: PrepareOptions, ranker: Ranker) -> Counts:
     flags = [field.name for field in fields(options)]
     with Launcher(options.beam_args, flags, options.output) as launcher:
         if options.check:
@@ -50,15 +51,15 @@ def _run_once(options: PrepareOptions) -> Counts:
         if plan.skipped:
             say(describe(plan.skipped))
         if launcher.is_dry_run:
-            return _rehearse(plan, launcher)
+            return _rehearse(plan, launcher, ranker)
         if launcher.dataflow:
             launcher.dataflow.check_staging()
             launcher.dataflow.check_alone(beside_stream=options.append)
         if plan.dataset:
-            return _append(plan, plan.dataset, launcher)
+            return _append(plan, plan.dataset, launcher, ranker)
         if not options.overwrite and Dataset.exists(plan.output):
             return _finish_interrupted(plan)
-        return _start(plan, launcher)
+        return _start(plan, launcher, ranker)
 
 
 def _check(options: PrepareOptions, launcher: Launcher) -> Counts:
@@ -84,22 +85,22 @@ def _check(options: PrepareOptions, launcher: Launcher) -> Counts:
     return Counts()
 
 
-def _rehearse(plan: Plan, launcher: Launcher) -> Counts:
+def _rehearse(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(plan, Workspace(Folder(folder)), launcher)
+        job = Job(plan, Workspace(Folder(folder)), launcher, ranker)
         with Log(Folder(folder), None).run() as run:
             job.write(run, job.judge())
     print("Built each stage's graph. Nothing ran, and no dataset was written.")
     return Counts()
 
 
-def _start(plan: Plan, launcher: Launcher) -> Counts:
+def _start(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
     log = Log(plan.output, _existing(plan), owner=plan.signature)
     log.check_room(plan.fixed_names)
     with Workspace.held(plan.output, plan.signature) as workspace:
         log.sweep()
         launcher.size_for(sum(map(unpacked_size, plan.inputs)))
-        job = Job(plan, workspace, launcher)
+        job = Job(plan, workspace, launcher, ranker)
         judged = job.judge()
         with log.run(plan.signature) as run:
             commit = job.write(run, judged)
@@ -113,7 +114,7 @@ def _start(plan: Plan, launcher: Launcher) -> Counts:
     return counts
 
 
-def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
+def _append(plan: Plan, planned_on: Dataset, launcher: Launcher, ranker: Ranker) -> Counts:
     if not (plan.inputs or plan.exclusions):
         if not planned_on.format_1_files:  # A run that was killed may have left work to finish.
             removal.apply_due(Writer.open(planned_on, plan.signature))
@@ -126,7 +127,7 @@ def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
         log, compared = writer.log, writer.dataset
         admission.check_sources(plan.claimed, planned_on, compared)
         launcher.size_for(sum(map(unpacked_size, plan.inputs)))
-        job = Job(replace(plan, dataset=compared), workspace, launcher)
+        job = Job(replace(plan, dataset=compared), workspace, launcher, ranker)
         try:
             judged = job.judge()
         except UserError:

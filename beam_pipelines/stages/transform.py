@@ -1,5 +1,6 @@
 """The lexicon's analysis in tensorflow-transform: a program, JSON counts in and JSON terms out."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -20,8 +21,8 @@ _NAME = "lexicon"
 _SCHEMA = pa.schema({"term": pa.large_list(pa.large_binary()), "count": pa.large_list(pa.int64())})
 
 
-def _top_terms(most: int, folder: Path) -> dict[str, int]:
-    """Sums the counts and keeps the `most` commonest terms."""
+def _top_terms(most: int, descriptor: int, folder: Path) -> dict[str, int]:
+    """The `most` commonest terms, in order. Of equal counts, the later in the alphabet leads."""
 
     def analyze(features: dict[str, tf.SparseTensor]) -> dict[str, tf.SparseTensor]:
         tft.vocabulary(
@@ -42,7 +43,7 @@ def _top_terms(most: int, folder: Path) -> dict[str, int]:
         beam.Pipeline(FnApiRunner(), PipelineOptions([], pipeline_type_check=False)) as pipeline,
         tft_beam.Context(temp_dir=str(folder / "temp")),
     ):
-        batches = pipeline | beam.Impulse() | beam.FlatMap(_read_counts)
+        batches = pipeline | beam.Impulse() | beam.FlatMap(_read_counts, descriptor)
         transform = (batches, adapter) | tft_beam.AnalyzeDataset(analyze)
         _ = transform | tft_beam.WriteTransformFn(str(folder))
     lines = tft.TFTransformOutput(str(folder)).vocabulary_by_name(_NAME)
@@ -50,15 +51,19 @@ def _top_terms(most: int, folder: Path) -> dict[str, int]:
     return {term: round(float(count)) for count, term in rows}
 
 
-def _read_counts(_: bytes) -> Iterator[pa.RecordBatch]:
+def _read_counts(_: bytes, descriptor: int) -> Iterator[pa.RecordBatch]:
     """Reading inside the pipeline lets its graph be built while the posts are still counted."""
-    for counts in filter(None, orjson.loads(sys.stdin.buffer.read())):
+    sys.stdin.read()  # It closes once the counts are written.
+    with open(descriptor, "rb") as file:
+        partitions = orjson.loads(file.read())
+    for counts in filter(None, partitions):
         yield pa.record_batch([[column] for column in zip(*counts, strict=True)], schema=_SCHEMA)
 
 
 if __name__ == "__main__":
+    gc.disable()  # The process is short, and a collection walks through all of TensorFlow.
     with tempfile.TemporaryDirectory() as scratch:
-        terms = _top_terms(int(sys.argv[1]), Path(scratch))
+        terms = _top_terms(int(sys.argv[1]), int(sys.argv[2]), Path(scratch))
     sys.stdout.buffer.write(orjson.dumps(terms))
     sys.stdout.flush()
     os._exit(0)  # Unloading TensorFlow takes a second.

@@ -49,7 +49,7 @@ def preprocessing(variant=0):
     """A token is a character, so that records can be read back. Each variant has other ids."""
     alphabet = [chr(code) for code in range(32, 127)]
     tokenizer = from_alphabet(alphabet[variant:] + alphabet[:variant])
-    return Preprocessing(NormalizerSettings(language="none"), Lexicon.build("none", {}), tokenizer)
+    return Preprocessing(NormalizerSettings(language="none"), Lexicon.build("none", ()), tokenizer)
 
 
 def settings(dedup="near", layout="packed", **more):

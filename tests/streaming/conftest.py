@@ -17,7 +17,7 @@ def preprocessing(tmp_path_factory):
     tokenizer = learn_tokenizer(counts, 300, 0, settings.placeholders)
     folder = tmp_path_factory.mktemp("preprocessing")
     for name, content in Preprocessing(
-        settings, Lexicon.build("none", counts), tokenizer
+        settings, Lexicon.build("none", counts.items()), tokenizer
     ).files.items():
         Folder(str(folder)).write(name, content)
     return folder

@@ -8,7 +8,7 @@ from beam_pipelines.core.text.normalizer import NormalizerSettings, make_normali
 def lexicon():
     counts = {"buona scuola": 4, "la buona": 3, "a roma": 9, "#ZorBlat": 3}
     counts |= dict.fromkeys(["la", "buona", "scuola", "a", "roma"], 9)
-    return Lexicon.build("it", counts)
+    return Lexicon.build("it", counts.items())
 
 
 @pytest.fixture(scope="package")

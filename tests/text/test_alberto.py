@@ -1,10 +1,14 @@
 """The alberto profile against real ekphrasis."""
 
+from random import Random
+
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beam_pipelines.core.text import alberto
+from beam_pipelines.core.text.distinct_words import split_words
 from beam_pipelines.core.text.normalizer import NormalizerSettings, make_normalizer
 from benchmarks.harness import read_posts
 from benchmarks.recipe import ekphrasis_normalizer
@@ -67,6 +71,42 @@ def test_hashtags_split_together_are_split_as_ekphrasis_splits_each(both, tags):
     ours, ekphrasis = both
     texts = [f"#{tag}" for tag in tags]
     assert ours.many(texts) == list(map(ekphrasis, texts))
+
+
+# What decides whether a word needs the tokenizer, and whether a post can be cut into words.
+NEAR_FACES = [*":=|%$;()[]/-‑'\",.!?osxpbcdvm_é×♥😂ℹ²", "ab", "abc", "www", "ooo", "ééé", "سلام"]
+NEAR_TANGLES = [
+    *"  \n\x1c\u2003(),'o;^&#",
+    *[
+        "&amp;",
+        "&lt;",
+        "&quot;",
+        "amp;",
+        "5",
+        "333",
+        "4444",
+        ":30",
+        "pm",
+        "a.m.",
+        "mar",
+        "ket",
+        "%",
+    ],
+]
+
+
+@pytest.mark.parametrize(("parts", "most"), [(NEAR_FACES, 6), (NEAR_TANGLES, 9)])
+def test_short_cuts_are_taken_only_where_they_change_nothing(both, parts, most):
+    ours, ekphrasis = both
+    random = Random(0)
+    texts = ["".join(random.choices(parts, k=random.randint(1, most))) for _ in range(3000)]
+    assert [t for t, own in zip(texts, ours.many(texts), strict=True) if own != ekphrasis(t)] == []
+
+
+def test_the_last_word_does_not_depend_on_the_bytes_after_it():
+    buffers = [None, pa.array([0, 5], pa.int32()).buffers()[1], pa.py_buffer(b"anni \x80")]
+    texts = pa.Array.from_buffers(pa.string(), 1, buffers)
+    assert split_words(texts).to_pylist() == [["anni"]]
 
 
 def test_a_batch_survives_another_thread_forgetting_its_words(lexicon, monkeypatch):

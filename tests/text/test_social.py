@@ -128,7 +128,7 @@ def test_chunks_add_up_to_the_text(text, size):
 
 
 def test_a_language_without_a_word_list_learns_from_the_corpus():
-    lexicon = Lexicon.build("none", {"ina": 9, "kwana": 9})
+    lexicon = Lexicon.build("none", [("kwana", 9), ("ina", 9)])
     assert (
         make_normalizer(NormalizerSettings(), lexicon)("#inakwana")
         == "<hashtag> ina kwana </hashtag>"

@@ -10,6 +10,7 @@ from bert import tokenization
 from hypothesis import given
 from hypothesis import strategies as st
 
+from beam_pipelines.core.text import word_encoding
 from beam_pipelines.core.text.normalizer import NormalizerSettings
 from beam_pipelines.core.text.patterns import PLACEHOLDERS
 from beam_pipelines.core.text.preprocessing import Preprocessing
@@ -48,6 +49,18 @@ def test_common_words_are_whole(tokenizer):
 @given(st.lists(st.sampled_from([*WORDS[::9], *PLACEHOLDERS, *"aaao!😂𓀀  \n"])).map("".join))
 def test_tokenizer_json_gives_the_ids_of_the_model(tokenizer, text):
     assert json_ids(tokenizer, text) == tokenizer.encode([text])[0].tolist()
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([*WORDS[::9], "<url>", *"a𓀀▁  \n", "a" * 3999])).map("".join))
+)
+def test_encoding_each_distinct_word_once_gives_sentencepieces_ids(tokenizer, texts):
+    model = tokenizer.files["spiece.model"]
+    assert word_encoding.suits(model)
+    expected = (
+        sentencepiece.SentencePieceProcessor(model_proto=model).encode(texts) if texts else []
+    )
+    assert [ids.tolist() for ids in tokenizer.encode(texts)] == expected
 
 
 def test_vocab_txt_suits_googles_wordpiece(tokenizer):

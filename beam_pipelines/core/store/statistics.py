@@ -1,12 +1,12 @@
 """What the report shows, gathered block by block, stored with each increment, and summed."""
 
 import gzip
-import heapq
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -94,8 +94,9 @@ class Statistics:
             name: dict(tally.most_common()[:_REMEMBERED] if len(tally) > _REMEMBERED else tally)
             for name, tally in tallies.items()
         }
-        largest = dict(heapq.nlargest(_REMEMBERED, clusters.items(), key=lambda item: item[1]))
-        return cls(**histograms | summed, clusters=largest, samples=samples)
+        if len(clusters) > _REMEMBERED:
+            clusters = dict(sorted(clusters.items(), key=itemgetter(1), reverse=True)[:_REMEMBERED])
+        return cls(**histograms | summed, clusters=clusters, samples=samples)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:

@@ -11,9 +11,14 @@ TEXT = pa.large_string()
 Rewrite = Callable[[pa.Array], pa.Array]
 
 
+def split_words(texts: pa.Array) -> pa.ListArray:
+    # Arrow reads past a text that ends in white space, and what lies there can change its last word.
+    return pc.utf8_split_whitespace(pc.utf8_rtrim_whitespace(texts))
+
+
 def by_word(rewrite: Rewrite, posts: pa.Array) -> pa.Array:
     """`rewrite` is given the distinct words. A word that it leaves empty goes."""
-    split = pc.utf8_split_whitespace(posts)
+    split = split_words(posts)
     words = split.flatten().dictionary_encode()
     new, uses = rewrite(words.dictionary), words.indices.to_numpy()
     staying = np.flatnonzero((pc.binary_length(new).to_numpy() > 0)[uses])

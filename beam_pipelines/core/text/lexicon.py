@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -49,11 +49,14 @@ class Lexicon:
         return cls({name: folder.read(name) for name in LEXICON_FILES if folder.exists(name)})
 
     @classmethod
-    def build(cls, language: str, corpus_counts: Mapping[str, int]) -> Self:
-        """Adds the language's prior to counts of `word`, `two words` and `#SpeltWithCapitals`."""
-        words = _prior(language)
+    def build(cls, language: str, ranked: Iterable[tuple[str, int]]) -> Self:
+        """Adds the language's prior to counts of `word`, `two words` and `#SpeltWithCapitals`.
+
+        They come commonest first, and are not asked for until the prior has been loaded.
+        """
+        words, corpus_counts = _prior(language), dict(ranked)
         bigrams, spellings = [], {}
-        for term, count in sorted(corpus_counts.items(), key=lambda item: (item[1], item[0])):
+        for term, count in reversed(corpus_counts.items()):
             if term.startswith("#"):
                 spellings[term.lower()] = term[1:]  # The commonest comes last, and stays.
             elif " " in term:

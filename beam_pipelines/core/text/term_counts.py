@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_pipelines.core.hashing import mix, text_hashes
+from beam_pipelines.core.text.distinct_words import split_words
 from beam_pipelines.core.text.hashtags import has_inner_capitals
 from beam_pipelines.core.text.letter_case import lower
 from beam_pipelines.core.text.sharing import (
@@ -36,7 +37,7 @@ class WordCounts(dict[str, int]):
         for row in rows:
             self[row[0]] = row[1]
             if not row[-1]:
-                self.rare[row[0]] = tuple(row[2:])
+                self.rare[row[0]] = row[2:]
 
 
 def count_words(texts: pa.Array) -> pa.Table:
@@ -53,7 +54,7 @@ def count_characters(texts: pa.Array) -> pa.Table:
 
 def count_lexicon_terms(raws: pa.Array, language: str) -> Iterator[pa.Table]:
     """Tables of `word`, of `two words` and of `#SpeltWithCapitals`."""
-    tokens = Tokens.of(raws, pc.utf8_split_whitespace(raws))
+    tokens = Tokens.of(raws, split_words(raws))
     keys, words = tokens.keys(), tokens.bare
     if (dotless := lower("I", language)) != "i":
         words = bare(pc.replace_substring(tokens.spellings, "I", dotless))

@@ -3,14 +3,15 @@
 import io
 import tempfile
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import log
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import sentencepiece
-from xxhash import xxh3_64_intdigest
 
+from beam_pipelines.core.hashing import text_hashes
 from beam_pipelines.core.text import sentencepiece_proto as proto
 from beam_pipelines.core.text.sharing import FEWEST_POSTS, LONG_NUMBER, is_shared, merge_posts
 from beam_pipelines.core.text.tokenizer import Tokenizer
@@ -39,7 +40,9 @@ def learn_tokenizer(
     several posts share.
     """
     whole = [f"▁{tag}" for tag in placeholders] or ["\n", "\r", "\t"]
-    words = {word: count for word, count in word_counts.items() if word not in placeholders}
+    words = dict(word_counts)
+    for tag in placeholders:
+        words.pop(tag, None)
     alphabet = _alphabet(words)
     fixed = len(CONTROL_TOKENS) + reserved + len(whole)
     if fixed + len(alphabet) > vocab_size:
@@ -88,8 +91,9 @@ def _train(
     """At most `size` pieces with their log probabilities, the whole alphabet among them."""
     plain = alphabet - {"▁", "▅"}  # SentencePiece has its own use for these.
     usable = [w for w in words if len(w) <= _LONGEST_TRAINING_WORD and plain.issuperset(w)]
-    usable.sort(key=lambda word: (-words[word], xxh3_64_intdigest(word.encode())))
-    counts = {word: words[word] for word in usable[: max(100_000, _WORDS_PER_PIECE * size)]}
+    uses = np.fromiter(map(words.__getitem__, usable), np.int64, len(usable))
+    best = np.lexsort((text_hashes(usable), -uses))[: max(100_000, _WORDS_PER_PIECE * size)]
+    counts = dict(zip(map(usable.__getitem__, best.tolist()), uses[best].tolist(), strict=True))
     seeds = _seeds(counts, rare, size) if counts else []
     scores = _sentencepiece(counts, seeds, size, raw) if seeds else {}
     # Its pruning drops many a one-sign word, such as 😭, which would then take two tokens.
@@ -152,7 +156,8 @@ def _seeds(
     pieces, uses = encoded.dictionary, encoded.indices.to_numpy()
 
     several = range(1, FEWEST_POSTS + 1)
-    posts = np.array([rare.get(word, several) for word in counts], np.uint32)
+    keys = chain.from_iterable(rare.get(word, several) for word in counts)
+    posts = np.fromiter(keys, np.uint32).reshape(-1, FEWEST_POSTS)
     shared = is_shared(merge_posts(uses, posts[source], len(pieces)))
     found = np.bincount(uses, np.fromiter(counts.values(), float)[source]).astype(np.int64)
     table = pa.table({"piece": pieces, "covered": found * pc.utf8_length(pieces).to_numpy()})
