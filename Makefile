@@ -8,7 +8,7 @@ TEXT ?= Buongiorno a [MASK]!
 # $(call quoted,text) is one shell word, whatever the text holds.
 quoted = '$(subst ','\'',$(1))'
 
-.PHONY: install demo ui test test-extended lint peers worker-env bench bench-defaults
+.PHONY: install demo ui test test-extended lint peers worker-env bench bench-quick bench-defaults
 
 install: .venv/installed
 
@@ -63,6 +63,14 @@ bench: install peers models
 	$(BIN)/python -m benchmarks.training $(FLAGS)
 	$(BIN)/python -m benchmarks.learning $(FLAGS)
 	$(BIN)/python -m benchmarks.families $(FLAGS)
+
+# The headline ratios, within 20 minutes on two cores.
+bench-quick: install peers
+	$(BIN)/python -m benchmarks.prepare --quick $(FLAGS)
+	$(BIN)/python -m benchmarks.dedup $(FLAGS)
+	$(BIN)/python -m benchmarks.cores $(FLAGS)
+	$(BIN)/python -m benchmarks.training --quick $(FLAGS)
+	$(BIN)/python -m benchmarks.families --quick $(FLAGS)
 
 bench-defaults: install
 	$(BIN)/python -m benchmarks.defaults $(FLAGS)

@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import harness
 
 PRESET = harness.ROOT / "configs" / "models" / "bert-mini.json"
+ROWS = 16  # In a batch, where the two sides race.
 
 _NO_LABEL = -100  # As PyTorch spells it.
 
@@ -37,7 +38,9 @@ class BertTask:
         return list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines())), cost
 
     def speed(self, dropout: float, *flags: str) -> float:
-        return speed(self.train(dropout, "--num_train_steps=100", "--max_eval_rows=16", *flags)[0])
+        """At the peer's work: its share of masks, and as many tokens in a batch."""
+        work = [f"--train_batch_size={ROWS}", "--masked_lm_prob=0.15", "--num_train_steps=60"]
+        return speed(self.train(dropout, *work, "--max_eval_rows=16", *flags)[0])
 
     def peer_speed(self, dropout: float, *flags: str) -> float:
         return self.train_peer(dropout, "--seconds=20", *flags)["tokens_per_second"]
@@ -45,12 +48,12 @@ class BertTask:
     def train_peer(self, dropout: float, *flags: str) -> dict:
         """On the same posts, with as many real tokens in a batch, and the same eval masks."""
         config = self.config(dropout)
-        tokens = config.pop("training")["train_batch_size"] * 128
+        del config["training"]
         train = [np.where(y < 0, x, y).tolist() for x, y in _posts(self.dataset / "train")]
         task = {
             "config": config,
             "tokenizer": str(self.dataset / "preprocessing" / "tokenizer.json"),
-            "posts_in_a_batch": round(tokens / statistics.fmean(map(len, train))),
+            "posts_in_a_batch": round(ROWS * 128 / statistics.fmean(map(len, train))),
             "train": train,
             "eval": [[x.tolist(), y.tolist()] for x, y in _posts(self.dataset / "eval")],
         }

@@ -1,5 +1,6 @@
 """GPT and BART training, and GPT generation, beside transformers on PyTorch, on all cores."""
 
+import argparse
 import json
 import shutil
 import statistics
@@ -28,15 +29,16 @@ def main() -> None:
     parser.add_argument("--only", choices=["training", "generation"])
     parser.add_argument("--steps", type=int, default=40, help="of each training run")
     race.add_precision(parser)
+    parser.add_argument("--quick", action="store_true", help="one turn of GPT training")
     arguments = parser.parse_args()
     load_tensorflow()
     print(harness.machine())
     with tempfile.TemporaryDirectory() as temporary:
         if arguments.only != "generation":
             data = prepared(harness.read_posts(arguments.input, arguments.every), Path(temporary))
-            for name in _MODELS:
-                _compare_training(name, data, arguments.steps, arguments.precision)
-        if arguments.only != "training":
+            for name in ["GPT"] if arguments.quick else _MODELS:
+                _compare_training(name, data, arguments)
+        if arguments.only != "training" and not arguments.quick:
             _compare_generation(Path(temporary))
 
 
@@ -47,17 +49,17 @@ def prepared(posts: list[dict], folder: Path) -> Path:
     return data
 
 
-def _compare_training(name: str, data: Path, steps: int, precision: str) -> None:
-    model = data.with_name(name)
+def _compare_training(name: str, data: Path, arguments: argparse.Namespace) -> None:
+    model, steps = data.with_name(name), arguments.steps
     flags = [f"--data={data}", f"--model_dir={model}", f"--train_batch_size={_ROWS}"]
     flags += [f"--num_train_steps={steps}", "--max_eval_rows=1", *_MODELS[name]]
 
-    def ours(*more: str) -> float:
+    def run(*more: str) -> list[dict]:
         shutil.rmtree(model, ignore_errors=True)
         harness.measure(harness.python("trainer.train", *flags, *more), log=data.with_name("log"))
-        return speed(list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines())))
+        return list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines()))
 
-    ours("--num_train_steps=20")  # It writes the config that the peer is given.
+    run("--num_train_steps=1")  # It writes the config that the peer is given.
     sources, targets = noised_posts(data, "train")  # The peer is given its noise ready-made.
     task = {"config": json.loads((model / "config.json").read_text()), "steps": steps}
     if name == "GPT":
@@ -66,7 +68,8 @@ def _compare_training(name: str, data: Path, steps: int, precision: str) -> None
         size = round(_ROWS * _LENGTH / statistics.fmean(map(len, targets)))
         task |= {"sources": sources, "targets": targets, "posts_in_a_batch": size}
     print(f"{name} training")
-    race.race(ours, partial(_peer, data.parent, task), precision)
+    peer = partial(_peer, data.parent, task)
+    race.race(lambda flag: speed(run(flag)), peer, arguments.precision, arguments.quick)
 
 
 def noised_posts(data: Path, split: str) -> tuple[list[list[int]], list[list[int]]]:

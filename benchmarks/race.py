@@ -29,13 +29,19 @@ def fastest_flags(peer: Callable[..., float], lowest_precision: str) -> tuple[st
     return best_after(*best, "--compile")
 
 
-def race(ours: Callable[[str], float], peer: Callable[..., float], lowest_precision: str) -> float:
-    """The two sides take turns, so that both meet the drift. Returns our median rate."""
-    flags = fastest_flags(peer, lowest_precision)
-    turns = [(ours(f"--precision={lowest_precision}"), peer(*flags)) for _ in range(_TURNS)]
+def race(
+    ours: Callable[[str], float], peer: Callable[..., float], lowest_precision: str, quick: bool
+) -> float:
+    """The two sides take turns, so that both meet the drift. Returns our median rate.
+
+    A `quick` race is one turn, against the peer compiled in the lowest precision.
+    """
+    precision = f"--precision={lowest_precision}"
+    flags = (precision, "--compile") if quick else fastest_flags(peer, lowest_precision)
+    turns = [(ours(precision), peer(*flags)) for _ in range(1 if quick else _TURNS)]
     own, theirs = map(statistics.median, zip(*turns, strict=True))
     print(
-        f"  Medians of {_TURNS} turns: Rondine {own:,.0f}, transformers at its best {theirs:,.0f}. "
+        f"  Rondine {own:,.0f} tokens a second, transformers {' '.join(flags)} {theirs:,.0f}. "
         f"Ratio: {own / theirs:.2f} (by turn: {', '.join(f'{a / b:.2f}' for a, b in turns)})",
         flush=True,
     )

@@ -18,17 +18,17 @@ _LENGTH, _PREDICTIONS = 128, 20  # In a row.
 def main() -> None:
     parser = harness.parser(__doc__, "it-*")
     race.add_precision(parser)
+    parser.add_argument("--quick", action="store_true", help="one turn, without dropout")
     arguments = parser.parse_args()
     precision = arguments.precision
     load_tensorflow()
     with tempfile.TemporaryDirectory() as temporary:
         task = BertTask(harness.read_posts(arguments.input, arguments.every), Path(temporary))
         print(f"bert-mini, {task.vocab_size:,} pieces; {harness.machine()}")
-        for dropout in (0, 0.1):
+        for dropout in (0,) if arguments.quick else (0, 0.1):
             print(f"Dropout {dropout}")
-            ours = race.race(
-                partial(task.speed, dropout), partial(task.peer_speed, dropout), precision
-            )
+            sides = partial(task.speed, dropout), partial(task.peer_speed, dropout)
+            ours = race.race(*sides, precision, arguments.quick)
             work, peak = ours * _operations_for_a_token(task.config(dropout)), _peak(precision)
             print(f"  {work / peak:.0%} of the {precision} peak, {peak / 1e9:.0f} GFLOP/s")
         print(f"Input pipeline, fresh masks: {_input_rate(task):,.0f} rows a CPU second")

@@ -12,7 +12,7 @@ Rewrite = Callable[[pa.Array], pa.Array]
 
 
 def split_words(texts: pa.Array) -> pa.ListArray:
-    # Arrow reads past a text that ends in white space, and what lies there can change its last word.
+    # Arrow reads past a text that ends in white space, and what lies there can change the split.
     return pc.utf8_split_whitespace(pc.utf8_rtrim_whitespace(texts))
 
 
