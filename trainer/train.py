@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from beam_pipelines import cli
 from beam_pipelines.cli import Options, option
 from beam_pipelines.core.checks import CHECK_HELP, Checks, Unknown, try_writing
+from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.errors import UserError
 from trainer.engine import schedule
 from trainer.engine.backend_loading import load_tensorflow
@@ -53,7 +54,8 @@ class _PretrainingOptions(Options):
         "dynamic",
     )
     masked_lm_prob: float | None = option(
-        "Encoders: the share of tokens that fresh masks pick (default: the dataset's).",
+        "Encoders: the share of tokens that fresh masks pick (default: the dataset's; for a small "
+        "preset, 0.3 in place of 0.15).",
         None,
         minimum=0,
         maximum=1,
@@ -174,7 +176,8 @@ def _open(options: TrainOptions) -> tuple["Corpus", "Start", "Pretraining"]:
         start = choose_start(
             options, options.model, corpus.preprocessing, open_pretrained, overridden=overridden
         )
-        start = replace(start, config=_config(options, start, corpus))
+        config = _with_masking(options, _config(options, start, corpus), start, corpus)
+        start = replace(start, config=config)
         return corpus, start, _objective(options, start.config, corpus)
 
 
@@ -227,6 +230,17 @@ def _config(options: TrainOptions, start: "Start", corpus: "Corpus") -> ModelCon
     return config
 
 
+def _with_masking(
+    options: TrainOptions, config: ModelConfig, start: "Start", corpus: "Corpus"
+) -> ModelConfig:
+    """The share is stored with the run, so that it resumes as it began."""
+    share = options.masked_lm_prob
+    is_chosen_by_data = corpus.records.masked_lm_prob != RecordSettings.masked_lm_prob
+    if share is None and (start.resumed or not is_chosen_by_data):
+        share = config.training.masked_lm_prob
+    return replace(config, training=replace(config.training, masked_lm_prob=share))
+
+
 def _with_defaults(
     options: TrainOptions, start: "Start", rows: int
 ) -> tuple[TrainOptions, "Start"]:
@@ -251,8 +265,8 @@ def _objective(options: TrainOptions, config: ModelConfig, corpus: "Corpus") -> 
         context = context or config.training.context
     match family_of(config).kind.task:
         case "fill":
-            fresh = options.masking == "dynamic"
-            return MaskedLm(corpus, config, fresh, options.masked_lm_prob, options.whole_word_mask)
+            fresh, share = options.masking == "dynamic", config.training.masked_lm_prob
+            return MaskedLm(corpus, config, fresh, share, options.whole_word_mask)
         case "infill":
             noise = NoiseSettings(
                 options.infilling_rate, options.permute_sentences, options.sentence_end_token

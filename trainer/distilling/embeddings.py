@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.linear_model import Ridge
 
+from trainer.models.module import TOKEN_TABLE
 from trainer.objectives.distillation import Lesson
 
 _ROWS_TO_FIT_ON = 50_000
@@ -17,7 +18,7 @@ _STRESS_ON_THE_TASK = 2
 
 
 def token_table(names: Iterable[str]) -> str:
-    return next(name for name in names if name.endswith("tokens.table"))
+    return next(name for name in names if name.endswith(TOKEN_TABLE))
 
 
 def first_embeddings(table: np.ndarray, lesson: Lesson, width: int) -> np.ndarray:

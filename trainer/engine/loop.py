@@ -101,8 +101,9 @@ class _Run:
             source = Pretrained.from_folder(start.folder) if start.resumed else start.borrowed
             arrays = source.read_weights() if source else {}
             if not arrays.keys() >= self.model.weights().keys():  # At the least, a head is new.
-                random = np.random.default_rng(options.random_seed)
-                arrays = self.model.initial_weights(random) | objective.initial_weights() | arrays
+                drawn = self.model.initial_weights(np.random.default_rng(options.random_seed))
+                new = {name: x for name, x in drawn.items() if name not in arrays}
+                arrays = new | objective.initial_weights(new) | arrays
             self.model.assign(arrays)
 
         self.eval_steps = EvalSteps(self.model, objective, devices)

@@ -63,8 +63,8 @@ class Objective(ABC):
     def score(self, model: Model, batch: Batch, dropout: Dropout) -> dict[str, Mean]:
         """The "loss", the real "tokens" and any other metrics, all weighted by ROW_WEIGHT."""
 
-    def initial_weights(self) -> Arrays:
-        """Weights of a new model that the data can set better than chance."""
+    def initial_weights(self, random: Arrays) -> Arrays:
+        """Those of a model's new, `random` weights that the data can set better than chance."""
         return {}
 
     def summarize(self, sums: dict[str, Mean]) -> Metrics:

@@ -17,6 +17,7 @@ class TrainingDefaults:
     train_batch_size: int = 32
     num_train_steps: int = 10_000
     context: int | None = None  # The windows on running text; by default as long as its records.
+    masked_lm_prob: float | None = None  # Of fresh masks; by default the dataset's.
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from trainer.models.config import ModelConfig
 Tensor: TypeAlias = Any
 Arrays: TypeAlias = dict[str, np.ndarray]
 
+TOKEN_TABLE = "tokens.table"  # The end of its name, in every family.
+
 _LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
 
 
@@ -27,7 +29,7 @@ class PackedTexts(NamedTuple):
 
 def is_by_token(name: str) -> bool:
     """Whether a weight has one row for each piece of the vocabulary."""
-    return name.endswith(("tokens.table", "output_bias"))
+    return name.endswith((TOKEN_TABLE, "output_bias"))
 
 
 def weight(*shape: int) -> keras.Variable:

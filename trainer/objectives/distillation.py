@@ -49,7 +49,7 @@ class Distillation(Objective):
         self.eval = evaluation = packed(held_out)
         self.eval_digest = evaluation.digest
 
-    def initial_weights(self) -> Arrays:
+    def initial_weights(self, random: Arrays) -> Arrays:
         return self._first_weights
 
     def features(self, rows: Tensor, noise: RowNoise, training: bool) -> Batch:

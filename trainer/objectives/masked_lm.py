@@ -13,7 +13,8 @@ from trainer.engine.objective import ROW_WEIGHT, Batch, Mean, RowNoise
 from trainer.models.config import ModelConfig
 from trainer.models.encoder import MaskedLanguageModel
 from trainer.models.layers import Dropout
-from trainer.models.module import Arrays, Model, Tensor
+from trainer.models.module import TOKEN_TABLE, Arrays, Model, Tensor
+from trainer.objectives import neighbourhoods
 from trainer.objectives.masking import MASK_FEATURES, mask, unmask
 from trainer.objectives.pretraining import Pretraining
 from trainer.objectives.scoring import losses_and_hits, weighted_mean
@@ -43,9 +44,14 @@ class MaskedLm(Pretraining):
             )
         self._log_frequencies = _log_frequencies(self.sample, corpus.preprocessing.tokenizer)
 
-    def initial_weights(self) -> Arrays:
-        # The model starts at the frequency loss, and no update is spent on getting there.
-        return {"output_bias": self._log_frequencies}
+    def initial_weights(self, random: Arrays) -> Arrays:
+        # No update is then spent on learning how common each token is.
+        arrays = {"output_bias": self._log_frequencies}
+        special = self._corpus.preprocessing.tokenizer.special
+        for name, table in random.items():
+            if name.endswith(TOKEN_TABLE) and table.shape[1] <= neighbourhoods.WIDEST:
+                arrays[name] = neighbourhoods.first_embeddings(self.sample, special, table)
+        return arrays
 
     def features(self, rows: Tensor, noise: RowNoise, training: bool) -> Batch:
         own = ["input_mask", "next_sentence_labels"] if self._pairs else ["sequence_ids"]

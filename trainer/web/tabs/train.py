@@ -87,6 +87,7 @@ def _fields(stage: Stage, form: Form) -> None:
         """What a blank field means stands in it, greyed."""
         config = plans.preset(name)
         values = asdict(Shape.of(config)) | asdict(config.training)
+        del values["masked_lm_prob"]  # The page has no field for it.
         if family_of(config).kind.context_from_data:
             values["context"] = "a row"
         has_bias = values.pop("bias") is not None
