@@ -19,8 +19,8 @@ _NOISE = 0.25  # Of the random table, so that tokens with the same neighbours st
 
 
 def first_embeddings(rows: np.ndarray, special: SpecialIds, random_table: np.ndarray) -> np.ndarray:
-    """From clean `rows` of ids, a table of the shape of `random_table`: [vocabulary, width]."""
-    size, width = random_table.shape
+    """From clean `rows` of ids, [vocabulary, width]. A token that they lack stays random."""
+    width = random_table.shape[1]
     before, after = rows[:, :-1].ravel(), rows[:, 1:].ravel()
     inside = (after != special.padding) & (after != special.start)
     seen, pairs = np.unique(np.stack([before[inside], after[inside]]), return_inverse=True)
@@ -33,10 +33,12 @@ def first_embeddings(rows: np.ndarray, special: SpecialIds, random_table: np.nda
     counts.data /= (popularity[counts.col] + 1e-4) ** 0.125
     axes, weights, _ = randomized_svd(counts.tocsr(), width, n_iter=1, random_state=0)
     vectors = axes * np.sqrt(weights)
-
-    table = np.zeros((size, width))
-    table[seen, : len(weights)] = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)
-    table -= table.mean(axis=0)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6
+    vectors -= vectors.mean(axis=0)
     # Turned, or the first few units, which also hold the positions, would take most of it.
-    table = table @ np.linalg.qr(np.random.default_rng(0).standard_normal((width, width))).Q
-    return (table * (_SPREAD / (table.std() or math.inf)) + _NOISE * random_table).astype("f4")
+    turn = np.linalg.qr(np.random.default_rng(0).standard_normal((width, width))).Q
+    vectors = vectors @ turn[: len(weights)]
+
+    table = random_table.copy()
+    table[seen] = vectors * (_SPREAD / (vectors.std() or math.inf)) + _NOISE * table[seen]
+    return table
