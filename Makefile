@@ -74,6 +74,7 @@ bench-quick: install peers
 
 bench-defaults: install
 	$(BIN)/python -m benchmarks.defaults $(FLAGS)
+	$(BIN)/python -m benchmarks.releases $(FLAGS)
 
 include environments.mk
 

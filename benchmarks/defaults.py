@@ -15,20 +15,19 @@ import pyarrow.parquet as pq
 from benchmarks import harness
 from benchmarks.bert_task import BertTask, speed
 
-_BATCH_SIZE = 16  # The preset's.
+_BATCH_SIZE = 8  # The preset's.
 # Flags for prepare, flags for train, and the rows in an update.
 _RUNS = [
-    ("", "", 16),
-    ("", "--masked_lm_prob=0.3", 16),
-    ("", "--learning_rate=5e-4", 16),
-    ("", "--learning_rate=2e-3", 16),
     ("", "", 8),
-    ("", "", 32),
+    ("", "--masked_lm_prob=0.15", 8),
+    ("", "--learning_rate=1e-3", 8),
+    ("", "--learning_rate=2e-3", 8),
+    ("", "", 16),
     # With whole words hidden, the loss of a word means the same whatever its pieces are.
-    *((f"--whole_word_mask --vocab_size={size}", "", 16) for size in (8000, 16_000, 32_000)),
-    ("", "--precision=float32", 16),
-    ("", "--xla", 16),
-    ("", "--random_seed=1", 16),
+    *((f"--whole_word_mask --vocab_size={size}", "", 8) for size in (8000, 16_000, 32_000)),
+    ("", "--precision=float32", 8),
+    ("", "--xla", 8),
+    ("", "--random_seed=1", 8),
 ]
 
 

@@ -85,11 +85,11 @@ def peer(script: str, *arguments: object) -> dict:
     return json.loads(done.stdout)
 
 
-def measure(*commands: Sequence[str], log: Path) -> Cost:
+def measure(*commands: Sequence[str], log: Path, cwd: Path = ROOT) -> Cost:
     """Runs the commands side by side."""
     before, started, peak = _children_cpu(), time.monotonic(), 0
     with log.open("a") as output:
-        running = [psutil.Popen(each, stdout=output, stderr=output, cwd=ROOT) for each in commands]
+        running = [psutil.Popen(each, stdout=output, stderr=output, cwd=cwd) for each in commands]
         while any(process.poll() is None for process in running):
             peak = max(peak, sum(map(_resident, running)))
             time.sleep(0.1)

@@ -44,7 +44,9 @@ def main() -> None:
 
         rate = task.speed(0, own_precision)
         for share in _SHARES_OF_THE_TIME:
-            steps = round(rate * seconds * share / (16 * 128))
+            steps = round(
+                rate * seconds * share / (task.config(0)["training"]["train_batch_size"] * 128)
+            )
             metrics, cost = task.train(0, own_precision, f"--num_train_steps={steps}")
             print(
                 f"Rondine, {cost.wall_seconds:.0f} s ({cost.wall_seconds / seconds:.0%} of the "

@@ -5,12 +5,15 @@ from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 
 def text_hashes(texts: Sequence[str] | pa.Array | pa.ChunkedArray, seed: int = 0) -> np.ndarray:
-    is_arrow = isinstance(texts, pa.Array | pa.ChunkedArray)
-    encoded = texts.cast(pa.large_binary()).to_pylist() if is_arrow else map(str.encode, texts)
+    if isinstance(texts, pa.Array | pa.ChunkedArray):
+        encoded = pc.cast(texts, pa.large_binary()).to_pylist()
+    else:
+        encoded = map(str.encode, texts)
     return np.fromiter(map(xxh3_64_intdigest, encoded, repeat(seed)), np.uint64, len(texts))
 
 

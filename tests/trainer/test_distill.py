@@ -170,8 +170,11 @@ def test_a_finished_run_asks_nothing_more_even_after_an_append(options, outcome,
     moved = {x: shutil.copytree(getattr(options, x), tmp_path / x) for x in ("data", "model_dir")}
     add_posts(moved["data"], "later", train=toys.posts(50, seed=77, shortest=12))
     again = replace(options, **moved, max_posts=outcome.details["train_texts"])
-    assert distill(again).step == outcome.step
+    assert distill(replace(again, test_file=None)).step == outcome.step
     assert not asked
+    stored = json.loads((moved["model_dir"] / "scores.json").read_text())
+    assert stored["test"]["macro_f1"] == outcome.metrics["test_macro_f1"]
+    assert stored["teacher"]["test"]["macro_f1"] == outcome.metrics["teacher_test_macro_f1"]
 
 
 def test_the_folder_holds_no_post(options, outcome):

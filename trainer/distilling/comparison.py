@@ -13,6 +13,7 @@ from trainer.engine.model_folder import ModelFolder
 from trainer.engine.pretrained import Pretrained
 from trainer.engine.reporting import say
 from trainer.inference.results import shown
+from trainer.interop.importing import read_json
 from trainer.labels.scores import score_columns
 from trainer.labels.splits import Split
 from trainer.objectives.distillation import Lesson
@@ -36,6 +37,7 @@ def compare(
     store: bool,
 ) -> Outcome:
     """`texts` are those of `held_out`. Both models are scored and timed as they predict."""
+    earlier = read_json(folder, SCORES).get("teacher", {}) if folder.exists(SCORES) else {}
     outcome = report_scores(folder, split, store)
     student = Pretrained.from_folder(folder)
     models = _Pair(ClassScorer(student, None), ClassScorer(teacher.source, None))
@@ -74,6 +76,8 @@ def compare(
     say(f"Posts a second here: teacher {slow:,.0f}, student {fast:,.0f}, {gain}.")
     metrics |= {"posts_a_second": fast, "teacher_posts_a_second": slow}
     found["posts_a_second"] = {"teacher": round(slow, 1), "student": round(fast, 1)}
+    if "test" in outcome.details["scores"] and "test" in earlier:  # It holds as the student's does.
+        found.setdefault("test", earlier["test"])
     scores: dict[str, Any] = outcome.details["scores"] | {"teacher": found}
     if store:
         folder.write(SCORES, to_json(scores))
