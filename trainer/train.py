@@ -54,8 +54,8 @@ class _PretrainingOptions(Options):
         "dynamic",
     )
     masked_lm_prob: float | None = option(
-        "Encoders: the share of tokens that fresh masks pick (default: the dataset's; for a small "
-        "preset, 0.3 in place of 0.15).",
+        "Encoders: the share of tokens that fresh masks pick (default: the dataset's; for "
+        "bert-mini, 0.3 in place of 0.15).",
         None,
         minimum=0,
         maximum=1,

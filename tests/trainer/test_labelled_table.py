@@ -32,7 +32,7 @@ from trainer.predict import PredictOptions, predict
 ROWS = [
     {"id": "1700000000000000001", "text": '"gol palla,\ngol" 😍', "zip": "00184"},
     {"id": "1700000000000000002", "text": "", "zip": "-1"},
-    {"id": "1700000000000000003", "text": "@x pasta  pane ", "zip": "=1+1"},
+    {"id": "1700000000000000003", "text": "@x pasta  pane pizza pasta pane pizza ", "zip": "=1+1"},
 ]
 ADDED = ["label", *(f"probability_{x}" for x in sorted(topic[0] for topic in toys.TOPICS))]
 
@@ -96,7 +96,11 @@ def test_every_row_and_column_stays_as_it_was(model, tmp_path, capsys, source, o
 def test_a_formula_stays_text_in_a_csv_file(model, tmp_path, bucket):
     rows = label(save(tmp_path / "a.csv"), f"{bucket}/b.csv")
     assert [row["zip"] for row in rows] == ["00184", "-1", "'=1+1"]
-    assert [row["text"] for row in rows] == [ROWS[0]["text"], "", "'@x pasta  pane "]
+    assert [row["text"] for row in rows] == [
+        ROWS[0]["text"],
+        "",
+        "'@x pasta  pane pizza pasta pane pizza ",
+    ]
     assert [row["id"] for row in rows] == [row["id"] for row in ROWS]
 
 
@@ -270,13 +274,13 @@ def test_each_row_has_its_line_of_embedding(trained, tmp_path, capsys):
 
 
 def test_several_label_columns_and_masks_have_columns_too(classifier, tmp_path):
-    (source := tmp_path / "a.txt").write_text("pasta [MASK] pane\n")
+    (source := tmp_path / "a.txt").write_text("pasta pizza pane [MASK] pane pasta pizza\n")
     for folder, output in {
         classifier.model_dir: "b.parquet",
         classifier.init_checkpoint: "c.parquet",
     }.items():
         predict(PredictOptions(model_dir=folder, input=source, output=tmp_path / output))
     (row,), (filled,) = (pq.read_table(tmp_path / f"{name}.parquet").to_pylist() for name in "bc")
-    assert list(row.values())[:3] == ["pasta [MASK] pane", "pasta", "1"]
+    assert list(row.values())[:3] == ["pasta pizza pane [MASK] pane pasta pizza", "pasta", "1"]
     assert list(row)[1:3] == ["label_topic", "label_food"] and row["probability_food_1"] > 0.5
     assert filled["masks"][0][0]["token"] in toys.TOPICS[0]

@@ -12,7 +12,12 @@ from pathlib import Path
 
 _PRESENT = {*sys.stdlib_module_names, "numpy", "regex", "tokenizers", "transformers"}
 _TEXT = "beam_pipelines.core.text"
-_COPIED = (_TEXT, "beam_pipelines.core.hashing", "beam_pipelines.errors")
+_COPIED = (
+    _TEXT,
+    "beam_pipelines.core.hashing",
+    "beam_pipelines.core.records.sequences",
+    "beam_pipelines.errors",
+)
 _FOR_BATCHES = f"{_TEXT}.distinct_words"  # It needs Arrow; one text does not.
 _EKPHRASIS = "rondine_ekphrasis"
 
