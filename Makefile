@@ -64,7 +64,7 @@ bench: install peers models
 	$(BIN)/python -m benchmarks.learning $(FLAGS)
 	$(BIN)/python -m benchmarks.families $(FLAGS)
 
-# The headline ratios, within 20 minutes on two cores.
+# The headline ratios alone, with one turn each.
 bench-quick: install peers
 	$(BIN)/python -m benchmarks.prepare --quick $(FLAGS)
 	$(BIN)/python -m benchmarks.dedup $(FLAGS)
