@@ -9,6 +9,7 @@ from trainer.engine.devices import connect
 from trainer.engine.options import RunOptions
 from trainer.models import cpu
 from trainer.models.layers import FeedForward
+from trainer.objectives.scoring import losses_and_hits
 
 IS_TPU_BUILD = any(metadata.distributions(name="tensorflow-tpu"))
 
@@ -47,6 +48,27 @@ def test_shortcuts_change_no_output_and_no_gradient(kind, dtype, use_bias, short
     assert (plain, taken) == (set(), set() if IS_TPU_BUILD else shortcuts)
     for ours, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, wanted, atol=tolerance * abs(wanted).max())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+def test_the_tuned_loss_is_the_stock_cross_entropy(dtype, tolerance):
+    random = np.random.default_rng(0)
+    labels = random.integers(1000, size=(4, 128), dtype=np.int32)
+    logits = random.normal(0, 2, (*labels.shape, 1000))
+    logits[0, range(128), labels[0]] += 12
+    logits[1, 0, labels[1, 0]] = -500  # Its share rounds to zero.
+    logits, up = tf.cast(logits, dtype), tf.cast(random.random(labels.shape), tf.float32)
+    exact = tf.cast(logits, tf.float32)
+    logits = exact if IS_TPU_BUILD else logits
+    with tf.GradientTape(persistent=True) as tape, cpu.tuning(True):
+        tape.watch([logits, exact])
+        losses, hits = losses_and_hits(tf.constant(labels), logits)
+        stock = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, exact)
+    np.testing.assert_allclose(np.minimum(losses, 87), np.minimum(stock, 87), atol=tolerance)
+    gradient = tf.cast(tape.gradient(losses, logits, up), tf.float32)
+    np.testing.assert_allclose(gradient, tape.gradient(stock, exact, up), atol=tolerance)
+    own = np.take_along_axis(exact.numpy(), labels[..., None], -1)[..., 0]
+    np.testing.assert_array_equal(hits, own == np.max(exact, -1))
 
 
 def test_a_small_batch_compiles_nothing():

@@ -118,7 +118,7 @@ class Bart(Model):
 
     def token_logits(self, states: Tensor) -> Tensor:
         """Of the token that comes next: […, width] -> […, vocabulary]"""
-        return self.tokens.logits(states) + self.output_bias
+        return self.tokens.logits(states, self.output_bias)
 
     def initial_weights(self, random: np.random.Generator) -> Arrays:
         return copying_start(super().initial_weights(random), self.config, random)

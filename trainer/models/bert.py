@@ -114,7 +114,7 @@ class BertForMaskedLm(_BertModel, MaskedLanguageModel):
 
     def token_logits(self, states: Tensor) -> Tensor:
         x = layers.activate(self.transform(states), self.config.head_activation)
-        return self.bert.tokens.logits(self.transform_norm(x)) + self.output_bias
+        return self.bert.tokens.logits(self.transform_norm(x), self.output_bias)
 
 
 class BertForPretraining(BertForMaskedLm):

@@ -15,6 +15,7 @@ from trainer.models.module import Tensor
 
 _FEWEST_ELEMENTS = 2**18  # With fewer, there is less to save than compiling costs.
 _PAGE, _LINE = 1024, 16  # Of memory and of the cache, in float32s.
+_LEAST_SHARE = 2.0**-126  # Below it, a float32 counts as zero.
 
 _is_tuning = ContextVar("is_tuning", default=False)
 _compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
@@ -61,6 +62,31 @@ def fused(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         return forward(x), functools.partial(backward, x)
 
     return lambda x: one_loop(x) if is_tuned(x) else function(x)
+
+
+def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """[tokens] and [tokens, classes] -> cross-entropies, and whether each label is the likeliest.
+
+    It reads the logits once, in their own precision. A loss stops at 87, but not its gradient.
+    """
+
+    @tf.custom_gradient
+    def through_softmax(logits: Tensor) -> tuple[tuple[Tensor, Tensor], Callable[..., Tensor]]:
+        shares = tf.nn.softmax(logits)
+        own = tf.gather(shares, labels, batch_dims=1)
+        # Positive floats rank as their bits do, and a maximum of bfloat16s is not vectorized.
+        bits = tf.int16 if shares.dtype == tf.bfloat16 else tf.int32
+        hits = tf.bitcast(own, bits) >= tf.reduce_max(tf.bitcast(shares, bits), 1)
+        losses = -tf.math.log(tf.cast(own, tf.float32) + _LEAST_SHARE)
+        return (losses, tf.cast(hits, tf.float32)), lambda up, _: _misses(shares, labels, up)
+
+    return through_softmax(logits)
+
+
+@_compiled
+def _misses(shares: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    wanted = tf.cast(tf.range(shares.shape[1]) == labels[:, None], tf.float32)
+    return tf.cast((tf.cast(shares, tf.float32) - wanted) * weights[:, None], shares.dtype)
 
 
 def spare_units(x: Tensor, width: int) -> int:

@@ -73,11 +73,14 @@ class Embedding(Module):
         # become a scatter of the whole table.
         return ops.take(ops.reshape(self.table, self.table.shape), ids, axis=0)
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """The tied output layer: [..., width] -> float32 [..., count]."""
         table = ops.transpose(ops.cast(self.table, x.dtype))
         logits = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), table)
-        return ops.reshape(ops.cast(logits, "float32"), (*x.shape[:-1], logits.shape[-1]))
+        logits = ops.reshape(logits, (*x.shape[:-1], logits.shape[-1]))
+        if not (cpu.is_tuned(logits) and x.dtype == "bfloat16"):  # The tuned loss takes those too.
+            logits = ops.cast(logits, "float32")
+        return logits if bias is None else logits + ops.cast(bias, logits.dtype)
 
 
 class KeysValues(NamedTuple):

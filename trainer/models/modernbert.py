@@ -140,7 +140,7 @@ class ModernBertForMaskedLm(_ModernBert, MaskedLanguageModel):
         self.output_bias = weight(config.vocab_size)
 
     def token_logits(self, states: Tensor) -> Tensor:
-        return self.tokens.logits(self.transformed(states)) + self.output_bias
+        return self.tokens.logits(self.transformed(states), self.output_bias)
 
 
 class ModernBertClassifier(_ModernBert, Classifier):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from trainer.engine.objective import Mean
+from trainer.models import cpu
 from trainer.models.module import Tensor
 
 
@@ -16,6 +17,9 @@ def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """[…] and […, classes] -> each label's cross-entropy, and 1 where it is the likeliest."""
     shape = labels.shape
     labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, [-1, logits.shape[-1]])
+    if cpu.is_tuned(logits):
+        losses, hits = cpu.losses_and_hits(labels, logits)
+        return tf.reshape(losses, shape), tf.reshape(hits, shape)
     # A maximum is vectorized, and takes a fraction of the time of an argmax.
     behind = tf.stop_gradient(tf.reduce_max(logits, 1) - tf.gather(logits, labels, batch_dims=1))
 
