@@ -109,7 +109,7 @@ class Job:
             return sum(f"/{run.tag}-" in name and "-eval" not in name for name in names)
 
         with showing("Writing records", done, len(tasks) + writer.train_shards):
-            write = records.WriteRecords(writer, self._scratch)
+            write = records.WriteRecords(writer, self._scratch, len(tasks))
             try:
                 results = self._beam("records", tasks, write, f"-{run.tag}")
             finally:  # What a job writes after a clean-up would be on no run's list.
