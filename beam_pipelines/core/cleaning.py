@@ -80,8 +80,10 @@ class Cleaner:
     def keys(self, block: pa.Table) -> pa.Table:
         """As much of `fingerprints` as the split needs, where no posts are compared."""
         rows = np.flatnonzero(blocks.is_kept(block))
-        comparable = comparable_texts(self.normalizer, block["text"].take(rows).to_pylist())
-        return pa.table({"key": keys_of(comparable), "row": rows})
+        texts = block["text"].take(rows).combine_chunks()
+        if not self.normalizer.placeholders:
+            texts = comparable_texts(self.normalizer, texts.to_pylist())
+        return pa.table({"key": keys_of(texts), "row": rows})
 
 
 def fingerprints_of(normalizer: NormalizerSettings, texts: list[str]) -> pa.Table:

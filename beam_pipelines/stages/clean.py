@@ -38,7 +38,8 @@ class Extent:
     def of(
         cls, index: int, block: pa.Table, fingerprints: pa.Table | None, settings: Settings
     ) -> "Extent":
-        posts, hashes = blocks.kept(block), np.zeros(0, np.uint64)
+        posts = blocks.kept(block.select(["reason", "text", "created_at"]))
+        hashes = np.zeros(0, np.uint64)
         lengths = pc.utf8_length(posts["text"]).to_numpy().astype(np.int64)
         if fingerprints is not None:
             hashes = split_hashes(fingerprints_of_kept(block, fingerprints), settings)

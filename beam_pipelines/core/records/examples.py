@@ -64,6 +64,7 @@ def _varints(values: np.ndarray) -> np.ndarray:
 
 def _checksums(rows: np.ndarray) -> np.ndarray:
     """TFRecord's masked CRC-32C of each row, as [rows, 4] bytes."""
-    crc = np.fromiter(map(google_crc32c.value, map(np.ndarray.tobytes, rows)), np.uint32, len(rows))
+    contents = rows.view(f"V{rows.shape[1]}")[:, 0].tolist()  # As bytes.
+    crc = np.fromiter(map(google_crc32c.value, contents), np.uint32, len(rows))
     masked = ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
     return masked.astype("<u4").view(np.uint8).reshape(-1, 4)

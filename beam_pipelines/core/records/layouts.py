@@ -40,18 +40,18 @@ def continuous_rows(ids: np.ndarray, settings: RecordSettings) -> Iterator[Featu
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """Each item's row. Best fit in the given order: nearly full, and no sorting to undo the mix."""
     rows_with_room: list[list[int]] = [[] for _ in range(capacity + 1)]
-    rooms = 0  # Bit n is set while some row has exactly n places left.
+    has_room = bytearray(capacity + 1)  # Byte n is set while some row has exactly n places left.
     assigned, count = [], 0
     for length in lengths.tolist():
-        if roomy := rooms >> length:
-            room = length + (roomy & -roomy).bit_length() - 1
-            row = rows_with_room[room].pop()
-            if not rows_with_room[room]:
-                rooms ^= 1 << room
+        if (room := has_room.find(1, length)) >= 0:
+            rows = rows_with_room[room]
+            row = rows.pop()
+            if not rows:
+                has_room[room] = 0
         else:
             room, row, count = capacity, count, count + 1
         rows_with_room[room - length].append(row)
-        rooms |= 1 << (room - length)
+        has_room[room - length] = 1
         assigned.append(row)
     return np.array(assigned, np.int64)
 
