@@ -1,4 +1,4 @@
-"""The default bert-mini beside that of an earlier commit: CPU time, eval loss and SENTIPOLC dev F1.
+"""The default model beside that of an earlier commit: CPU time, eval loss and SENTIPOLC dev F1.
 
 The earlier commit prepares the dataset, so both read the same rows and are scored on the same
 masks. Both models are fine-tuned by today's code.

@@ -39,7 +39,9 @@ class _PretrainingOptions(Options):
         "A dataset folder, or a glob of BERT's TFRecords with --tokenizer. Repeat it to mix."
     )
     model: str | None = option(
-        f"A config file, or a preset: {', '.join(preset_names())} (default: bert-mini).", None
+        f"A config file, or a preset: {', '.join(preset_names())} (default: modernbert-mini; "
+        "bert-mini for pairs, and gpt-nano for running text).",
+        None,
     )
     data_weights: str | None = option(
         "Each --data's share of the rows, as in 3,1 (default: by size).", None
@@ -55,7 +57,7 @@ class _PretrainingOptions(Options):
     )
     masked_lm_prob: float | None = option(
         "Encoders: the share of tokens that fresh masks pick (default: the dataset's; for "
-        "bert-mini, 0.3 in place of 0.15).",
+        "the mini presets, 0.3 in place of 0.15).",
         None,
         minimum=0,
         maximum=1,
@@ -82,7 +84,7 @@ class _PretrainingOptions(Options):
 class TrainOptions(RunOptions, Shape, _PretrainingOptions):
     """Trains a language model on a dataset that rondine-prepare made.
 
-    rondine-train --data=dataset --model=bert-mini --model_dir=model
+    rondine-train --data=dataset --model_dir=model
 
     Stop it at any time: the same command resumes.
     """
@@ -174,7 +176,12 @@ def _open(options: TrainOptions) -> tuple["Corpus", "Start", "Pretraining"]:
         )
         overridden = [*options.config_keys(), *DECIDED_BY_DATA]
         start = choose_start(
-            options, options.model, corpus.preprocessing, open_pretrained, overridden=overridden
+            options,
+            options.model,
+            corpus.preprocessing,
+            open_pretrained,
+            overridden=overridden,
+            default=corpus.records.preset,
         )
         config = _with_masking(options, _config(options, start, corpus), start, corpus)
         start = replace(start, config=config)
@@ -218,7 +225,7 @@ def _config(options: TrainOptions, start: "Start", corpus: "Corpus") -> ModelCon
     if start.borrowed:
         config = options.fit_trained(config, start.borrowed.name)
     elif family.kind.context_from_data:
-        if options.model in preset_names():
+        if options.model in (None, *preset_names()):
             # A position that training never reaches would spoil whatever is generated there.
             config = Shape(context=records.max_seq_length).fit_new(config)
         config = options.fit_new(config)

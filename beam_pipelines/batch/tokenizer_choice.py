@@ -95,8 +95,7 @@ def next_command(
     is_named = name != CHARACTERS and not names_a_file(name)
     if is_named and (is_hub_name(name) or Folder.at(name).exists("config.json")):
         model = name
-    preset = "gpt-nano" if records.layout == "continuous" else "bert-mini"
-    start = f"--init_checkpoint={model}" if model else f"--model={preset}"
+    start = f"--init_checkpoint={model}" if model else f"--model={records.preset}"
     folder = options.output.rstrip("/")
     return shlex.join(["rondine-train", f"--data={folder}", start, f"--model_dir={folder}-model"])
 

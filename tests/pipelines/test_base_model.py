@@ -64,7 +64,8 @@ def test_the_next_command_continues_the_model_whose_tokenizer_was_named(roberta)
         command = next_command(flags(tokenizer=name), made, RecordSettings())
         assert f" --init_checkpoint={name} " in command
     file = f"{roberta}/vocab.json"
-    assert " --model=bert-mini " in next_command(flags(tokenizer=file), made, RecordSettings())
+    command = next_command(flags(tokenizer=file), made, RecordSettings())
+    assert " --model=modernbert-mini " in command
 
 
 def test_a_base_model_that_was_trained_here_brings_its_normalizer(sample_dataset):

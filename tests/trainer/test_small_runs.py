@@ -1,11 +1,12 @@
-"""What makes a short run learn quickly: its first embeddings, and its share of masks."""
+"""What makes a short run learn quickly: its model, its first embeddings, and its share of masks."""
 
 import json
 
 import numpy as np
 import pytest
 
-from tests.trainer import toys
+from tests.trainer import families, toys
+from trainer import train
 from trainer.objectives.masked_lm import MaskedLm
 from trainer.objectives.neighbourhoods import first_embeddings
 
@@ -51,6 +52,18 @@ def test_the_share_of_masks_is_the_flags_or_the_datas_or_the_presets(dataset, sh
     assert shares(tmp_path / "a", data=dataset) == 0.3
     assert shares(tmp_path / "b", data=chosen) == 0.2
     assert shares(tmp_path / "c", data=chosen, masked_lm_prob=0.15) == 0.15
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"), [("packed", "modernbert"), ("pairs", "bert"), ("continuous", "gpt2")]
+)
+def test_the_default_model_suits_the_layout(layout, expected, tmp_path):
+    if layout == "continuous":
+        data = families.write_running_text(tmp_path / "data", " ".join(toys.posts(300)))
+    else:
+        data = toys.write_dataset(tmp_path / "data", layout=layout)
+    _, start, _ = train._open(train.TrainOptions(data=[data], model_dir=tmp_path / "model"))
+    assert start.config.model_type == expected
 
 
 def test_a_run_resumes_with_the_masks_that_it_began_with(flags, trained, shares, tmp_path):

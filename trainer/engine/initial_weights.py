@@ -18,8 +18,6 @@ from trainer.families.kinds import Kind
 from trainer.models.config import LabelColumn, ModelConfig, differences
 from trainer.models.config_files import parse_config, preset_names, read_preset
 
-DEFAULT_PRESET = "bert-mini"
-
 
 @dataclass(frozen=True)
 class Start:
@@ -39,6 +37,7 @@ def choose_start(
     open_pretrained: Callable[[str], Pretrained],
     label_columns: tuple[LabelColumn, ...] = (),
     overridden: Collection[str] = (),
+    default: str = "bert-mini",
 ) -> Start:
     """`model` is the value of --model, less the `overridden` keys, which flags or the data decide.
     `preprocessing` is the data's, or None for the model's."""
@@ -72,7 +71,7 @@ def choose_start(
             "Give --init_checkpoint, the model to start from. For random weights, give "
             "--preprocessing and --model instead."
         )
-    config = read_config(model or DEFAULT_PRESET, preprocessing.tokenizer.vocab_size)
+    config = read_config(model or default, preprocessing.tokenizer.vocab_size)
     return Start(folder, replace(config, label_columns=label_columns), preprocessing)
 
 

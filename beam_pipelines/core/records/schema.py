@@ -8,6 +8,7 @@ import numpy as np
 Layout = Literal["packed", "pairs", "continuous"]
 
 FLOAT_FEATURES = frozenset({"masked_lm_weights"})  # Every other feature is an int64 list.
+_PRESETS = {"packed": "modernbert-mini", "pairs": "bert-mini", "continuous": "gpt-nano"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class RecordSettings:
     dupe_factor: int = 1
     long_text: Literal["split", "truncate", "drop"] = "split"
     random_seed: int = 12345
+
+    @property
+    def preset(self) -> str:
+        """The model to train on such records, unless one is named."""
+        return _PRESETS[self.layout]
 
     def feature_lengths(self) -> dict[str, int]:
         length, predictions = self.max_seq_length, self.max_predictions_per_seq
