@@ -56,10 +56,10 @@ class Judged:
 
 class Job:
     def __init__(
-        self, plan: Plan, workspace: Workspace, launcher: Launcher, ranker: Ranker
+        self, plan: Plan, workspace: Workspace, launcher: Launcher, ranker: Ranker | None = None
     ) -> None:
         self._plan, self._workspace, self._launcher = plan, workspace, launcher
-        self._ranker = ranker
+        self._ranker = ranker or Ranker()  # One that is given may be loading already.
         self._store = workspace.store
         self._scratch = Scratch(workspace.store, spill=not launcher.is_dataflow)
         self._consumed: list[Source] = []

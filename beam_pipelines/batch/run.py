@@ -51,12 +51,12 @@ def _run_once(options: PrepareOptions, ranker: Ranker) -> Counts:
         if plan.skipped:
             say(describe(plan.skipped))
         if launcher.is_dry_run:
-            return _rehearse(plan, launcher, ranker)
+            return _rehearse(plan, launcher)
         if launcher.dataflow:
             launcher.dataflow.check_staging()
             launcher.dataflow.check_alone(beside_stream=options.append)
         if plan.dataset:
-            return _append(plan, plan.dataset, launcher, ranker)
+            return _append(plan, plan.dataset, launcher)
         if not options.overwrite and Dataset.exists(plan.output):
             return _finish_interrupted(plan)
         return _start(plan, launcher, ranker)
@@ -85,9 +85,9 @@ def _check(options: PrepareOptions, launcher: Launcher) -> Counts:
     return Counts()
 
 
-def _rehearse(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
+def _rehearse(plan: Plan, launcher: Launcher) -> Counts:
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(plan, Workspace(Folder(folder)), launcher, ranker)
+        job = Job(plan, Workspace(Folder(folder)), launcher)
         with Log(Folder(folder), None).run() as run:
             job.write(run, job.judge())
     print("Built each stage's graph. Nothing ran, and no dataset was written.")
@@ -114,7 +114,7 @@ def _start(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
     return counts
 
 
-def _append(plan: Plan, planned_on: Dataset, launcher: Launcher, ranker: Ranker) -> Counts:
+def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
     if not (plan.inputs or plan.exclusions):
         if not planned_on.format_1_files:  # A run that was killed may have left work to finish.
             removal.apply_due(Writer.open(planned_on, plan.signature))
@@ -127,7 +127,7 @@ def _append(plan: Plan, planned_on: Dataset, launcher: Launcher, ranker: Ranker)
         log, compared = writer.log, writer.dataset
         admission.check_sources(plan.claimed, planned_on, compared)
         launcher.size_for(sum(map(unpacked_size, plan.inputs)))
-        job = Job(replace(plan, dataset=compared), workspace, launcher, ranker)
+        job = Job(replace(plan, dataset=compared), workspace, launcher)
         try:
             judged = job.judge()
         except UserError:

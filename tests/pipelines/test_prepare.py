@@ -6,9 +6,10 @@ from collections import Counter
 import google_crc32c
 import pytest
 
+from beam_pipelines.core.store import statistics
 from beam_pipelines.errors import UserError
 from beam_pipelines.normalize import NormalizeOptions, normalize
-from beam_pipelines.stages import read
+from beam_pipelines.stages import read, records
 from benchmarks import harness
 from tests.pipelines.outputs import Outputs, read_features, write_jsonl, write_lines
 from tests.posts import SAMPLE, SAMPLE_PATH, made_up
@@ -208,3 +209,22 @@ def test_a_csv_whose_only_record_is_a_book(sample_dataset, tmp_path):
     assert "Texts longer than a row: 1, split" in said and "warning" not in said.lower()
     print(f"{len(ids):,} tokens, {peaks} GB")
     assert peaks["book"] - peaks["leaflet"] < 0.4
+
+
+def test_the_statistics_do_not_follow_the_workers_when_hashtags_are_forgotten(
+    run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(read, "_TASK_BYTES", 2000)
+    monkeypatch.setattr(records, "_SUMMED_AT_ONCE", 4)
+    monkeypatch.setattr(statistics, "_REMEMBERED", 10)
+    tags = random.Random(0).choices(range(40), k=400)
+    posts = [f"{post} #Tema{tag}" for post, tag in zip(made_up(400), tags, strict=True)]
+    path, found = write_lines(tmp_path / "in.txt", posts), []
+    for workers in (1, 3):  # Threads, so that they see the limits above.
+        flags = [f"--direct_num_workers={workers}", "--direct_running_mode=multi_threading"]
+        dataset = run(path, output=f"by-{workers}", beam_args=flags)
+        assert len(dataset.paths("corpus")) > 4
+        [file] = dataset.paths("statistics")
+        found.append(statistics.Statistics.from_bytes(file.read_bytes()))
+    assert (len(found[0].hashtags), found[0].lengths.sum()) == (10, len(dataset.texts))
+    assert found[0].to_bytes() == found[1].to_bytes()

@@ -59,7 +59,7 @@ def test_the_share_of_masks_is_the_flags_or_the_datas_or_the_presets(dataset, sh
 )
 def test_the_default_model_suits_the_layout(layout, expected, tmp_path):
     if layout == "continuous":
-        data = families.write_running_text(tmp_path / "data", " ".join(toys.posts(300)))
+        data = families.write_running_text(tmp_path / "data", toys.posts(30), toys.posts(1)[0] * 2)
     else:
         data = toys.write_dataset(tmp_path / "data", layout=layout)
     _, start, _ = train._open(train.TrainOptions(data=[data], model_dir=tmp_path / "model"))

@@ -60,8 +60,7 @@ _TANGLED = "|".join(
         rf"[\^;]{_GAP}+[\^;]|\((?:{_GAP}+|[\W_o]){{2,7}}\)",
         rf"\d\d\d(?:{_GAP}+|[.-])?\d{{4}}",
         rf":\d\d{_GAP}+[ap]\.?m",
-        rf"\d,?{_GAP}+{_MONTH_NAME}(?:[^a-z]|$)|{_MONTH_NAME},?{_GAP}*'?\d",
-        rf"\d,?{_MONTH_NAME}(?:[^a-z]|$)",
+        rf"\d,?{_GAP}*{_MONTH_NAME}(?:[^a-z]|$)|{_MONTH_NAME},?{_GAP}*'?\d",
     ]
 ).replace(r"\d", r"\p{Nd}")
 _HARMLESS_ENTITY = "&(?:amp|lt|gt|quot);"

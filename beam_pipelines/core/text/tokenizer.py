@@ -92,12 +92,12 @@ class Tokenizer:
         if pc.binary_length(parts).to_numpy().max(initial=0) > CHUNK_CHARACTERS:
             cut = pa.array(map(self._chunks, parts.to_pylist()), pa.large_list(parts.type))
             parts, firsts = cut.flatten(), cut.offsets.to_numpy()
-        encoded = [Sequences.from_lists([])]
-        encode, size = self._encoder
-        batches = np.cumsum(pc.binary_length(parts).to_numpy()) // size
-        bounds = [*np.flatnonzero(np.diff(batches, prepend=-1)), len(parts)]
-        encoded += [encode(parts[start:end]) for start, end in pairwise(bounds)]
-        whole = Sequences.concatenate(encoded)
+        encode, size = self._encode_whole, _BYTES_BY_TEXT
+        if self._encode_words:
+            encode, size = partial(word_encoding.through_words, self._encode_words), _BYTES_BY_WORD
+        batches = pairwise(word_encoding.batch_bounds(parts, size))
+        encoded = (encode(parts[start:end]) for start, end in batches)
+        whole = Sequences.concatenate([Sequences.from_lists([]), *encoded])
         special = self.special
         if special.unknown is not None:
             whole.values[np.isin(whole.values, special.all, kind="sort")] = special.unknown
@@ -147,30 +147,26 @@ class Tokenizer:
         # SentencePiece puts back the space that a chunk was cut before.
         return [first, *(x.removeprefix(" ") if self._sentencepiece else x for x in others)]
 
-    @cached_property
-    def _encoder(self) -> tuple[Callable[[pa.Array], Sequences], int]:
-        """The function, and how many bytes to give it at once."""
-        lists: Callable[[list[str]], Sequence[Sequence[int]]]
-        if processor := self._sentencepiece:
-            if word_encoding.suits(self.files[SENTENCEPIECE_FILE]):
-                is_marked = np.array([piece.startswith("▁") for piece in self.pieces])
-                words = partial(word_encoding.sentencepiece_ids, processor, is_marked)
-                return partial(word_encoding.by_word, words), _BYTES_BY_WORD
-            lists = partial(processor.encode, num_threads=1)
-        elif isinstance(self._json.model, tokenizers.models.WordPiece):  # It never spans a space.
-            ids = Memo(lambda word: self._json.encode(word, add_special_tokens=False).ids)
-
-            def remembered(words: pa.Array) -> Sequences:
-                return Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
-
-            return partial(word_encoding.by_word, remembered), _BYTES_BY_WORD
+    def _encode_whole(self, texts: pa.Array) -> Sequences:
+        if self._sentencepiece:
+            lists = self._sentencepiece.encode(texts.to_pylist(), num_threads=1)
         else:
+            encodings = self._json.encode_batch_fast(texts.to_pylist(), add_special_tokens=False)
+            lists = [each.ids for each in encodings]
+        return Sequences.from_lists(lists)
 
-            def lists(texts: list[str]) -> list[list[int]]:
-                encodings = self._json.encode_batch_fast(texts, add_special_tokens=False)
-                return [each.ids for each in encodings]
-
-        return lambda texts: Sequences.from_lists(lists(texts.to_pylist())), _BYTES_BY_TEXT
+    @cached_property
+    def _encode_words(self) -> Callable[[pa.Array], Sequences] | None:
+        """None if a word's ids may depend on its neighbours."""
+        if processor := self._sentencepiece:
+            if not word_encoding.suits(self.files[SENTENCEPIECE_FILE]):
+                return None
+            is_marked = np.array([piece.startswith("▁") for piece in self.pieces])
+            return partial(word_encoding.sentencepiece_ids, processor, is_marked)
+        if not isinstance(self._json.model, tokenizers.models.WordPiece):
+            return None
+        ids = Memo(lambda word: self._json.encode(word, add_special_tokens=False).ids)
+        return lambda words: Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
 
 
 def is_reserved(piece: str) -> bool:

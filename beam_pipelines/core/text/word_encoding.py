@@ -17,7 +17,13 @@ SCORE_STEP = 1 / 64
 _BYTES_IN_A_CALL = 4000  # Few enough for those sums to stay exact.
 
 
-def by_word(encode: Callable[[pa.Array], Sequences], texts: pa.Array) -> Sequences:
+def batch_bounds(texts: pa.Array, size: int) -> np.ndarray:
+    """Where to cut the texts into batches of about so many bytes, with a space after each."""
+    batches = np.cumsum(pc.binary_length(texts).to_numpy() + 1) // size
+    return np.append(np.flatnonzero(np.diff(batches, prepend=-1)), len(texts))
+
+
+def through_words(encode: Callable[[pa.Array], Sequences], texts: pa.Array) -> Sequences:
     """`encode` is given the distinct words. An empty one stands between two spaces."""
     split = pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), " ")
     words = split.flatten().dictionary_encode()
@@ -42,8 +48,7 @@ def sentencepiece_ids(
     processor: sentencepiece.SentencePieceProcessor, is_marked: np.ndarray, words: pa.Array
 ) -> Sequences:
     """A call costs more than a word does, so hundreds go as one text, and the ids are cut after."""
-    calls = np.cumsum(pc.binary_length(words).to_numpy() + 1) // _BYTES_IN_A_CALL
-    bounds = np.append(np.flatnonzero(np.diff(calls, prepend=-1)), len(words))
+    bounds = batch_bounds(words, _BYTES_IN_A_CALL)
     texts = pc.binary_join(pa.LargeListArray.from_arrays(bounds, words), pa.scalar(" ", words.type))
     # The last space keeps a lone empty word from being an empty text. Its piece is left out.
     lists = [processor.encode(f"{text} ")[:-1] for text in texts.to_pylist()]
