@@ -37,9 +37,10 @@ tpu-compiler: .venv-jax/installed
 
 # Tests never download, so the models that they read are fetched beforehand.
 MODELS := google/bert_uncased_L-2_H-128_A-2 facebook/bart-base distilbert/distilgpt2
-download = $(BIN)/python -c "import huggingface_hub as hub; [hub.snapshot_download(name, \
-	allow_patterns=['*.json', '*.txt', '*.model', 'model.safetensors'], ignore_patterns='*/*') \
-	for name in '$(1)'.split()]"
+# File by file, as transformers does it: a mirror may serve a model's files but not its tree.
+download = $(BIN)/python -c "import re, huggingface_hub as hub; [hub.hf_hub_download(name, file.rfilename) \
+	for name in '$(1)'.split() for file in hub.model_info(name).siblings \
+	if re.fullmatch(r'[^/]*\.(json|txt|model)|model\.safetensors', file.rfilename)]"
 
 models: install
 	$(call download,$(MODELS))
