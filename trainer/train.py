@@ -1,5 +1,6 @@
 """rondine-train: pre-trains a model on a dataset."""
 
+import functools
 import math
 import shlex
 import sys
@@ -131,8 +132,13 @@ class TrainOptions(RunOptions, Shape, _PretrainingOptions):
 
 
 def train(options: TrainOptions) -> "Outcome":
+    return _train(options, owns_process=False)
+
+
+def _train(options: TrainOptions, owns_process: bool) -> "Outcome":
     load_tensorflow()
-    from trainer.engine.devices import connect
+    from trainer.engine import lanes
+    from trainer.engine.devices import connect, is_one_tuned_cpu
     from trainer.engine.following import Feed, wait_for_records
     from trainer.engine.loop import Outcome, fit
     from trainer.engine.reporting import say
@@ -142,8 +148,12 @@ def train(options: TrainOptions) -> "Outcome":
         return Outcome(0, {})
     if options.follow:
         wait_for_records(options.data)
+    opened = functools.cache(lambda: _open(options))
+    if owns_process and is_one_tuned_cpu(options):  # Other devices must be connected first.
+        lanes.claim(options, opened()[1].config)
     devices = connect(options)
-    corpus, start, objective = _open(options)
+    corpus, start = opened()
+    objective = _objective(options, start.config, corpus)
     options, start = _with_defaults(options, start, objective.train.rows)
     if devices.is_chief and not corpus.held_out:
         say("No records are held out, so evaluation uses training rows. See --eval_data.")
@@ -160,7 +170,7 @@ def train(options: TrainOptions) -> "Outcome":
     return outcome
 
 
-def _open(options: TrainOptions) -> tuple["Corpus", "Start", "Pretraining"]:
+def _open(options: TrainOptions) -> tuple["Corpus", "Start"]:
     from trainer.engine.backend_errors import explaining_failures
     from trainer.engine.corpus import open_corpus
     from trainer.engine.initial_weights import choose_start
@@ -184,8 +194,7 @@ def _open(options: TrainOptions) -> tuple["Corpus", "Start", "Pretraining"]:
             default=corpus.records.preset,
         )
         config = _with_masking(options, _config(options, start, corpus), start, corpus)
-        start = replace(start, config=config)
-        return corpus, start, _objective(options, start.config, corpus)
+        return corpus, replace(start, config=config)
 
 
 def _check(options: TrainOptions) -> None:
@@ -197,7 +206,8 @@ def _check(options: TrainOptions) -> None:
         with checks.of("Devices") as line:
             line += [str(devices := connect(options))]
         with checks.of("Data") as line:
-            _, start, objective = _open(options)
+            corpus, start = _open(options)
+            objective = _objective(options, start.config, corpus)
             line += [f"{objective.train.rows:,} rows for a {start.config.title}"]
         if not options.eval_only:
             with checks.of("Model folder") as line:
@@ -263,6 +273,7 @@ def _with_defaults(
 
 
 def _objective(options: TrainOptions, config: ModelConfig, corpus: "Corpus") -> "Pretraining":
+    from trainer.engine.backend_errors import explaining_failures
     from trainer.objectives.causal_lm import CausalLm
     from trainer.objectives.denoising import Denoising, NoiseSettings
     from trainer.objectives.masked_lm import MaskedLm
@@ -270,21 +281,22 @@ def _objective(options: TrainOptions, config: ModelConfig, corpus: "Corpus") -> 
     context = options.context
     if corpus.records.layout == "continuous":
         context = context or config.training.context
-    match family_of(config).kind.task:
-        case "fill":
-            fresh, share = options.masking == "dynamic", config.training.masked_lm_prob
-            return MaskedLm(corpus, config, fresh, share, options.whole_word_mask)
-        case "infill":
-            noise = NoiseSettings(
-                options.infilling_rate, options.permute_sentences, options.sentence_end_token
-            )
-            return Denoising(corpus, config, noise, context)
-        case "generate":
-            return CausalLm(corpus, config, context)
+    with explaining_failures():
+        match family_of(config).kind.task:
+            case "fill":
+                fresh, share = options.masking == "dynamic", config.training.masked_lm_prob
+                return MaskedLm(corpus, config, fresh, share, options.whole_word_mask)
+            case "infill":
+                noise = NoiseSettings(
+                    options.infilling_rate, options.permute_sentences, options.sentence_end_token
+                )
+                return Denoising(corpus, config, noise, context)
+            case "generate":
+                return CausalLm(corpus, config, context)
 
 
 def _command(options: TrainOptions) -> None:
-    if signal := train(options).stopped_by:
+    if signal := _train(options, owns_process=True).stopped_by:
         sys.exit(128 + signal)  # As if it had died of it: scripts must not take it for finished.
 
 

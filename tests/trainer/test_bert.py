@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
-from trainer.engine.steps import seeded_dropout
+from trainer.engine.steps import seeded_dropouts
 from trainer.models import layers
 from trainer.models.config_files import parse_config, preset_names, read_preset
 from trainer.models.families import build_model
@@ -51,12 +51,13 @@ def test_positions_start_again_in_each_post():
 
 
 def test_dropout_is_unbiased_seeded_and_new_at_each_use():
-    ones, dropout = tf.ones((333, 301)), seeded_dropout(tf.constant([1, 2]))
+    ones, (dropout,) = tf.ones((333, 301)), seeded_dropouts(tf.constant([1, 2]), 1)
     first, second = dropout(ones, 0.1).numpy(), dropout(ones, 0.1).numpy()
     assert (first == 0).mean() == pytest.approx(0.1, abs=0.005)
     assert first.mean() == pytest.approx(1, abs=0.005)
     assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.01, abs=0.002)
-    assert (seeded_dropout(tf.constant([1, 2]))(ones, 0.1).numpy() == first).all()
+    thirds = [each(ones[:111], 0.1) for each in seeded_dropouts(tf.constant([1, 2]), 3)]
+    assert (np.concatenate(thirds) == first).all()
 
 
 def test_bert_tiny_has_as_many_weights_as_googles():

@@ -14,12 +14,12 @@ from trainer.objectives.scoring import losses_and_hits
 IS_TPU_BUILD = any(metadata.distributions(name="tensorflow-tpu"))
 
 
-def output_and_gradients(kind, tuned, dtype="float32", rows=8, use_bias=True):
+def output_and_gradients(kind, tuned, dtype="float32", tokens=(8, 128), use_bias=True):
     """Of a layer the size of bert-mini's. Also says which shortcuts its graph took."""
     random = np.random.default_rng(0)
     layer = FeedForward(256, 1024, kind, use_bias)
     layer.assign({name: random.normal(0, 0.1, x.shape) for name, x in layer.arrays().items()})
-    x, up = tf.cast(random.normal(size=(2, rows, 128, 256)), dtype)
+    x, up = tf.cast(random.normal(size=(2, *tokens, 256)), dtype)
 
     def run(x, up):
         with tf.GradientTape() as tape, cpu.tuning(tuned):
@@ -72,7 +72,7 @@ def test_the_tuned_loss_is_the_stock_cross_entropy(dtype, tolerance):
 
 
 def test_a_small_batch_compiles_nothing():
-    assert output_and_gradients("gelu", True, rows=1)[1] == set()
+    assert output_and_gradients("gelu", True, tokens=(1, 64))[1] == set()
 
 
 @pytest.mark.parametrize(("xla", "tuned"), [(None, True), (False, False), (True, False)])

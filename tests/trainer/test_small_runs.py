@@ -62,7 +62,7 @@ def test_the_default_model_suits_the_layout(layout, expected, tmp_path):
         data = families.write_running_text(tmp_path / "data", toys.posts(30), toys.posts(1)[0] * 2)
     else:
         data = toys.write_dataset(tmp_path / "data", layout=layout)
-    _, start, _ = train._open(train.TrainOptions(data=[data], model_dir=tmp_path / "model"))
+    _, start = train._open(train.TrainOptions(data=[data], model_dir=tmp_path / "model"))
     assert start.config.model_type == expected
 
 

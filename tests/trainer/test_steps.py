@@ -77,6 +77,7 @@ def plain_update(objective):
     ("devices", "parts"),
     [
         pytest.param(one_device, 2, id="two micro-batches"),
+        pytest.param(lambda: one_device(lanes=2), 1, id="two lanes"),
         pytest.param(
             lambda: two_replicas(steps_per_call=2), 1, id="two replicas, two steps a call"
         ),
@@ -135,7 +136,7 @@ def test_every_evaluation_row_counts_once_and_shapes_stay_static(tmp_path):
         assert {tuple(x.shape) for p in parts for x in p} == {(batch_size // devices.replicas, 64)}
         return EvalSteps(new_model(devices), objective, devices)(batches)
 
-    in_eights, at_once = evaluate(two_replicas(), 8), evaluate(one_device(), 17)
+    in_eights, at_once = evaluate(two_replicas(lanes=2), 8), evaluate(one_device(lanes=2), 17)
     assert in_eights["tokens"].weight == 17
     for name, mean in at_once.items():
         np.testing.assert_allclose(in_eights[name], mean, rtol=1e-5, err_msg=name)

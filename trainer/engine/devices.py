@@ -8,7 +8,7 @@ from importlib import metadata
 import tensorflow as tf
 
 from beam_pipelines.errors import UserError
-from trainer.engine import cuda
+from trainer.engine import cuda, lanes
 from trainer.engine.backend_loading import cpu_has_bfloat16
 from trainer.engine.options import RunOptions
 from trainer.models import cpu
@@ -27,6 +27,7 @@ class Devices:
     steps_per_call: int = 1
     is_chief: bool = True  # Of several worker processes, only the chief writes and prints.
     tunes_for_cpu: bool = False  # Whether the step takes the shortcuts of `models.cpu`.
+    lanes: int = 1  # How many parts of a batch's rows are worked on side by side.
 
     @property
     def replicas(self) -> int:
@@ -37,7 +38,8 @@ class Devices:
         strategy = type(self.strategy).__name__.replace(
             "CollectiveAllReduce", "MultiWorkerMirrored"
         )
-        return f"{hardware} ({strategy}, {self.precision}{', XLA' if self.xla else ''})"
+        more = ", XLA" * self.xla + f", {self.lanes} lanes" * (self.lanes > 1)
+        return f"{hardware} ({strategy}, {self.precision}{more})"
 
 
 def connect(options: RunOptions) -> Devices:
@@ -62,7 +64,14 @@ def connect(options: RunOptions) -> Devices:
     xla = kind != "TPU" and (kind == "GPU" if options.xla is None else options.xla)
     steps_per_call = options.steps_per_call or _STEPS_PER_CALL[kind]
     tunes_for_cpu = kind == "CPU" and options.xla is None
-    return Devices(strategy, kind, precision, xla, steps_per_call, is_chief, tunes_for_cpu)
+    parts = lanes.count() if kind == "CPU" else 1
+    return Devices(strategy, kind, precision, xla, steps_per_call, is_chief, tunes_for_cpu, parts)
+
+
+def is_one_tuned_cpu(options: RunOptions) -> bool:
+    """Of what `connect` will find. Unlike that, it does not start TensorFlow."""
+    is_alone = not os.environ.get("TF_CONFIG")
+    return is_alone and options.xla is None and _choose_kind(options) == "CPU"
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from trainer.engine import lanes
 from trainer.engine.devices import Devices
 from trainer.engine.objective import ROW_WEIGHT, Batch, Mean, Objective
 from trainer.engine.optimizer import AdamW
@@ -122,8 +123,12 @@ class TrainSteps:
         return sums
 
     def _micro_batch(self, batch: Batch, seed: Tensor) -> tuple[dict[str, Tensor], Scores]:
+        parts = lanes.split(batch, self._devices.lanes)
+        return _added(map(self._lane, parts, seeded_dropouts(seed, len(parts))))
+
+    def _lane(self, batch: Batch, dropout: Dropout) -> tuple[dict[str, Tensor], Scores]:
         with tf.GradientTape() as tape, cpu.tuning(self._devices.tunes_for_cpu):
-            scores = self._objective.score(self._model, batch, seeded_dropout(seed))
+            scores = self._objective.score(self._model, batch, dropout)
             loss = scores["loss"].total * self._optimizer.loss_scale()
         gradients = tape.gradient(loss, self._optimizer.weights)
         return (
@@ -135,7 +140,9 @@ class TrainSteps:
 class EvalSteps:
     def __init__(self, model: Model, objective: Objective, devices: Devices) -> None:
         self._strategy = devices.strategy
-        self._score = lambda batch: objective.score(model, batch, Dropout())
+        self._score = lambda batch: _added(
+            objective.score(model, part, Dropout()) for part in lanes.split(batch, devices.lanes)
+        )
         if devices.xla:
             self._score = _graph(self._score, jit_compile=True)
         self._call = _graph(self._step)
@@ -154,21 +161,29 @@ class EvalSteps:
         return self._strategy.experimental_local_results(scores)[0]
 
 
-def seeded_dropout(seed: Tensor) -> Dropout:
-    """Dropout that is a pure function of `seed`, int32 [2]."""
-    calls = itertools.count()
+def seeded_dropouts(seed: Tensor, parts: int) -> list[Dropout]:
+    """One for each lane. Together they drop what follows from `seed`, int32 [2], however many."""
 
-    def random_bytes(count: int) -> Tensor:
+    @functools.cache
+    def draw(call: int, count: int) -> Tensor:
         words = tf.random.stateless_uniform(
-            [-(-count // 4)], seed + tf.constant([next(calls), 0]), None, None, tf.int32
+            [-(-count // 4)], seed + tf.constant([call, 0]), None, None, tf.int32
         )
-        return tf.reshape(tf.bitcast(words, tf.uint8), [-1])[:count]
+        return tf.reshape(tf.bitcast(words, tf.uint8), [-1])
 
-    return Dropout(random_bytes)
+    def random_bytes(lane: int, calls: Iterator[int], count: int) -> Tensor:
+        return draw(next(calls), count * parts)[count * lane : count * (lane + 1)]
+
+    return [Dropout(functools.partial(random_bytes, n, itertools.count())) for n in range(parts)]
 
 
 def add_scores(parts: Iterable[Scores]) -> Scores:
     return functools.reduce(functools.partial(tf.nest.map_structure, np.add), parts)
+
+
+def _added(parts: Iterable[Tensor]) -> Tensor:
+    """Of nests of tensors."""
+    return tf.nest.map_structure(lambda *terms: functools.reduce(tf.add, terms), *parts)
 
 
 def _sum_over_replicas(values: Tensor) -> Tensor:

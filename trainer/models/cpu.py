@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from trainer.models.module import Tensor
 
-_FEWEST_ELEMENTS = 2**18  # With fewer, there is less to save than compiling costs.
+_FEWEST_ELEMENTS = 2**17  # With fewer, there is less to save than compiling costs.
 _PAGE, _LINE = 1024, 16  # Of memory and of the cache, in float32s.
 _LEAST_SHARE = 2.0**-126  # Below it, a float32 counts as zero.
 
