@@ -4,7 +4,7 @@ Every host reads the same stream of raw rows, which is cheap, and parses and mas
 part of each batch. A batch is therefore the same however many hosts and replicas share it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -90,7 +90,14 @@ def _batches(
     )
 
 
-def _distribute(devices: Devices, for_host: object) -> tf.distribute.DistributedDataset:
+def _distribute(
+    devices: Devices, for_host: Callable[[tf.distribute.InputContext], tf.data.Dataset]
+) -> tf.distribute.DistributedDataset:
     # Batches are always full. Looking out for a last, short one would make shapes dynamic.
     devices.strategy.extended.experimental_enable_get_next_as_optional = False
-    return devices.strategy.distribute_datasets_from_function(as_written(for_host))
+    options = tf.data.Options()
+    # The tuner's thread can miss the call to stop, and then holds up the exit for up to a minute.
+    options.autotune.enabled = False
+    return devices.strategy.distribute_datasets_from_function(
+        as_written(lambda host: for_host(host).with_options(options))
+    )
