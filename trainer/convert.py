@@ -33,6 +33,7 @@ def convert(options: ConvertOptions) -> str:
     from trainer.engine.model_folder import ModelFolder
     from trainer.engine.reporting import say
     from trainer.interop.export import exported_files
+    from trainer.interop.export_tokenizer import needs_own_class
     from trainer.interop.opening import is_model_folder, open_pretrained
 
     output = ModelFolder.at(options.output)
@@ -43,6 +44,8 @@ def convert(options: ConvertOptions) -> str:
     for note in source.notes:
         say(note)
     output.fill(source.as_files() if to == "rondine" else exported_files(source))
+    if to == "huggingface" and needs_own_class(source.preprocessing):
+        say("transformers needs trust_remote_code=True for this model's tokenizer.")
     return to
 
 

@@ -242,7 +242,7 @@ def _train(
     in_update = round((run.train_batch_size or 0) * len(train) / objective.train.rows)
     tell(
         f"{len(train):,} texts to learn from, and {len(held_out):,} to score on. An update takes "
-        f"about {in_update:,}, packed into rows."
+        f"about {in_update:,} texts, packed into rows."
     )
     if cut := objective.truncated:
         tell(f"{cut:,} texts were cut at {objective.most_tokens} tokens. See --max_seq_length.")

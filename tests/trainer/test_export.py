@@ -114,8 +114,9 @@ print(json.dumps([normalize(text) for text in json.load(sys.stdin)]))
     assert json.loads(printed) == made.normalize.many(texts)
 
 
-def test_the_card_tells_what_was_run_and_on_which_rows(classifier, tmp_path):
+def test_the_card_tells_what_was_run_and_on_which_rows(classifier, tmp_path, capsys):
     convert(ConvertOptions(input=classifier.model_dir, output=tmp_path))
+    assert "needs trust_remote_code=True" in capsys.readouterr().err
     card = (tmp_path / "topic/README.md").read_text()
     scores = json.loads(Folder.at(classifier.model_dir).read("scores.json"))
     own = scores["eval"]["columns"]["topic"]

@@ -142,6 +142,11 @@ def test_every_evaluation_row_counts_once_and_shapes_stay_static(tmp_path):
         np.testing.assert_allclose(in_eights[name], mean, rtol=1e-5, err_msg=name)
 
 
+def test_no_tuner_is_started_that_could_hold_up_the_exit(objective):
+    batches = EvalBatches(objective, one_device(), 2, None)._dataset
+    assert [each.options().autotune.enabled for each in batches._datasets] == [False]
+
+
 def test_adamw_equals_keras_and_spares_norms_and_biases():
     random = np.random.default_rng(0)
     ours, theirs = new_model(one_device()), build_model(CONFIG)
