@@ -144,7 +144,7 @@ def test_every_evaluation_row_counts_once_and_shapes_stay_static(tmp_path):
 
 def test_no_tuner_is_started_that_could_hold_up_the_exit(objective):
     batches = EvalBatches(objective, one_device(), 2, None)._dataset
-    assert [each.options().autotune.enabled for each in batches._datasets] == [False]
+    assert batches.options().autotune.enabled is False
 
 
 def test_adamw_equals_keras_and_spares_norms_and_biases():

@@ -4,7 +4,7 @@ Every host reads the same stream of raw rows, which is cheap, and parses and mas
 part of each batch. A batch is therefore the same however many hosts and replicas share it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
@@ -92,12 +92,13 @@ def _batches(
 
 def _distribute(
     devices: Devices, for_host: Callable[[tf.distribute.InputContext], tf.data.Dataset]
-) -> tf.distribute.DistributedDataset:
+) -> Iterable[Batch]:
+    if devices.kind == "CPU" and isinstance(devices.strategy, tf.distribute.OneDeviceStrategy):
+        # The tuner's thread can miss the call to stop, and then holds up the exit for up to a
+        # minute. A distributed dataset always has one, so a lone CPU goes without.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        return as_written(for_host)(tf.distribute.InputContext()).with_options(options)
     # Batches are always full. Looking out for a last, short one would make shapes dynamic.
     devices.strategy.extended.experimental_enable_get_next_as_optional = False
-    options = tf.data.Options()
-    # The tuner's thread can miss the call to stop, and then holds up the exit for up to a minute.
-    options.autotune.enabled = False
-    return devices.strategy.distribute_datasets_from_function(
-        as_written(lambda host: for_host(host).with_options(options))
-    )
+    return devices.strategy.distribute_datasets_from_function(as_written(for_host))
