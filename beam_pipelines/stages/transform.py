@@ -46,7 +46,9 @@ def _top_terms(most: int, descriptor: int, folder: Path) -> dict[str, int]:
         batches = pipeline | beam.Impulse() | beam.FlatMap(_read_counts, descriptor)
         transform = (batches, adapter) | tft_beam.AnalyzeDataset(analyze)
         _ = transform | tft_beam.WriteTransformFn(str(folder))
-    lines = tft.TFTransformOutput(str(folder)).vocabulary_by_name(_NAME)
+    path = tft.TFTransformOutput(str(folder)).vocabulary_file_by_name(_NAME)
+    assert path
+    lines = Path(path).read_bytes().splitlines()  # TensorFlow's own reader is slow by the line.
     rows = (line.decode().split(" ", 1) for line in lines)
     return {term: round(float(count)) for count, term in rows}
 

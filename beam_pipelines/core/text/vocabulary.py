@@ -3,6 +3,8 @@
 import io
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from math import log
 
@@ -144,24 +146,39 @@ def _seeds(
     common whole words, and the same text takes about a quarter more tokens.
     """
     words = pa.array([f"▁{word}" for word in counts])
-    lengths = pc.utf8_length(words).to_numpy()
-    shapes = [(0, length, length) for length in range(2, _LONGEST_PIECE + 1)]
-    for start in range(1, lengths.max() - 1):
-        shapes += [(start, length, min(length, 5)) for length in (2, 3, 4, _LONGEST_PIECE)]
-    cuts, sources = [], []
-    for start, length, shortest in shapes:
-        sources.append(np.flatnonzero(lengths >= start + shortest))
-        cuts.append(pc.utf8_slice_codeunits(words.take(sources[-1]), start, start + length))
-    encoded, source = pa.concat_arrays(cuts).dictionary_encode(), np.concatenate(sources)
-    pieces, uses = encoded.dictionary, encoded.indices.to_numpy()
-
     several = range(1, FEWEST_POSTS + 1)
     keys = chain.from_iterable(rare.get(word, several) for word in counts)
     posts = np.fromiter(keys, np.uint32).reshape(-1, FEWEST_POSTS)
-    shared = is_shared(merge_posts(uses, posts[source], len(pieces)))
-    found = np.bincount(uses, np.fromiter(counts.values(), float)[source]).astype(np.int64)
-    table = pa.table({"piece": pieces, "covered": found * pc.utf8_length(pieces).to_numpy()})
-    table = table.filter(shared).filter(~pc.match_substring_regex(pc.field("piece"), LONG_NUMBER))
+    score = partial(_shared_pieces, words, np.fromiter(counts.values(), float), posts)
+    # No piece is in two of these groups, so each is counted alone.
+    inside = range(1, pc.max(pc.utf8_length(words)).as_py())
+    groups = [(inside, min(length, 5), length) for length in (_LONGEST_PIECE, 4, 3, 2)]
+    groups += [(range(1), length, length) for length in range(2, _LONGEST_PIECE + 1)]
+    with ThreadPoolExecutor(_THREADS) as threads:
+        table = pa.concat_tables(threads.map(lambda group: score(*group), groups))
     best = table.sort_by([("covered", "descending"), ("piece", "ascending")])
     best = best[: _SEEDS_PER_PIECE * size]
     return list(zip(best["piece"].to_pylist(), best["covered"].to_pylist(), strict=True))
+
+
+def _shared_pieces(
+    words: pa.Array,
+    counts: np.ndarray,
+    posts: np.ndarray,
+    starts: range,
+    shortest: int,
+    longest: int,
+) -> pa.Table:
+    """Each `piece` cut at `starts` that several posts share, and the characters it `covered`."""
+    lengths = pc.utf8_length(words).to_numpy()
+    sources = [np.flatnonzero(lengths >= start + shortest) for start in starts]
+    cuts = [
+        pc.utf8_slice_codeunits(words.take(source), start, start + longest)
+        for start, source in zip(starts, sources, strict=True)
+    ]
+    encoded, source = pa.concat_arrays(cuts).dictionary_encode(), np.concatenate(sources)
+    pieces, uses = encoded.dictionary, encoded.indices.to_numpy()
+    shared = is_shared(merge_posts(uses, posts[source], len(pieces)))
+    found = np.bincount(uses, counts[source]).astype(np.int64)
+    table = pa.table({"piece": pieces, "covered": found * pc.utf8_length(pieces).to_numpy()})
+    return table.filter(shared).filter(~pc.match_substring_regex(pc.field("piece"), LONG_NUMBER))
