@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from trainer.engine.backend_loading import cpu_has_bfloat16
 from trainer.engine.objective import Mean
 from trainer.models import cpu
 from trainer.models.module import Tensor
@@ -18,6 +19,8 @@ def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     shape = labels.shape
     labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, [-1, logits.shape[-1]])
     if cpu.is_tuned(logits):
+        if not cpu_has_bfloat16():  # An emulated softmax rounds at every step.
+            logits = tf.cast(logits, tf.float32)
         losses, hits = cpu.losses_and_hits(labels, logits)
         return tf.reshape(losses, shape), tf.reshape(hits, shape)
     # A maximum is vectorized, and takes a fraction of the time of an argmax.
