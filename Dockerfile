@@ -4,4 +4,4 @@ FROM apache/beam_python3.11_sdk:2.78.0
 
 COPY . /opt/rondine
 RUN cd /opt/rondine \
-    && pip install --no-cache-dir -c constraints.txt $(python -m beam_pipelines.runtime.staging)
+    && pip install --no-cache-dir -c constraints.txt $(python -m beam_pipelines.runners.wheel)

@@ -91,8 +91,8 @@ peers: .venv-peers/installed
 # What a Dataflow worker has before the staged wheel arrives.
 worker-env: .venv-worker/installed
 
-.venv-worker/installed: constraints.txt beam_pipelines/runtime/staging.py | $(UV)
+.venv-worker/installed: constraints.txt beam_pipelines/runners/wheel.py | $(UV)
 	$(PYTHON) -m venv .venv-worker
 	$(UV) pip install --quiet --python .venv-worker -c constraints.txt 'apache-beam[gcp]' \
-		$$($(PYTHON) -m beam_pipelines.runtime.staging)
+		$$($(PYTHON) -m beam_pipelines.runners.wheel)
 	@touch $@

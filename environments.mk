@@ -47,7 +47,8 @@ models: install
 
 # A TPU VM writes no datasets, and lacks what their writer imports.
 test-tpu-env: tpu-env
-	.venv-tpu/bin/pytest -q -m 'not extended' tests/trainer --ignore=tests/trainer/test_changing_data.py
+	.venv-tpu/bin/pytest -q -m 'not extended' tests/trainer --ignore=tests/trainer/web \
+		--ignore=tests/trainer/training/test_changing_data.py
 
 BASE_MODELS := google-bert/bert-base-uncased FacebookAI/roberta-base FacebookAI/xlm-roberta-base \
 	distilbert/distilbert-base-uncased answerdotai/ModernBERT-base
@@ -57,7 +58,8 @@ BASE_MODELS := google-bert/bert-base-uncased FacebookAI/roberta-base FacebookAI/
 test-large: install peers tpu-compiler
 	$(call download,$(BASE_MODELS))
 	RONDINE_LARGE=1 $(BIN)/pytest -q -s -k 'base or real_raw' \
-		tests/trainer/test_transformers.py tests/trainer/test_export.py tests/trainer/test_tpu.py
+		tests/trainer/exchange/test_transformers.py tests/trainer/exchange/test_export.py \
+		tests/trainer/training/test_tpu.py
 
 # FLAGS=--task=sentipolc, emotion, irony, offensive, continued or speed.
 bench-finetune: install peers

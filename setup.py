@@ -15,7 +15,7 @@ setup(
     packages=find_packages(include=["beam_pipelines*", "trainer*", "configs"]),
     package_data={
         "configs": ["models/*.json", "recipes/*.flags", "samples/*"],
-        "beam_pipelines.core.store": ["report.html"],
+        "beam_pipelines.core.dataset.report": ["report.html"],
         "trainer.web": ["templates/*"],
     },
     install_requires=[
@@ -31,6 +31,8 @@ setup(
         "jinja2>=3.1",
         "keras>=3.16,<4",
         "langcodes>=3.4",
+        "more-itertools>=10.1",
+        "msgspec>=0.19",
         "numpy>=2",
         "openpyxl>=3.1",
         "orjson>=3.10",

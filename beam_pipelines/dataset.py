@@ -5,17 +5,18 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from beam_pipelines import cli
-from beam_pipelines.cli import Options, option
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats import name_lists
-from beam_pipelines.core.json_files import to_json
-from beam_pipelines.core.store import compaction, removal, verifying
-from beam_pipelines.core.store.commits import Counts
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.store.removal import Removal
-from beam_pipelines.core.store.writer import Writer
-from beam_pipelines.core.text.preprocessing import may_hold_single_posts
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.base.json_files import to_json
+from beam_pipelines.core.dataset import compaction, verifying
+from beam_pipelines.core.dataset.commits import Counts
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.removal import remove as removal
+from beam_pipelines.core.dataset.removal.remove import Removal
+from beam_pipelines.core.dataset.writer import Writer
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.cli import Options, option
+from beam_pipelines.core.preprocessing import may_hold_single_posts
+from beam_pipelines.core.reading import name_lists
 from beam_pipelines.errors import UserError
 
 __all__ = [

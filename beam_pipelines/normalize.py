@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from beam_pipelines import cli
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats import reading, streams
-from beam_pipelines.core.formats.posts import (
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.flags import NormalizerOptions
+from beam_pipelines.core.reading import read_posts, streams
+from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
     NO_FIELD,
     Fields,
@@ -21,11 +22,10 @@ from beam_pipelines.core.formats.posts import (
     ReadSettings,
     is_decoded,
 )
-from beam_pipelines.dataset_flags import NormalizerOptions
 from beam_pipelines.errors import UserError
 
 if TYPE_CHECKING:
-    from beam_pipelines.core.text.normalizer import Normalizer
+    from beam_pipelines.core.normalizers.normalizer import Normalizer
 
 __all__ = ["NormalizeOptions", "normalize"]
 
@@ -53,7 +53,7 @@ def normalize(options: NormalizeOptions, texts: Iterable[str]) -> Iterator[str]:
 
 def _normalized(options: NormalizeOptions, batches: Iterable[list[str]]) -> Iterator[list[str]]:
     """A pipe may give few lines at first, so the language is judged again as their number grows."""
-    from beam_pipelines.core.languages.choice import SAMPLE_POSTS, main_language
+    from beam_pipelines.core.languages import SAMPLE_POSTS, main_language
 
     normalizer_for = functools.lru_cache(1)(lambda it: _normalizer(replace(options, language=it)))
     language, sample, judged = options.language, list[str](), 0
@@ -69,10 +69,10 @@ def _normalized(options: NormalizeOptions, batches: Iterable[list[str]]) -> Iter
 
 
 def _normalizer(options: NormalizeOptions) -> "Normalizer":
-    from beam_pipelines.core.text.lexicon import Lexicon
-    from beam_pipelines.core.text.normalizer import make_normalizer
-    from beam_pipelines.core.text.preprocessing import Preprocessing
-    from beam_pipelines.flag_settings import normalizer_settings
+    from beam_pipelines.core.normalizers.lexicon import Lexicon
+    from beam_pipelines.core.normalizers.normalizer import make_normalizer
+    from beam_pipelines.core.options.settings import normalizer_settings
+    from beam_pipelines.core.preprocessing import Preprocessing
 
     if options.preprocessing:
         stored = Preprocessing.read(Folder.at(options.preprocessing))
@@ -102,7 +102,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _posts(options: NormalizeOptions, path: str) -> Iterator[str]:
-    from beam_pipelines.core.inputs.finding import describe, find_files
+    from beam_pipelines.core.reading.find_files import describe, find_files
 
     settings = ReadSettings(Fields(options.text_field, NO_FIELD, NO_FIELD), options.encoding)
     found, skipped = find_files(path), Counter[str]()
@@ -116,9 +116,9 @@ def _posts(options: NormalizeOptions, path: str) -> Iterator[str]:
                 yield record.text
             else:
                 skipped[record.reason] += 1
-                if record.reason in reading.UNREADABLE_REASONS:
+                if record.reason in read_posts.UNREADABLE_REASONS:
                     unreadable, cause = unreadable + 1, cause or record.detail
-        reading.check_unreadable(file.shown, count, unreadable, cause)
+        read_posts.check_unreadable(file.shown, count, unreadable, cause)
     if skipped:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
         print(f"Skipped in {path}: {reasons}.", file=sys.stderr)

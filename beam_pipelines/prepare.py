@@ -1,8 +1,8 @@
 """rondine-prepare: raw posts in, a dataset folder out."""
 
-from beam_pipelines import cli
-from beam_pipelines.batch.options import PrepareOptions
-from beam_pipelines.core.store.commits import Counts
+from beam_pipelines.core.dataset.commits import Counts
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.stages.ranking import Ranker
 
 __all__ = ["PrepareOptions", "prepare"]

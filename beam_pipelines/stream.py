@@ -3,8 +3,8 @@
 import signal
 import threading
 
-from beam_pipelines import cli
-from beam_pipelines.streaming.options import StreamOptions
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.flags import StreamOptions
 
 __all__ = ["StreamOptions", "stream"]
 

@@ -6,9 +6,9 @@ import os
 import threading
 import time
 
-from beam_pipelines.batch.options import PrepareOptions
 from beam_pipelines.batch.plan import make_plan
-from beam_pipelines.core import buckets
+from beam_pipelines.core.base import gcs
+from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.stages.read import plan_tasks
 from benchmarks import harness
 from tests.fake_bucket import FakeBucket
@@ -48,7 +48,7 @@ def measure(server: FakeBucket) -> str:
     cpu = time.process_time() - cpu  # The bucket's too.
     server.meddle, planned = at_once, server.downloaded
     for task in tasks:
-        buckets._start_of.cache_clear()  # As on a worker, which has nothing of the launcher's.
+        gcs._start_of.cache_clear()  # As on a worker, which has nothing of the launcher's.
         for reading in task.readings:
             sum(1 for _ in reading.records(task.byte_range))
     return (

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import apache_beam as beam
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dedup.partitions import read_judged
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.posts import Post
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.reading.posts import Post
+from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.text.normalizer import NormalizerSettings
-from beam_pipelines.runtime.launcher import Launcher
+from beam_pipelines.runners.launcher import Launcher
 from beam_pipelines.stages import dedup
 from beam_pipelines.stages.shuffle import Scratch
 from benchmarks import harness
@@ -33,7 +34,7 @@ def main() -> None:
         store = Folder(temporary)
         cleaner = Cleaner(NormalizerSettings(), store, Settings(RecordSettings(), "near", 0))
         records = (("", Post(n, post["id"], post["text"])) for n, post in enumerate(posts))
-        clean = [blocks.kept(cleaner.clean(block)) for block in blocks.to_blocks(records)]
+        clean = [blocks.kept(cleaner.clean(block)) for block in to_blocks(records)]
         for index, block in enumerate(clean):
             blocks.write_table(store, blocks.block_name("clean", index), block)
         count = sum(map(len, clean))

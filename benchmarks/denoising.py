@@ -6,23 +6,24 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import harness
-from trainer.engine.backend_loading import load_tensorflow
+from trainer.models.backend import load_tensorflow
 
 load_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
 from benchmarks.families import noised_posts, prepared  # noqa: E402
-from trainer.engine.corpus import open_corpus  # noqa: E402
-from trainer.engine.devices import connect  # noqa: E402
-from trainer.engine.initial_weights import choose_start  # noqa: E402
-from trainer.engine.loop import fit  # noqa: E402
-from trainer.engine.objective import Batch, RowNoise  # noqa: E402
-from trainer.engine.options import RunOptions  # noqa: E402
-from trainer.engine.pretrained import Pretrained  # noqa: E402
-from trainer.inference.infill import Infiller  # noqa: E402
-from trainer.interop.opening import open_pretrained  # noqa: E402
-from trainer.objectives.denoising import Denoising, NoiseSettings  # noqa: E402
+from trainer.exchange.opening import open_pretrained  # noqa: E402
+from trainer.model_folder.pretrained import Pretrained  # noqa: E402
+from trainer.models.model import load_model  # noqa: E402
+from trainer.prediction.generation.bart import Infiller  # noqa: E402
+from trainer.tasks.denoising import Denoising, NoiseSettings  # noqa: E402
+from trainer.training.data.corpus import open_corpus  # noqa: E402
+from trainer.training.devices import connect  # noqa: E402
+from trainer.training.loop import fit  # noqa: E402
+from trainer.training.objective import Batch, RowNoise  # noqa: E402
+from trainer.training.options import RunOptions  # noqa: E402
+from trainer.training.start import choose_start  # noqa: E402
 
 _POSTS, _SHOWN = 200, 8
 
@@ -49,7 +50,7 @@ def main() -> None:
             objective = kind(corpus, start.config, NoiseSettings(0.3, True, None))
             loss = fit(options, connect(options), start, objective).metrics["loss"]
 
-            fill = Infiller(Pretrained.from_folder(start.folder).build()[0], corpus.preprocessing)
+            fill = Infiller(load_model(Pretrained.from_folder(start.folder)), corpus.preprocessing)
             outputs = fill.tokens(sources, beams=1, most_tokens=128)
             alike = statistics.fmean(map(_likeness, outputs, targets))
             print(f"{kind.__name__}: eval loss {loss:.2f}; outputs match originals by {alike:.0%}")

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import harness, race
 from benchmarks.bert_task import speed
-from trainer.engine.backend_loading import load_tensorflow
+from trainer.models.backend import load_tensorflow
 
 _ROWS, _LENGTH = 16, 128
 _MODELS = {  # Each about the size of bert-mini.
@@ -76,10 +76,10 @@ def noised_posts(data: Path, split: str) -> tuple[list[list[int]], list[list[int
     """The first posts of a split, as BART reads them and as it should write them."""
     import tensorflow as tf
 
-    from trainer.engine.corpus import open_corpus
-    from trainer.engine.initial_weights import read_config
-    from trainer.engine.objective import RowNoise
-    from trainer.objectives.denoising import Denoising, NoiseSettings
+    from trainer.tasks.denoising import Denoising, NoiseSettings
+    from trainer.training.data.corpus import open_corpus
+    from trainer.training.objective import RowNoise
+    from trainer.training.start import read_config
 
     corpus = open_corpus([str(data)])
     config = read_config("bart-tiny", corpus.preprocessing.tokenizer.vocab_size)
@@ -95,12 +95,13 @@ def noised_posts(data: Path, split: str) -> tuple[list[list[int]], list[list[int
 
 
 def _compare_generation(folder: Path) -> None:
-    from trainer.inference.generate import Generation, Generator
-    from trainer.inference.sampling import Sampling
-    from trainer.interop.opening import open_pretrained
+    from trainer.exchange.opening import open_pretrained
+    from trainer.models.model import load_model
+    from trainer.prediction.generation.decoding import Sampling
+    from trainer.prediction.generation.gpt import Generation, Generator
 
     source = open_pretrained(_GENERATOR)
-    model = source.build()[0]
+    model = load_model(source)
 
     def rate(samples: int, precision: str) -> float:
         settings = Generation(Sampling(top_k=50), _GENERATED_TOKENS, precision=precision)

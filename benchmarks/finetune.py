@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.text.preprocessing import Preprocessing
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.preprocessing import Preprocessing
 from benchmarks import harness
 from benchmarks.harness import DATA, ROOT
-from trainer.engine.backend_loading import cpu_has_bfloat16
+from trainer.models.backend import cpu_has_bfloat16
 
 ROBERTA, XLM_R = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 TRIMMED_VOCABULARY = 32_000

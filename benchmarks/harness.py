@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from beam_pipelines.core.formats import reading
-from beam_pipelines.core.formats.posts import Post, ReadSettings
-from trainer.engine.backend_loading import cpu_has_bfloat16
+from beam_pipelines.core.reading import read_posts as reading
+from beam_pipelines.core.reading.posts import Post, ReadSettings
+from trainer.models.backend import cpu_has_bfloat16
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("RONDINE_DATA", ROOT.parent / "shared" / "data"))

@@ -20,7 +20,7 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks import harness
-from trainer.engine.backend_loading import load_tensorflow
+from trainer.models.backend import load_tensorflow
 from trainer.predict import load
 
 BASE, TINY = "FacebookAI/roberta-base", "google/bert_uncased_L-2_H-128_A-2"
@@ -76,12 +76,12 @@ def corpus(posts: Path, work: Path) -> None:
 def _classifier(work: Path, **sizes: int) -> Path:
     """With the vocabulary of Google's bert-tiny, and the social normalizer."""
     load_tensorflow()
-    from beam_pipelines.core.text.normalizer import NormalizerSettings
-    from trainer.engine.model_folder import ModelFolder
-    from trainer.interop.opening import open_pretrained
-    from trainer.models.config import LabelColumn
-    from trainer.models.families import build_model
-    from trainer.models.shape import Shape
+    from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+    from trainer.exchange.opening import open_pretrained
+    from trainer.families.config import LabelColumn
+    from trainer.families.shape import Shape
+    from trainer.model_folder.folder import ModelFolder
+    from trainer.models.model import build_model
 
     source, columns = open_pretrained(TINY), (LabelColumn("label", tuple("abcd")),)
     config = replace(Shape(**sizes).fit_new(source.config), label_columns=columns)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import harness, race
 from benchmarks.bert_task import BertTask
-from trainer.engine.backend_loading import load_tensorflow
+from trainer.models.backend import load_tensorflow
 
 _SHARES_OF_THE_TIME = (0.05, 0.1, 0.2, 0.4, 0.8)
 

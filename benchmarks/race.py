@@ -4,7 +4,7 @@ import argparse
 import statistics
 from collections.abc import Callable
 
-from trainer.engine.backend_loading import cpu_has_bfloat16
+from trainer.models.backend import cpu_has_bfloat16
 
 _TURNS = 3
 

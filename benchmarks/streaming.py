@@ -17,13 +17,13 @@ from pathlib import Path
 
 import psutil
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.store.commits import CHECKPOINTS, COMMITS, Commit, numbered
-from beam_pipelines.core.store.dataset import Dataset
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.commits import CHECKPOINTS, COMMITS, Commit, numbered
+from beam_pipelines.core.dataset.dataset import Dataset
 from benchmarks import harness
 from benchmarks.scale import varied
-from tests.streaming import jetstream, pubsub
-from tests.streaming.support import Site, commits, total_read, wait_for
+from tests.beam_pipelines.streaming import jetstream, pubsub
+from tests.beam_pipelines.streaming.support import Site, commits, total_read, wait_for
 
 POSTS_IN_A_FILE = 5000  # While latency is measured, one file arrives each second.
 COMMIT_SECONDS, SETTLE_SECONDS, LOAD_SECONDS, IDLE_SECONDS = 5, 2, 20, 15

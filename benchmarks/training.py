@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import harness, race
 from benchmarks.bert_task import BertTask
-from trainer.engine.backend_loading import load_tensorflow
+from trainer.models.backend import load_tensorflow
 
 _LENGTH, _PREDICTIONS = 128, 20  # In a row.
 
@@ -58,12 +58,12 @@ def _peak(dtype: str, size: int = 2048) -> float:
 
 
 def _input_rate(task: BertTask, batch_size: int = 256, batches: int = 400) -> float:
-    from trainer.engine.corpus import open_corpus
-    from trainer.engine.devices import connect
-    from trainer.engine.initial_weights import read_config
-    from trainer.engine.inputs import train_batches
-    from trainer.engine.options import RunOptions
-    from trainer.objectives.masked_lm import MaskedLm
+    from trainer.tasks.masked_lm import MaskedLm
+    from trainer.training.data.corpus import open_corpus
+    from trainer.training.data.inputs import train_batches
+    from trainer.training.devices import connect
+    from trainer.training.options import RunOptions
+    from trainer.training.start import read_config
 
     options = RunOptions(model_dir="unused", device="cpu")
     corpus = open_corpus([str(task.dataset)], None, (), None, None)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from beam_pipelines.core import buckets
+from beam_pipelines.core.base import gcs
 from tests.fake_bucket import FakeBucket
 
 os.environ.update(
@@ -89,10 +89,10 @@ def bucket_server():
 def bucket(bucket_server, monkeypatch):
     """An empty gs:// folder, which this process and its children reach on loopback."""
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", bucket_server.url)
-    buckets._client.cache_clear()
+    gcs._client.cache_clear()
     bucket_server.reset()
     yield "gs://fake/folder"
-    buckets._client.cache_clear()
+    gcs._client.cache_clear()
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.store.commits import MANIFEST, Commit, Counts, Header, Shard
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.store.log import Log, new_tag
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.commits import MANIFEST, Commit, Counts, Header, Shard
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.log import Log, new_tag
 
 
 def write_shards(folder, records):

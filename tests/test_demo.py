@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from beam_pipelines import cli
+from beam_pipelines.core.options import cli
 from configs.samples.write_demo import write_sample
 
 MODULES = {

@@ -5,9 +5,9 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from beam_pipelines import cli
-from beam_pipelines.cli import Options, option
-from trainer.engine.backend_loading import load_tensorflow
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.cli import Options, option
+from trainer.models.backend import load_tensorflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +29,12 @@ class ConvertOptions(Options):
 def convert(options: ConvertOptions) -> str:
     """Returns the format that it wrote."""
     load_tensorflow()
-    from beam_pipelines.core.files import Folder
-    from trainer.engine.model_folder import ModelFolder
-    from trainer.engine.reporting import say
-    from trainer.interop.export import exported_files
-    from trainer.interop.export_tokenizer import needs_own_class
-    from trainer.interop.opening import is_model_folder, open_pretrained
+    from beam_pipelines.core.base.console import say
+    from beam_pipelines.core.base.files import Folder
+    from trainer.exchange.export import exported_files
+    from trainer.exchange.export_tokenizer import needs_own_class
+    from trainer.exchange.opening import is_model_folder, open_pretrained
+    from trainer.model_folder.folder import ModelFolder
 
     output = ModelFolder.at(options.output)
     output.check_fillable()

@@ -3,18 +3,18 @@
 import sys
 from typing import TYPE_CHECKING
 
-from beam_pipelines import cli
-from trainer.distilling.options import DistillOptions
-from trainer.engine.backend_loading import load_tensorflow
+from beam_pipelines.core.options import cli
+from trainer.models.backend import load_tensorflow
+from trainer.workflows.distilling.options import DistillOptions
 
 if TYPE_CHECKING:
-    from trainer.engine.loop import Outcome
+    from trainer.training.loop import Outcome
 
 
 def distill(options: DistillOptions) -> "Outcome":
     """Returns the best checkpoint's agreement with the teacher, and both scores and speeds."""
     load_tensorflow()
-    from trainer.distilling.run import Run
+    from trainer.workflows.distilling.run import Run
 
     return Run(options).finish()
 

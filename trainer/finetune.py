@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from beam_pipelines import cli
-from beam_pipelines.cli import Options, option
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
-from trainer.engine.backend_loading import load_tensorflow
-from trainer.engine.options import RunOptions
-from trainer.engine.schedule import for_finetuning
-from trainer.models.shape import DROPOUT_KEYS, check_family
+from trainer.families.shape import DROPOUT_KEYS, check_family
+from trainer.models.backend import load_tensorflow
+from trainer.training.options import RunOptions
+from trainer.training.plan import for_finetuning
 
 if TYPE_CHECKING:
-    from trainer.engine.devices import Devices
-    from trainer.engine.initial_weights import Start
-    from trainer.engine.loop import Outcome
+    from trainer.families.config import LabelColumn
     from trainer.labels.splits import Split
     from trainer.labels.table import Table
-    from trainer.models.config import LabelColumn
+    from trainer.training.devices import Devices
+    from trainer.training.loop import Outcome
+    from trainer.training.start import Start
 
 _BALANCE = {"none": 0.0, "sqrt": 0.5, "balanced": 1.0}
 # The flags that make another model of the same table, other than a longer run.
@@ -124,16 +124,16 @@ class FinetuneOptions(RunOptions, _TaskOptions):
 def finetune(options: FinetuneOptions) -> "Outcome":
     """Returns the scores of the checkpoint that is kept as the best."""
     load_tensorflow()
-    from beam_pipelines.core.files import Folder
-    from beam_pipelines.core.text.preprocessing import Preprocessing
-    from trainer.engine.devices import connect
-    from trainer.engine.initial_weights import choose_start, kind_to_start
-    from trainer.engine.loop import Outcome
-    from trainer.engine.reporting import say
-    from trainer.interop.opening import is_model_folder, open_pretrained
+    from beam_pipelines.core.base.console import say
+    from beam_pipelines.core.base.files import Folder
+    from beam_pipelines.core.preprocessing import Preprocessing
+    from trainer.exchange.opening import is_model_folder, open_pretrained
     from trainer.labels.history import History
     from trainer.labels.splits import Splitter
-    from trainer.objectives.final_scores import report_scores
+    from trainer.training.devices import connect
+    from trainer.training.loop import Outcome
+    from trainer.training.start import choose_start, kind_to_start
+    from trainer.workflows.evaluation import report_scores
 
     if options.eval_only and not is_model_folder(Folder.at(options.model_dir)):
         raise UserError(
@@ -183,10 +183,10 @@ def _read_tables(
     options: FinetuneOptions, writes: bool
 ) -> tuple[dict[str, "Table"], tuple["LabelColumn", ...]]:
     """Those that are given, under "train", "eval" and "test", and the classes."""
-    from beam_pipelines.core.formats.posts import Fields, ReadSettings
-    from trainer.engine.model_folder import ModelFolder
-    from trainer.labels.given_files import given_files, label_fields, read_tables
-    from trainer.objectives.pairs import pair_fields
+    from beam_pipelines.core.reading.posts import Fields, ReadSettings
+    from trainer.labels.table import given_files, label_fields, read_tables
+    from trainer.model_folder.folder import ModelFolder
+    from trainer.tasks.seq2seq import pair_fields
 
     paths = given_files(train=options.train_file, eval=options.eval_file, test=options.test_file)
     known = ModelFolder.at(options.model_dir).config.label_columns if options.eval_only else ()
@@ -209,11 +209,11 @@ def _train(
     options: FinetuneOptions, devices: "Devices", start: "Start", split: "Split", writes: bool
 ) -> "Outcome | None":
     """None if the run is already finished."""
-    from trainer.engine.loop import fit
-    from trainer.engine.pretrained import MOST_TOKENS
-    from trainer.engine.reporting import say
-    from trainer.objectives.classification import Classification
-    from trainer.objectives.pairs import Pairs, spelt_targets
+    from beam_pipelines.core.base.console import say
+    from trainer.model_folder.pretrained import MOST_TOKENS
+    from trainer.tasks.classification import Classification
+    from trainer.tasks.seq2seq import Pairs, spelt_targets
+    from trainer.training.loop import fit
 
     if "eval" not in split.scored:
         raise UserError("This run began with an --eval_file, and held out no rows. Give one again.")

@@ -7,16 +7,16 @@ from itertools import chain
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
-from beam_pipelines import cli
-from beam_pipelines.cli import Options, option
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
-from trainer.engine.backend_loading import load_tensorflow
-from trainer.inference.options import ModelOptions
-from trainer.inference.results import Result, shown, shown_in_lines
+from trainer.models.backend import load_tensorflow
+from trainer.prediction.options import ModelOptions
+from trainer.prediction.results import Result, shown, shown_in_lines
 
 if TYPE_CHECKING:
-    from trainer.inference.loaded import LoadedModel
-    from trainer.inference.rows import Rows
+    from trainer.prediction.predictor import LoadedModel
+    from trainer.prediction.rows import Rows
 
 _MASK = "[MASK]"
 
@@ -90,8 +90,8 @@ def _load(
     rows: "Rows | None" = None,
 ) -> "LoadedModel":
     load_tensorflow()
-    from trainer.inference.loaded import LoadedModel, for_normalized
-    from trainer.interop.opening import open_pretrained
+    from trainer.exchange.opening import open_pretrained
+    from trainer.prediction.predictor import LoadedModel, for_normalized
 
     source = open_pretrained(folder)
     if rows and rows.normalizer:
@@ -100,8 +100,8 @@ def _load(
 
 
 def _rows(options: PredictOptions) -> "Rows":
-    from beam_pipelines.core.formats.posts import NO_FIELD, Fields, ReadSettings
-    from trainer.inference.rows import Rows
+    from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
+    from trainer.prediction.rows import Rows
 
     assert options.input is not None
     fields = Fields(options.text_field, time=NO_FIELD, author=NO_FIELD)
@@ -109,7 +109,7 @@ def _rows(options: PredictOptions) -> "Rows":
 
 
 def _write_table(options: PredictOptions, output: str) -> None:
-    from trainer.inference.labelling import check_output, write_labelled
+    from trainer.prediction.labelling import check_output, write_labelled
 
     rows = _rows(options)
     check_output(output, rows)
@@ -120,7 +120,7 @@ def _results(
     options: PredictOptions, show: Callable[[str], object]
 ) -> Iterator[tuple["LoadedModel", Result, bool]]:
     """With each result, whether its row was a post."""
-    from trainer.inference.labelling import answered
+    from trainer.prediction.labelling import answered
 
     if options.text is not None:
         model = _load(options.model_dir, options, show)
@@ -135,7 +135,7 @@ def _results(
 
 
 def _one(model: "LoadedModel", text: str) -> Result:
-    from trainer.inference.results import TOO_LONG
+    from trainer.prediction.results import TOO_LONG
 
     if model.task == "fill" and _MASK not in text:
         raise UserError(
@@ -149,7 +149,7 @@ def _one(model: "LoadedModel", text: str) -> Result:
 
 
 def _command(options: PredictOptions) -> None:
-    from trainer.inference.printing import Printer
+    from trainer.prediction.printing import Printer
 
     if options.output is not None:
         _write_table(options, options.output)

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from beam_pipelines import cli
-from beam_pipelines.cli import Options, option
-from beam_pipelines.core.checks import CHECK_HELP, Checks, Unknown, try_writing
+from beam_pipelines.core.base.checks import CHECK_HELP, Checks, Unknown, try_writing
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.errors import UserError
-from trainer.engine import schedule
-from trainer.engine.backend_loading import load_tensorflow
-from trainer.engine.options import RunOptions
 from trainer.families import family_of
-from trainer.models.config import ModelConfig
-from trainer.models.config_files import preset_names
-from trainer.models.shape import DECIDED_BY_DATA, Shape, check_family
+from trainer.families.config import ModelConfig
+from trainer.families.config_files import preset_names
+from trainer.families.shape import DECIDED_BY_DATA, Shape, check_family
+from trainer.models.backend import load_tensorflow
+from trainer.training import plan
+from trainer.training.options import RunOptions
 
 if TYPE_CHECKING:
-    from trainer.engine.corpus import Corpus
-    from trainer.engine.initial_weights import Start
-    from trainer.engine.loop import Outcome
-    from trainer.objectives.pretraining import Pretraining
+    from trainer.tasks.pretraining import Pretraining
+    from trainer.training.data.corpus import Corpus
+    from trainer.training.loop import Outcome
+    from trainer.training.start import Start
 
 _OWN_FLAGS = {
     "fill": ("masking", "masked_lm_prob", "whole_word_mask"),
@@ -97,7 +97,7 @@ class TrainOptions(RunOptions, Shape, _PretrainingOptions):
         minimum=1,
     )
     save_checkpoints_steps: int | None = option(
-        f"Evaluate and save this often (default: {schedule.SAVE_STEPS}; from --init_checkpoint, at "
+        f"Evaluate and save this often (default: {plan.SAVE_STEPS}; from --init_checkpoint, at "
         "least ten times).",
         None,
         minimum=1,
@@ -137,11 +137,11 @@ def train(options: TrainOptions) -> "Outcome":
 
 def _train(options: TrainOptions, owns_process: bool) -> "Outcome":
     load_tensorflow()
-    from trainer.engine import lanes
-    from trainer.engine.devices import connect, is_one_tuned_cpu
-    from trainer.engine.following import Feed, wait_for_records
-    from trainer.engine.loop import Outcome, fit
-    from trainer.engine.reporting import say
+    from beam_pipelines.core.base.console import say
+    from trainer.training import lanes
+    from trainer.training.data.following import Feed, wait_for_records
+    from trainer.training.devices import connect, is_one_tuned_cpu
+    from trainer.training.loop import Outcome, fit
 
     if options.check:
         _check(options)
@@ -171,10 +171,10 @@ def _train(options: TrainOptions, owns_process: bool) -> "Outcome":
 
 
 def _open(options: TrainOptions) -> tuple["Corpus", "Start"]:
-    from trainer.engine.backend_errors import explaining_failures
-    from trainer.engine.corpus import open_corpus
-    from trainer.engine.initial_weights import choose_start
-    from trainer.interop.opening import open_pretrained
+    from trainer.exchange.opening import open_pretrained
+    from trainer.training.backend_errors import explaining_failures
+    from trainer.training.data.corpus import open_corpus
+    from trainer.training.start import choose_start
 
     with explaining_failures():
         corpus = open_corpus(
@@ -198,8 +198,8 @@ def _open(options: TrainOptions) -> tuple["Corpus", "Start"]:
 
 
 def _check(options: TrainOptions) -> None:
-    from trainer.engine.devices import connect
-    from trainer.engine.trial import try_one_step
+    from trainer.training.devices import connect
+    from trainer.training.loop import try_one_step
 
     devices = objective = None
     with Checks(options.model_dir, *options.data, *options.eval_data) as checks:
@@ -261,11 +261,11 @@ def _with_masking(
 def _with_defaults(
     options: TrainOptions, start: "Start", rows: int
 ) -> tuple[TrainOptions, "Start"]:
-    defaults, period = start.config.training, schedule.SAVE_STEPS
+    defaults, period = start.config.training, plan.SAVE_STEPS
     if start.borrowed and not options.follow:  # A dataset that grows has no epochs.
-        defaults = schedule.for_continuing(options, defaults, rows)
+        defaults = plan.for_continuing(options, defaults, rows)
     if start.borrowed or (start.resumed and start.resumed.state.origin):
-        period = schedule.steps_between_evaluations(schedule.Plan.make(options, defaults, rows))
+        period = plan.steps_between_evaluations(plan.Plan.make(options, defaults, rows))
     return (
         replace(options, save_checkpoints_steps=options.save_checkpoints_steps or period),
         replace(start, config=replace(start.config, training=defaults)),
@@ -273,10 +273,10 @@ def _with_defaults(
 
 
 def _objective(options: TrainOptions, config: ModelConfig, corpus: "Corpus") -> "Pretraining":
-    from trainer.engine.backend_errors import explaining_failures
-    from trainer.objectives.causal_lm import CausalLm
-    from trainer.objectives.denoising import Denoising, NoiseSettings
-    from trainer.objectives.masked_lm import MaskedLm
+    from trainer.tasks.causal_lm import CausalLm
+    from trainer.tasks.denoising import Denoising, NoiseSettings
+    from trainer.tasks.masked_lm import MaskedLm
+    from trainer.training.backend_errors import explaining_failures
 
     context = options.context
     if corpus.records.layout == "continuous":

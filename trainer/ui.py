@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from beam_pipelines import cli
-from beam_pipelines.cli import Options, option
+from beam_pipelines.core.options import cli
+from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
 
 _PASSWORD = "RONDINE_UI_PASSWORD"  # Not a flag, which other users could read in the process list.

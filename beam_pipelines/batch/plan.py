@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from beam_pipelines import flag_settings as resolve
-from beam_pipelines.batch.options import PrepareOptions
-from beam_pipelines.batch.tokenizer_choice import given_by
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.posts import ReadSettings
-from beam_pipelines.core.inputs.finding import find_files
-from beam_pipelines.core.inputs.input_file import InputFile
-from beam_pipelines.core.inputs.listing import Found, Skipped
-from beam_pipelines.core.inputs.progress import Reading
-from beam_pipelines.core.inputs.recognizing import KnownInputs
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.commits import Source
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.inputs.known_inputs import KnownInputs
+from beam_pipelines.core.dataset.inputs.progress import Reading
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.options import settings as resolve
+from beam_pipelines.core.options.flags import PrepareOptions
+from beam_pipelines.core.options.preprocessing import given_by
+from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
+from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.find_files import find_files
+from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.listing import Found, Skipped
+from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.store.commits import Source
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.text.normalizer import NormalizerSettings
-from beam_pipelines.core.text.preprocessing import FOLDER as PREPROCESSING
-from beam_pipelines.core.text.preprocessing import Preprocessing
-from beam_pipelines.core.text.tokenizer import Tokenizer
+from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 
 

@@ -4,26 +4,26 @@ import tempfile
 from dataclasses import fields, replace
 from itertools import islice
 
-from beam_pipelines.batch import summary
-from beam_pipelines.batch.job import Job
-from beam_pipelines.batch.options import PrepareOptions
+from beam_pipelines.batch.pipeline import Job
 from beam_pipelines.batch.plan import Plan, make_plan
 from beam_pipelines.batch.workspace import Workspace
-from beam_pipelines.core.checks import Checks, try_writing
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.posts import Post
-from beam_pipelines.core.inputs.finding import describe
-from beam_pipelines.core.inputs.taking_back import take_back
-from beam_pipelines.core.store import admission, removal
-from beam_pipelines.core.store.commits import Counts
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.store.log import Conflict, Log
-from beam_pipelines.core.store.report import Report
-from beam_pipelines.core.store.views import write_views
-from beam_pipelines.core.store.writer import Writer
+from beam_pipelines.core.base.checks import Checks, try_writing
+from beam_pipelines.core.base.console import say
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset import admission
+from beam_pipelines.core.dataset.commits import Counts
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.inputs.half_written import take_back
+from beam_pipelines.core.dataset.log import REPORT, Conflict, Log
+from beam_pipelines.core.dataset.removal import remove
+from beam_pipelines.core.dataset.report.report import Report, write_views
+from beam_pipelines.core.dataset.writer import Writer
+from beam_pipelines.core.options.flags import PrepareOptions
+from beam_pipelines.core.options.preprocessing import next_command
+from beam_pipelines.core.reading.find_files import describe
+from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.errors import UserError
-from beam_pipelines.progress import say
-from beam_pipelines.runtime.launcher import Launcher
+from beam_pipelines.runners.launcher import Launcher
 from beam_pipelines.stages.ranking import Ranker
 from beam_pipelines.stages.read import unpacked_size
 
@@ -110,14 +110,14 @@ def _start(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
                 run, replace(commit, dataset=identity), job.preprocessing, plan.inputs_in_output
             )
         log.sweep()  # In a bucket, an earlier try can be cancelled only once there is a log.
-    print(summary.of_run(plan, counts, Report.of(writer.dataset)))
+    print(of_run(plan, counts, Report.of(writer.dataset)))
     return counts
 
 
 def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
     if not (plan.inputs or plan.exclusions):
         if not planned_on.format_1_files:  # A run that was killed may have left work to finish.
-            removal.apply_due(Writer.open(planned_on, plan.signature))
+            remove.apply_due(Writer.open(planned_on, plan.signature))
         print(f"{plan.options.output} already holds these files.")
         return Counts()
     with Workspace.held(plan.output, plan.signature) as workspace:
@@ -136,9 +136,9 @@ def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
             raise
         with log.run(plan.signature) as run:
             counts = writer.add(run, job.write(run, judged), compared)
-        removed = removal.apply_due(writer)
+        removed = remove.apply_due(writer)
         write_views(log)
-    print(summary.of_run(plan, counts, Report.of(writer.dataset), removed.posts))
+    print(of_run(plan, counts, Report.of(writer.dataset), removed.posts))
     return counts
 
 
@@ -173,3 +173,32 @@ def _existing(plan: Plan) -> Dataset | None:
             f"{error} So {plan.output.path} is no dataset that can be replaced. Choose another "
             "--output."
         ) from None
+
+
+def of_run(plan: Plan, counts: Counts, report: Report, removed: int = 0) -> str:
+    """`counts` are the run's own, and `report` is of the whole dataset."""
+    records, folder = report.settings.records, plan.options.output.rstrip("/")
+    lines = ["", f"{counts}."] if plan.inputs else [""]
+    for change, count in counts.changed.items():
+        fate = "split over several rows, losing nothing" if change == "split" else change
+        lines.append(f"Texts longer than a row: {count:,}, {fate}.")
+    if removed or (plan.dataset and plan.exclusions):
+        lines.append(f"Earlier posts removed, as deleted or excluded: {removed:,}.")
+    if plan.finds_language:
+        language = report.preprocessing.settings.language
+        lines.append(
+            "No word list fits the posts' language, so hashtags are split by the corpus alone."
+            if language == "none"
+            else f"Language, taken from the posts: {language}. --language names another."
+        )
+    if plan.dataset:
+        lines.append(f"The dataset now holds {report.dataset.counts.kept:,} posts.")
+    lines += [
+        f"{report.rows('train'):,} train and {report.rows('eval'):,} eval rows of "
+        f"{records.max_seq_length} tokens, {report.fill:.1%} full.",
+        f"{report.preprocessing.tokenizer.vocab_size:,} pieces in the vocabulary; "
+        f"{report.unknown_share:.2%} of tokens are unknown.",
+        f"Report: {folder}/{REPORT}",
+    ]
+    command = next_command(plan.options, report.preprocessing, records)
+    return "\n".join([*lines, f"\nNext: {command}"])

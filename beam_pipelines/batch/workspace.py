@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import orjson
 
-from beam_pipelines.core import files
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.store.runs import Run
+from beam_pipelines.core.base import files
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.errors import UserError
 
 

@@ -8,20 +8,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core import blocks, filters
+from beam_pipelines.core import filters
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.base.hashing import text_hashes
+from beam_pipelines.core.base.processes import cached_until_release
 from beam_pipelines.core.dedup import retweets, rule
 from beam_pipelines.core.dedup.fingerprint import fingerprint, keys_of
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.hashing import text_hashes
-from beam_pipelines.core.languages.choice import languages_of
-from beam_pipelines.core.memory import kept_for_the_stage
+from beam_pipelines.core.languages import languages_of
+from beam_pipelines.core.normalizers.identifiers import mask_identifiers
+from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.normalizers.normalizer import (
+    Normalizer,
+    NormalizerSettings,
+    make_normalizer,
+)
+from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
+from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.text.identifiers import mask_identifiers
-from beam_pipelines.core.text.lexicon import Lexicon
-from beam_pipelines.core.text.normalizer import Normalizer, NormalizerSettings, make_normalizer
-from beam_pipelines.core.text.preprocessing import FOLDER as PREPROCESSING
-from beam_pipelines.core.text.preprocessing import Preprocessing
-from beam_pipelines.core.text.tokenizer import Tokenizer
+from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 
 _LIGHT_LINK = re.compile(r"http(?![A-Za-z:])")
 
@@ -130,11 +135,11 @@ def _places(block: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(block["file"], block["position"].cast(pa.string()), ":")
 
 
-@kept_for_the_stage
+@cached_until_release
 def _normalizer(settings: NormalizerSettings, folder: Folder | None, version: str) -> Normalizer:
     return make_normalizer(settings, Lexicon.read(folder / PREPROCESSING) if folder else Lexicon())
 
 
-@kept_for_the_stage
+@cached_until_release
 def _tokenizer(folder: Folder, version: str) -> Tokenizer:
     return Preprocessing.read(folder).tokenizer

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
 from beam_pipelines.core.dedup import retweets
 from beam_pipelines.core.dedup.terms import terms_of
-from beam_pipelines.core.records.layouts import room_for_text
+from beam_pipelines.core.records.packing import room_for_text
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.text.tokenizer import Tokenizer
+from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from beam_pipelines.core.formats.posts import Fields
-from beam_pipelines.core.languages.tags import codes_in
+from beam_pipelines.core.languages import codes_in
+from beam_pipelines.core.reading.posts import Fields
 from beam_pipelines.core.records.schema import RecordSettings
 
 Dedup = Literal["near", "exact", "none"]

@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.store.post_files import has_authors
-from beam_pipelines.core.store.record_files import (
+from beam_pipelines.core.dataset.post_files import has_authors
+from beam_pipelines.core.dataset.record_files import (
     fingerprints_of_kept,
     is_after_eval_date,
     split_hashes,
 )
+from beam_pipelines.core.settings import Settings
 from beam_pipelines.stages.read import RawBlock
 from beam_pipelines.stages.wiring import map_tuple
 

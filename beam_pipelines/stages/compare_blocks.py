@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import apache_beam as beam
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset import post_files
+from beam_pipelines.core.dataset.commits import Shard
 from beam_pipelines.core.dedup.partitions import read_judged
 from beam_pipelines.core.dedup.rule import ranked_as_stored
-from beam_pipelines.core.files import Folder
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.store import post_files
-from beam_pipelines.core.store.commits import Shard
 from beam_pipelines.stages.clean import Extent
 from beam_pipelines.stages.dedup import FindDuplicates
 from beam_pipelines.stages.shuffle import Scratch

@@ -8,7 +8,7 @@ from typing import IO, Self
 
 import orjson
 
-from beam_pipelines.runtime import children
+from beam_pipelines.core.base import processes
 
 MOST_TERMS = 100_000
 
@@ -33,7 +33,7 @@ class Ranker(contextlib.AbstractContextManager):
             self._log: IO[bytes] = keep(tempfile.TemporaryFile())  # noqa: SIM115
             self._counts: IO[bytes] = keep(tempfile.TemporaryFile())  # noqa: SIM115
             counts = self._counts.fileno()
-            process = children.start(
+            process = processes.start_module(
                 "beam_pipelines.stages.transform",
                 str(MOST_TERMS),
                 str(counts),

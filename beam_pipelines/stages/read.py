@@ -9,15 +9,15 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_pipelines.core import blocks
-from beam_pipelines.core.blocks import to_blocks
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats import reading as formats
-from beam_pipelines.core.formats.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
-from beam_pipelines.core.inputs.finding import side_by_side
-from beam_pipelines.core.inputs.input_file import InputFile
-from beam_pipelines.core.inputs.progress import Progress, Reading
-from beam_pipelines.core.store.commits import Source
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.commits import Source
+from beam_pipelines.core.dataset.inputs.progress import Progress, Reading
+from beam_pipelines.core.reading import read_posts as formats
+from beam_pipelines.core.reading.find_files import side_by_side
+from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
+from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.errors import UserError
 
 _TASK_BYTES = 8 << 20  # Fixed, so that blocks do not depend on the number of workers.

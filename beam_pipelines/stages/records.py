@@ -4,10 +4,10 @@ import apache_beam as beam
 import orjson
 import pyarrow as pa
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.record_files import RecordWriter, Written
 from beam_pipelines.core.dedup.partitions import read_judged
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.store.record_files import RecordWriter, Written
 from beam_pipelines.stages.shuffle import Scratch, Shuffle
 from beam_pipelines.stages.wiring import map_tuple
 

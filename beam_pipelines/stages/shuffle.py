@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_pipelines.core.blocks import from_arrow, to_arrow
-from beam_pipelines.core.files import Folder, open_file
+from beam_pipelines.core.base.blocks import from_arrow, to_arrow
+from beam_pipelines.core.base.files import Folder, open_file
 from beam_pipelines.stages.wiring import map_tuple
 
 _BUFFER_BYTES = 16 << 20  # Few large pieces instead of one for every block and partition.

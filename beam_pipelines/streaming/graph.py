@@ -10,12 +10,12 @@ from apache_beam.transforms import trigger, userstate, window
 from apache_beam.transforms.util import ReshufflePerKey
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from beam_pipelines.core.formats.posts import MAX_MESSAGE_BYTES
-from beam_pipelines.core.formats.reading import read_message
-from beam_pipelines.core.store.commits import Counts
+from beam_pipelines.core.dataset.commits import Counts
+from beam_pipelines.core.reading.posts import MAX_MESSAGE_BYTES
+from beam_pipelines.core.reading.read_posts import read_message
 from beam_pipelines.streaming import graph_steps as steps
 from beam_pipelines.streaming.graph_steps import Target
-from beam_pipelines.streaming.source import message_name
+from beam_pipelines.streaming.sources.source import message_name
 
 _LATENESS_SECONDS = 32 * 86400  # Longer than Pub/Sub keeps a message, so none is too late.
 

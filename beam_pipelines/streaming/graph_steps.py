@@ -12,21 +12,22 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_pipelines.core.blocks import from_arrow, to_arrow, to_blocks
+from beam_pipelines.core.base.blocks import from_arrow, to_arrow
 from beam_pipelines.core.cleaning import Cleaner
+from beam_pipelines.core.dataset import post_files
+from beam_pipelines.core.dataset.appending import Appender, add_streamed
+from beam_pipelines.core.dataset.authors import AuthorKey
+from beam_pipelines.core.dataset.commits import Commit, Counts
+from beam_pipelines.core.dataset.dataset import Dataset, Replaced
+from beam_pipelines.core.dataset.log import Conflict, Log, new_tag
+from beam_pipelines.core.dataset.record_files import RecordWriter
+from beam_pipelines.core.dataset.runs import Run
+from beam_pipelines.core.dataset.writer import Writer, addition
 from beam_pipelines.core.dedup import fingerprint, verdicts
 from beam_pipelines.core.dedup.verdicts import Verdict
-from beam_pipelines.core.formats.posts import ReadSettings
-from beam_pipelines.core.store import post_files
-from beam_pipelines.core.store.appending import Appender, add_streamed
-from beam_pipelines.core.store.authors import AuthorKey
-from beam_pipelines.core.store.commits import Commit, Counts
-from beam_pipelines.core.store.dataset import Dataset, Replaced
-from beam_pipelines.core.store.log import Conflict, Log, new_tag
-from beam_pipelines.core.store.record_files import RecordWriter
-from beam_pipelines.core.store.runs import Run
-from beam_pipelines.core.store.writer import Writer, addition
-from beam_pipelines.streaming.source import Record
+from beam_pipelines.core.reading.posts import ReadSettings
+from beam_pipelines.core.reading.raw_blocks import to_blocks
+from beam_pipelines.streaming.sources.source import Record
 
 _POSTS_JUDGED_AT_ONCE = 1 << 16
 _OWNER = "streaming graph"

@@ -11,9 +11,9 @@ from http.server import ThreadingHTTPServer
 from prometheus_client import CollectorRegistry, Metric, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from beam_pipelines.core.store.commits import Counts
+from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.errors import UserError
-from beam_pipelines.streaming.source import Batch
+from beam_pipelines.streaming.sources.source import Batch
 
 
 @dataclass(eq=False)

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from beam_pipelines import flag_settings as resolve
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.posts import FormatError, ReadSettings
-from beam_pipelines.core.formats.streams import codec_of
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.log import Log
+from beam_pipelines.core.dataset.writer import Writer, fixed_files
+from beam_pipelines.core.options import settings as resolve
+from beam_pipelines.core.options.flags import StreamOptions
+from beam_pipelines.core.options.preprocessing import whole_preprocessing
+from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.posts import FormatError, ReadSettings
+from beam_pipelines.core.reading.streams import codec_of
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.store.log import Log
-from beam_pipelines.core.store.writer import Writer, fixed_files
-from beam_pipelines.core.text.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from beam_pipelines.preprocessing_choice import whole_preprocessing
-from beam_pipelines.streaming.options import StreamOptions
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,27 @@ from apache_beam.options.pipeline_options import (
     TestOptions,
     WorkerOptions,
 )
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import connect
 
-from beam_pipelines.core import files
+from beam_pipelines.core.base import files
+from beam_pipelines.core.base.checks import Checks, try_writing
+from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.store.authors import AuthorKey
+from beam_pipelines.core.dataset.authors import AuthorKey
+from beam_pipelines.core.options.flags import StreamOptions
+from beam_pipelines.core.reading.listing import list_files
 from beam_pipelines.errors import UserError
-from beam_pipelines.runtime.dataflow import STREAM
-from beam_pipelines.runtime.launcher import Launcher, refusing_options
+from beam_pipelines.runners.dataflow import STREAM
+from beam_pipelines.runners.launcher import Launcher, refusing_options
 from beam_pipelines.streaming import service
-from beam_pipelines.streaming.checking import check
 from beam_pipelines.streaming.graph import AddToDataset
 from beam_pipelines.streaming.graph_steps import Target
-from beam_pipelines.streaming.jetstream_protocol import Server
-from beam_pipelines.streaming.options import StreamOptions
+from beam_pipelines.streaming.monitor import Status, serving
 from beam_pipelines.streaming.plan import plan_stream
+from beam_pipelines.streaming.service import cache_folder
+from beam_pipelines.streaming.sources.jetstream import Server
+from beam_pipelines.streaming.sources.pubsub import CONSUME, check_subscription
 
 _WORKERS, _CORES_OF_A_WORKER = 8, 2  # Where the flags do not say.
 
@@ -134,3 +141,43 @@ def _submit(options: StreamOptions, launcher: Launcher, stop: threading.Event) -
     else:
         pipeline.run()
         print("The streaming graph was built, and not run.")
+
+
+def check(options: StreamOptions, launcher: Launcher) -> None:
+    with Checks(options.input, options.output) as checks:
+        with checks.of("Input") as line:
+            if options.reads_subscription:  # On Dataflow it is the workers who read it.
+                line += [check_subscription(options.input, [CONSUME] * launcher.is_local)]
+            elif options.reads_jetstream:
+                line += [_connect(Server.at(options.input))]
+            else:
+                line += [_look(options)]
+        with checks.of("Output") as line:
+            line += ["a dataset to continue" if plan_stream(options).dataset else "a new dataset"]
+            line += [try_writing(options.output)]
+        if launcher.is_local:
+            with checks.of("Cache") as line:
+                line += [try_writing(str(cache_folder(options, Folder.at(options.output))))]
+        if options.port:
+            with checks.of("Port") as line, serving(Status(), options.port):
+                line += [f"{options.port} is free"]
+        launcher.check(checks, is_stream=True)
+
+
+def _connect(server: Server) -> str:
+    try:
+        with connect(server.url(None), compression=None, close_timeout=1):
+            return f"{server.name} answers"
+    except (OSError, EOFError, WebSocketException) as error:
+        words = getattr(error, "msg", error)  # Or it would quote the whole address.
+        raise ConnectionError(f"Cannot read {server.name}: {words}") from None
+
+
+def _look(options: StreamOptions) -> str:
+    found = list_files(options.input, Folder.at(options.output).path)
+    for fault in found.faults:
+        raise fault
+    for file in found.files[:1]:
+        with file.open() as opened:
+            opened.read(1)
+    return f"{len(found.files):,} in {options.input} so far"

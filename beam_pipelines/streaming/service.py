@@ -19,28 +19,27 @@ from typing import TypeVar
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
-from beam_pipelines.core import files
-from beam_pipelines.core.blocks import to_blocks
+from beam_pipelines.core.base import files
+from beam_pipelines.core.base.console import say, showing
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.appending import Appender
+from beam_pipelines.core.dataset.commits import Counts
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.log import Conflict, new_tag
+from beam_pipelines.core.dataset.removal import remove
+from beam_pipelines.core.dataset.report.report import write_views
 from beam_pipelines.core.dedup.index import Index
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.posts import ReadSettings
-from beam_pipelines.core.store import removal
-from beam_pipelines.core.store.appending import Appender
-from beam_pipelines.core.store.commits import Counts
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.store.log import Conflict, new_tag
-from beam_pipelines.core.store.views import write_views
+from beam_pipelines.core.options.flags import StreamOptions
+from beam_pipelines.core.reading.posts import ReadSettings
+from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.errors import UserError
-from beam_pipelines.progress import say, showing
-from beam_pipelines.streaming.folder_source import FolderSource
-from beam_pipelines.streaming.jetstream import JetstreamSource
-from beam_pipelines.streaming.jetstream_protocol import Server
 from beam_pipelines.streaming.monitor import Status, serving
-from beam_pipelines.streaming.options import StreamOptions
 from beam_pipelines.streaming.plan import StreamPlan
-from beam_pipelines.streaming.source import OUTAGES, Backoff, Batch, Source
-from beam_pipelines.streaming.source_process import SourceProcess
-from beam_pipelines.streaming.subscription import SubscriptionSource
+from beam_pipelines.streaming.sources.child_process import SourceProcess
+from beam_pipelines.streaming.sources.folder import FolderSource
+from beam_pipelines.streaming.sources.jetstream import JetstreamSource, Server
+from beam_pipelines.streaming.sources.pubsub import SubscriptionSource
+from beam_pipelines.streaming.sources.source import OUTAGES, Backoff, Batch, Source
 
 ResultT = TypeVar("ResultT")
 
@@ -154,7 +153,7 @@ class _Service:
         writer = self._appender.writer
         if writer.log.refresh().due:
             with showing("Deleting"):
-                posts = removal.apply_due(writer).posts  # It renews the report too.
+                posts = remove.apply_due(writer).posts  # It renews the report too.
             say(f"Posts removed, as deletion notices asked: {posts:,}.")
         else:
             write_views(writer.log)

@@ -11,9 +11,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.text.preprocessing import may_hold_single_posts
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.preprocessing import may_hold_single_posts
 from beam_pipelines.dataset import (
     CompactOptions,
     InfoOptions,
@@ -26,9 +26,9 @@ from beam_pipelines.dataset import (
 )
 from beam_pipelines.prepare import PrepareOptions, prepare
 from beam_pipelines.stream import StreamOptions, stream
-from tests.pipelines.outputs import Outputs, write_lines
+from tests.beam_pipelines.batch.outputs import Outputs, write_lines
+from tests.beam_pipelines.core.dataset import support
 from tests.posts import SAMPLE
-from tests.store import support
 from trainer.predict import PredictOptions, predict
 from trainer.train import TrainOptions, train
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_pipelines.core.cleaning import fingerprints_of
-from beam_pipelines.core.text.normalizer import NormalizerSettings
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from tests import datasets
 from tests.trainer import toys
 

@@ -10,21 +10,21 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from beam_pipelines.core.files import read_file
-from beam_pipelines.core.records.examples import to_tfrecords
-from beam_pipelines.core.records.layouts import masked_rows
+from beam_pipelines.core.base.files import read_file
+from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.dataset.commits import Counts
+from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.records.packing import masked_rows
 from beam_pipelines.core.records.schema import RecordSettings
-from beam_pipelines.core.records.sequences import Sequences
+from beam_pipelines.core.records.tfrecords import to_tfrecords
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.store.commits import Counts
-from beam_pipelines.core.text.lexicon import Lexicon
-from beam_pipelines.core.text.normalizer import NormalizerSettings
-from beam_pipelines.core.text.preprocessing import Preprocessing
-from beam_pipelines.core.text.tokenizer_files import from_wordpiece
+from beam_pipelines.core.tokenizers.building import from_wordpiece
 from tests import datasets
 from trainer import train as train_command
-from trainer.engine.backend_loading import load_tensorflow
 from trainer.families.bert import BertConfig
+from trainer.models.backend import load_tensorflow
 
 load_tensorflow()
 import tensorflow as tf  # noqa: E402

@@ -2,12 +2,12 @@
 
 from trainer.families.bart import BartFamily
 from trainer.families.bert import BertFamily
+from trainer.families.config import ModelConfig
 from trainer.families.distilbert import DistilBertFamily
 from trainer.families.family import Family
 from trainer.families.gpt import GptFamily
 from trainer.families.modernbert import ModernBertFamily
 from trainer.families.roberta import CamembertFamily, RobertaFamily, XlmRobertaFamily
-from trainer.models.config import ModelConfig
 
 FAMILIES: dict[str, Family] = {
     family.config.model_type: family

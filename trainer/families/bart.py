@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.families.family import Architecture, Family, Tensors, Values
-from trainer.families.kinds import ENCODER_DECODER
-from trainer.models.config import Activation, ModelConfig
+from trainer.families.config import Activation, ModelConfig
+from trainer.families.family import ENCODER_DECODER, Architecture, Family, Tensors, Values
 
 _BIAS = "final_logits_bias"
 _TOKENS = "model.shared.weight"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from trainer.families.config import Activation, ModelConfig
 from trainer.families.family import Architecture, Family, Tensors, Values
-from trainer.models.config import Activation, ModelConfig
 
 _LAYER = {
     "attention.query": "attention.self.query",

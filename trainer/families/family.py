@@ -1,20 +1,62 @@
-"""An entry: a family's config, its models, what they are for, and how transformers stores them."""
+"""A family's entry: its config, its models, what they are for, and how transformers stores them."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from beam_pipelines.core.records.schema import RecordSettings
-from trainer.families.kinds import ENCODER, Kind
-from trainer.models.config import ModelConfig
+from trainer.families.config import ModelConfig
 
 Tensors: TypeAlias = dict[str, np.ndarray]  # Under another program's names.
 Values: TypeAlias = dict[str, Any]  # Of a config.json.
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LEAVES = {"kernel": "weight", "table": "weight", "scale": "weight", "bias": "bias"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    # What its language model does with a text, and so which objective pre-trains it.
+    task: Literal["fill", "infill", "generate"]
+    finetuning: Literal["classification", "pairs"] | None  # The objective of rondine-finetune.
+    skill: str  # The task in plain words.
+    example: str = "Your text with a [MASK]"
+    needs_mask: bool = True
+    reads_running_text: bool = True
+    context_from_data: bool = False  # Whether a preset reads just as many tokens as a row has.
+    # For a model card: the hub's name for the task, and the class that loads the model.
+    pipeline_tag: str
+    auto_class: str
+
+
+ENCODER = Kind(
+    task="fill",
+    finetuning="classification",
+    skill="fills masks",
+    reads_running_text=False,
+    pipeline_tag="fill-mask",
+    auto_class="AutoModelForMaskedLM",
+)
+ENCODER_DECODER = Kind(
+    task="infill",
+    finetuning="pairs",
+    skill="rewrites spans",
+    pipeline_tag="text-generation",
+    auto_class="AutoModelForSeq2SeqLM",
+)
+DECODER = Kind(
+    task="generate",
+    finetuning=None,
+    skill="writes text",
+    example="The start of a text",
+    needs_mask=False,
+    context_from_data=True,
+    pipeline_tag="text-generation",
+    auto_class="AutoModelForCausalLM",
+)
 
 
 class Place(NamedTuple):

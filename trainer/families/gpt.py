@@ -6,9 +6,17 @@ from types import MappingProxyType
 import numpy as np
 
 from beam_pipelines.core.records.schema import RecordSettings
-from trainer.families.family import Architecture, Family, Place, Tensors, Values, fused, unfused
-from trainer.families.kinds import DECODER
-from trainer.models.config import Activation, ModelConfig
+from trainer.families.config import Activation, ModelConfig
+from trainer.families.family import (
+    DECODER,
+    Architecture,
+    Family,
+    Place,
+    Tensors,
+    Values,
+    fused,
+    unfused,
+)
 
 _FUSED = {"c_attn": ("query", "key", "value")}
 _LAYER = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
+from trainer.families.config import Activation, ModelConfig
 from trainer.families.family import Architecture, Family, Tensors, Values, fused, unfused
-from trainer.models.config import Activation, ModelConfig
 
 _FUSED = {"Wqkv": ("query", "key", "value"), "Wi": ("expand", "gate")}
 _LAYER = {

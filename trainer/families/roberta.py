@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.families.bert import BertConfig, BertFamily, backbone_names
+from trainer.families.config import Activation
 from trainer.families.family import Architecture, Family, Tensors, Values
-from trainer.models.config import Activation
 
 _POSITIONS = "roberta.embeddings.position_embeddings.weight"
 _NAMES = {

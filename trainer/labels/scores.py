@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.metrics import precision_recall_fscore_support
 
+from trainer.families.config import LabelColumn
 from trainer.labels.table import NO_LABEL
-from trainer.models.config import LabelColumn
 
 _RESAMPLES = 1000
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xxhash
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.text.preprocessing import Preprocessing
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from trainer.labels.copies import Fingerprints
-from trainer.labels.history import History
-from trainer.labels.holdout import SHARE, hold_out
-from trainer.labels.table import Table
-from trainer.models.config import LabelColumn
+from trainer.families.config import LabelColumn
+from trainer.labels.history import Fingerprints, History
+from trainer.labels.table import NO_LABEL, Table
+
+SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -163,3 +163,36 @@ class Splitter:
 
     def _fingerprints(self, table: Table) -> Fingerprints:
         return Fingerprints.of(table.texts, self.preprocessing)
+
+
+def hold_out(groups: np.ndarray, class_ids: np.ndarray) -> np.ndarray:
+    """bool [rows]: about a tenth of each class, in whole groups of copies.
+
+    Every class keeps a row to learn from, and gives at least one if it can. `groups` must be
+    numbered in an order that says nothing about their texts. `class_ids` is [rows, columns].
+    """
+    firsts = np.cumsum([0, *(class_ids.max(axis=0) + 1)])
+    classes = np.where(class_ids == NO_LABEL, NO_LABEL, class_ids + firsts[:-1])
+    totals = np.bincount(classes[classes != NO_LABEL], minlength=firsts[-1])
+    wanted = np.maximum(1, np.round(SHARE * totals))
+    order = np.argsort(groups, kind="stable")
+    bounds = np.searchsorted(groups[order], np.arange(groups.max() + 2))
+    held, taken = np.zeros(len(groups), bool), np.zeros_like(totals)
+
+    def take(group: int, own: int, room: float) -> None:
+        rows = order[bounds[group] : bounds[group + 1]]
+        gained = np.bincount(classes[rows][classes[rows] != NO_LABEL], minlength=len(totals))
+        spares_each_class = ((taken + gained < totals) | (gained == 0)).all()
+        if spares_each_class and gained[own] <= room and not held[rows[0]]:
+            held[rows] = True
+            taken[:] += gained
+
+    for own in np.argsort(totals, kind="stable"):  # The rarest class has the least choice.
+        candidates, sizes = np.unique(groups[(classes == own).any(axis=1)], return_counts=True)
+        for group in candidates:
+            if taken[own] < wanted[own]:
+                take(group, own, room=max(2, wanted[own] // 4, wanted[own] - taken[own]))
+        for group in candidates[np.argsort(sizes, kind="stable")]:
+            if not taken[own]:
+                take(group, own, room=np.inf)
+    return held

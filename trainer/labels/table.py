@@ -1,7 +1,8 @@
 """Reads a table of labelled texts, and numbers its labels."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,12 +10,12 @@ import numpy as np
 import orjson
 import xxhash
 
-from beam_pipelines.core.files import open_file
-from beam_pipelines.core.formats.posts import ReadSettings, Reject
-from beam_pipelines.core.formats.reading import UNREADABLE_REASONS, check_unreadable, read_rows
+from beam_pipelines.core.base.files import info, open_file
+from beam_pipelines.core.reading.posts import ReadSettings, Reject
+from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unreadable, read_rows
 from beam_pipelines.errors import UserError
+from trainer.families.config import LabelColumn
 from trainer.labels.classes import find_classes, is_missing, meaning, tidy
-from trainer.models.config import LabelColumn
 
 NO_LABEL = -1
 
@@ -105,3 +106,37 @@ class Table:
     def take(self, rows: np.ndarray) -> "Table":
         texts, labels = [self.texts[row] for row in rows], [self.labels[row] for row in rows]
         return Table(self.name, [self.positions[row] for row in rows], texts, labels)
+
+
+def given_files(**by_role: str | None) -> dict[str, str]:
+    paths = {role: path for role, path in by_role.items() if path}
+    for role, path in paths.items():
+        if not info(path) or os.path.isdir(path):
+            raise UserError(f"--{role}_file={path} is not a file. Name one table of labelled rows.")
+    return paths
+
+
+def label_fields(given: Sequence[str], known: Sequence[LabelColumn]) -> list[str]:
+    """`known` are the columns of a trained model. An only column may have another name."""
+    names = [column.name for column in known]
+    fields = list(given or names or ["label"])
+    if not (names[1:] or (names and fields[1:])):
+        return fields
+    if sorted(fields) != sorted(names):
+        raise UserError(f"The model's label columns are {', '.join(names)}. Give them all.")
+    return names
+
+
+def read_tables(
+    paths: Mapping[str, str],
+    settings: ReadSettings,
+    fields: Sequence[str],
+    were_given: bool,
+    as_text: bool = False,
+) -> dict[str, Table]:
+    try:
+        return {role: Table.read(path, settings, fields, as_text) for role, path in paths.items()}
+    except UserError as error:
+        if were_given or f"called {fields[0]!r}" not in str(error):
+            raise
+        raise UserError(f"{error}\nGive the column of the labels as --label_field.") from None

@@ -6,12 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
+from beam_pipelines.core.records.packing import PackedTexts
 from trainer.families.bart import BartConfig
+from trainer.model_folder.weights import Arrays
 from trainer.models import layers
-from trainer.models.causal import Past
-from trainer.models.copying import copying_start
-from trainer.models.layers import Attention, Dropout, Embedding, FeedForward, KeysValues, LayerNorm
-from trainer.models.module import Arrays, Model, Module, PackedTexts, Tensor, weight
+from trainer.models.first_weights import copying_start
+from trainer.models.layers import (
+    Attention,
+    Dropout,
+    Embedding,
+    FeedForward,
+    KeysValues,
+    LayerNorm,
+    Past,
+)
+from trainer.models.module import Model, Module, Tensor, weight
 
 _EPSILON = 1e-5
 _UNUSED_POSITIONS = 2  # Published position tables begin with two rows that nothing reads.

@@ -3,13 +3,14 @@
 import numpy as np
 from keras import ops
 
+from beam_pipelines.core.records.packing import PackedTexts
 from trainer.families.bert import BertConfig
+from trainer.model_folder.weights import Arrays
 from trainer.models import layers
-from trainer.models.classifier import Classifier
-from trainer.models.encoder import Encoder, MaskedLanguageModel
+from trainer.models.first_weights import NeighbourStart
 from trainer.models.layers import Attention, Dense, Dropout, Embedding, FeedForward, LayerNorm
-from trainer.models.module import Arrays, Module, PackedTexts, Tensor, weight
-from trainer.models.neighbours import NeighbourStart
+from trainer.models.model import Classifier, Encoder, MaskedLanguageModel
+from trainer.models.module import Module, Tensor, weight
 
 
 class BertLayer(Module):

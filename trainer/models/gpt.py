@@ -3,10 +3,20 @@
 import numpy as np
 from keras import ops
 
+from beam_pipelines.core.records.packing import PackedTexts
 from trainer.families.gpt import GptConfig
-from trainer.models.causal import PackedPast, Past
-from trainer.models.layers import Attention, Dropout, Embedding, FeedForward, LayerNorm, steadied
-from trainer.models.module import Arrays, Model, Module, PackedTexts, Tensor
+from trainer.model_folder.weights import Arrays
+from trainer.models.layers import (
+    Attention,
+    Dropout,
+    Embedding,
+    FeedForward,
+    LayerNorm,
+    PackedPast,
+    Past,
+    steadied,
+)
+from trainer.models.module import Model, Module, Tensor
 
 
 class GptLayer(Module):

@@ -2,14 +2,15 @@
 
 import copy
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, Self
 
 from keras import ops
 
+from trainer.families.config import Activation
+from trainer.model_folder.weights import Arrays
 from trainer.models import cpu
-from trainer.models.config import Activation
-from trainer.models.module import Arrays, Module, Tensor, weight
+from trainer.models.module import Module, Tensor, weight
 
 
 class Dropout:
@@ -187,3 +188,47 @@ def take_positions(x: Tensor, positions: Tensor) -> Tensor:
     batch, length, *rest = x.shape
     flat_positions = positions + length * ops.arange(batch)[:, None]
     return ops.take(ops.reshape(x, (batch * length, *rest)), flat_positions, axis=0)
+
+
+# What a decoder's tokens may look back on: their own post, or a key-value cache.
+#
+# A decoder has one forward pass, and takes one of these two as its `past`.
+
+
+class Past(Protocol):
+    positions: Tensor  # [batch or 1, tokens]
+    bias: Tensor  # [batch or 1, 1, tokens, keys]
+
+    def extended(self, layer: int, new: KeysValues) -> KeysValues:
+        """All that a layer's self-attention can read, given the tokens' own keys and values."""
+
+
+class PackedPast:
+    """Whole rows at once. A token sees itself and the earlier tokens of its post."""
+
+    def __init__(self, sequence_ids: Tensor) -> None:
+        places = ops.arange(sequence_ids.shape[1])
+        same_post = same_sequence(sequence_ids, sequence_ids)
+        self.positions = positions_in_sequence(sequence_ids)
+        self.bias = attention_bias(same_post & (places[None, :] <= places[:, None]))
+
+    def extended(self, layer: int, new: KeysValues) -> KeysValues:
+        return new
+
+
+class CachedPast:
+    """`count` more tokens, after those in the cache. After the pass, `cache` holds them too."""
+
+    def __init__(self, cache: Sequence[KeysValues], count: int) -> None:
+        """`cache` has one entry for each layer, or none before the first token."""
+        self._before, self.cache = cache, list[KeysValues]()
+        held = ops.shape(cache[0].keys)[2] if cache else 0
+        self.positions = held + ops.arange(count)[None]
+        self.bias = attention_bias(ops.arange(held + count) <= self.positions[:, :, None])
+
+    def extended(self, layer: int, new: KeysValues) -> KeysValues:
+        if self._before:
+            pairs = zip(self._before[layer], new, strict=True)
+            new = KeysValues(*(ops.concatenate(pair, axis=2) for pair in pairs))
+        self.cache.append(new)
+        return new

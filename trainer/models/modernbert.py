@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
+from beam_pipelines.core.records.packing import PackedTexts
 from trainer.families.modernbert import ModernBertConfig
+from trainer.model_folder.weights import Arrays
 from trainer.models import layers
-from trainer.models.classifier import Classifier
-from trainer.models.encoder import Encoder, MaskedLanguageModel
 from trainer.models.layers import Attention, Dense, Dropout, Embedding, LayerNorm
-from trainer.models.module import Arrays, Module, PackedTexts, Tensor, weight
+from trainer.models.model import Classifier, Encoder, MaskedLanguageModel
+from trainer.models.module import Module, Tensor, weight
 
 
 @dataclass(frozen=True)

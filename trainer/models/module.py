@@ -2,34 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
+from beam_pipelines.core.records.packing import PackedTexts
 from beam_pipelines.errors import UserError
-from trainer.models.config import ModelConfig
+from trainer.families.config import ModelConfig
+from trainer.model_folder.weights import Arrays
 
 Tensor: TypeAlias = Any
-Arrays: TypeAlias = dict[str, np.ndarray]
 
-TOKEN_TABLE = "tokens.table"  # The end of its name, in every family.
 
 _LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
-
-
-class PackedTexts(NamedTuple):
-    """Whole texts, several to a row, each between its start and end tokens."""
-
-    input_ids: Tensor  # [rows, length]
-    sequence_ids: Tensor  # [rows, length]: a token's text, from 1 in each row; 0 for padding.
-    starts: Tensor  # [rows, slots]: where each text of the row starts; 0 in an empty slot.
-    ends: Tensor  # [rows, slots]: where its end token is.
-
-
-def is_by_token(name: str) -> bool:
-    """Whether a weight has one row for each piece of the vocabulary."""
-    return name.endswith((TOKEN_TABLE, "output_bias"))
 
 
 def weight(*shape: int) -> keras.Variable:
@@ -73,6 +59,7 @@ class Model(Module):
     def __init__(self, config: ModelConfig, dtype: str) -> None:
         self.config = config
         self.dtype = dtype
+        self.random_weights = frozenset[str]()  # The names that `load_model` found no array for.
 
     def token_states(self, texts: PackedTexts) -> Tensor:
         """The final state of every token, [rows, length, width], from which embeddings are made."""

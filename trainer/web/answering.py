@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from beam_pipelines.core.text.masks import MASK
+from beam_pipelines.core.normalizers.normalizer import MASK
 from beam_pipelines.errors import UserError
-from trainer.engine.backend_loading import load_tensorflow
-from trainer.inference.options import NEW_TOKENS
-from trainer.inference.results import Result
+from trainer.models.backend import load_tensorflow
 from trainer.predict import PredictOptions, load
+from trainer.prediction.options import NEW_TOKENS
+from trainer.prediction.results import Result
 from trainer.web.child import cause_of
 
 if TYPE_CHECKING:
-    from trainer.inference.generate import Generation, Generator
+    from trainer.models.model import load_model
+    from trainer.prediction.generation.gpt import Generation, Generator
 
 STOP = "stop"  # From the page. Anything else that it sends is a question.
 
@@ -51,8 +52,8 @@ def _answered(question: PredictOptions) -> Result:
 
 
 def _continued(question: PredictOptions, pipe: Connection) -> Result:
-    from trainer.inference.generate import Generation
-    from trainer.inference.sampling import Sampling
+    from trainer.prediction.generation.decoding import Sampling
+    from trainer.prediction.generation.gpt import Generation
 
     sampling = Sampling(question.temperature, question.top_k, question.top_p)
     length, samples = question.max_new_tokens or NEW_TOKENS, question.num_samples
@@ -63,16 +64,16 @@ def _continued(question: PredictOptions, pipe: Connection) -> Result:
 @functools.cache
 def _built(folder: str) -> tuple[Any, Any]:
     """Kept apart from the settings, so that another temperature does not load it again."""
-    from trainer.interop.opening import open_pretrained
+    from trainer.exchange.opening import open_pretrained
 
     source = open_pretrained(folder)
-    return source.build()[0], source.preprocessing
+    return load_model(source), source.preprocessing
 
 
 @functools.lru_cache(maxsize=1)
 def _generator(folder: str, settings: "Generation", pipe: Connection) -> "Generator":
-    from trainer.inference.generate import Generator
-    from trainer.inference.writing import Speller
+    from trainer.prediction.generation.decoding import Speller
+    from trainer.prediction.generation.gpt import Generator
 
     model, preprocessing = _built(folder)
     tokenizer = preprocessing.tokenizer

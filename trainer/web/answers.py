@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from beam_pipelines.errors import UserError
-from trainer.inference.results import Result
 from trainer.predict import PredictOptions
+from trainer.prediction.results import Result
 from trainer.web import answering
 from trainer.web.commands import Command, options_of
 

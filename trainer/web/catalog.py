@@ -7,16 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.names import is_data_file
-from beam_pipelines.core.store.commits import MANIFEST
-from beam_pipelines.core.store.dataset import Dataset
-from beam_pipelines.core.text.preprocessing import Preprocessing
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.commits import MANIFEST
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.file_names import is_data_file
 from beam_pipelines.errors import UserError
-from trainer.engine.model_folder import ModelFolder
 from trainer.families import task_of
-from trainer.models.config import ModelConfig
-from trainer.models.config_files import parse_config
+from trainer.families.config import ModelConfig
+from trainer.families.config_files import parse_config
+from trainer.model_folder.folder import ModelFolder
 from trainer.web import published
 from trainer.web.folders import Folders, is_sendable
 from trainer.web.settings import Settings

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from beam_pipelines import cli
+from beam_pipelines.core.options import cli
 from beam_pipelines.errors import UserError
 from trainer.web.folders import is_sendable
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 import psutil
 
-from beam_pipelines.core.store.commits import MANIFEST
+from beam_pipelines.core.dataset.commits import MANIFEST
 from beam_pipelines.errors import UserError
 from trainer.web.commands import Command, executable
 from trainer.web.folders import Folders

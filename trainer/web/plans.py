@@ -3,22 +3,22 @@
 from dataclasses import fields
 from pathlib import Path
 
-from beam_pipelines import flag_settings
-from beam_pipelines.batch.options import PrepareOptions
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.formats.names import suffix_of
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.normalizers.normalizer import MASK
+from beam_pipelines.core.options import settings as flag_settings
+from beam_pipelines.core.options.flags import PrepareOptions
+from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.file_names import suffix_of
 from beam_pipelines.core.records.schema import RecordSettings
-from beam_pipelines.core.text.masks import MASK
-from beam_pipelines.core.text.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from trainer.engine.schedule import Plan
 from trainer.families import family_of, task_of
+from trainer.families.config import ModelConfig
+from trainer.families.config_files import parse_config, preset_names, read_preset
+from trainer.families.shape import Shape
 from trainer.finetune import FinetuneOptions
-from trainer.models.config import ModelConfig
-from trainer.models.config_files import parse_config, preset_names, read_preset
-from trainer.models.shape import Shape
 from trainer.predict import PredictOptions
 from trainer.train import TrainOptions
+from trainer.training.plan import Plan
 from trainer.web.answers import Answer
 from trainer.web.commands import command_line, options_of
 from trainer.web.jobs import Job

@@ -12,18 +12,22 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_pipelines import flag_settings
-from beam_pipelines.batch.options import PrepareOptions
-from beam_pipelines.batch.tokenizer_choice import Given, build_preprocessing, given_by
-from beam_pipelines.core.formats.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
-from beam_pipelines.core.inputs.finding import describe, look_into
-from beam_pipelines.core.inputs.input_file import InputFile
-from beam_pipelines.core.inputs.listing import list_files
-from beam_pipelines.core.languages.choice import languages_of, main_language
-from beam_pipelines.core.text.lexicon import Lexicon
-from beam_pipelines.core.text.normalizer import Normalizer, NormalizerSettings, make_normalizer
-from beam_pipelines.core.text.term_counts import WordCounts
-from beam_pipelines.core.text.tokenizer import Tokenizer
+from beam_pipelines.core.languages import languages_of, main_language
+from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.normalizers.normalizer import (
+    Normalizer,
+    NormalizerSettings,
+    make_normalizer,
+)
+from beam_pipelines.core.options import settings as flag_settings
+from beam_pipelines.core.options.flags import PrepareOptions
+from beam_pipelines.core.options.preprocessing import Given, build_preprocessing, given_by
+from beam_pipelines.core.reading.find_files import describe, look_into
+from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.listing import list_files
+from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
+from beam_pipelines.core.tokenizers.term_counts import WordCounts
+from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 
 _SHOWN_POSTS, _SHOWN_CHARACTERS = 5, 300

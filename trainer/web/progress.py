@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import orjson
 
-from trainer.engine.checkpoints import State
-from trainer.engine.model_folder import ModelFolder
+from trainer.model_folder.checkpoints import State
+from trainer.model_folder.folder import ModelFolder
 
 _MOST_POINTS = 300
 _SCORES = "scores.json"

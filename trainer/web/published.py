@@ -4,9 +4,9 @@ import functools
 import os
 import re
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.text import hub
-from beam_pipelines.core.text.tokenizer_import import SMALL_FILES
+from beam_pipelines.core.base import hub
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.tokenizers.loading import SMALL_FILES
 from trainer.web.folders import OWN_NAMES, Folders
 
 GPT2 = "openai-community/gpt2"

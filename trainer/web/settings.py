@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 from beam_pipelines.errors import UserError
-from trainer.engine.options import RunOptions
+from trainer.training.options import RunOptions
 from trainer.web.folders import Folders
 from trainer.web.stored import read_record, write_record
 

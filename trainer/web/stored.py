@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from beam_pipelines.core.files import Folder
-from beam_pipelines.core.json_files import read_versioned, to_json
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.base.json_files import read_versioned, to_json
 from beam_pipelines.errors import UserError
 
 FORMAT_VERSION = 1

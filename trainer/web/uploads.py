@@ -8,10 +8,10 @@ import shutil
 from importlib import resources
 from pathlib import Path
 
-from beam_pipelines.core.formats import streams
-from beam_pipelines.core.formats.names import why_not_data
-from beam_pipelines.core.formats.posts import FormatError
-from beam_pipelines.core.inputs.content import head_of
+from beam_pipelines.core.reading import streams
+from beam_pipelines.core.reading.content import head_of
+from beam_pipelines.core.reading.file_names import why_not_data
+from beam_pipelines.core.reading.posts import FormatError
 from beam_pipelines.errors import UserError
 from trainer.web.folders import Folders, numbered, safe_name
 

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.hashing import mix
+from beam_pipelines.core.base.sequences import Sequences, ranges
 from beam_pipelines.core.dedup import retweets
 from beam_pipelines.core.dedup.terms import only, signs_of, terms_of, whole_terms_of
-from beam_pipelines.core.hashing import mix
-from beam_pipelines.core.records.sequences import Sequences, ranges
 
 RULE_VERSION = 2  # Raised when fingerprints change, so that stored ones are made again.
 FEWEST_WORDS = 8  # Shorter posts resemble each other by chance.

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -12,9 +12,9 @@ import orjson
 import pyarrow as pa
 from xxhash import xxh32_intdigest
 
-from beam_pipelines.core import blocks
-from beam_pipelines.core.dedup import fingerprint, rule, signatures
-from beam_pipelines.core.records.sequences import Sequences
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.dedup import fingerprint, rule
 from beam_pipelines.core.settings import Dedup
 
 NEAR_POSTS = 10_000_000  # Every batch scans the signatures, so only the newest are held.
@@ -32,6 +32,8 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS receipts (number INTEGER PRIMARY KEY, receipt TEXT);
     CREATE INDEX IF NOT EXISTS receipts_by_text ON receipts (receipt);
 """
+
+ROW = np.dtype([("number", "<i8"), ("bands", "<u4", fingerprint.BANDS)])
 
 
 class Index:
@@ -82,7 +84,7 @@ class Index:
             rows = zip(numbers, *columns, strict=True)
             db.executemany(f"INSERT INTO posts VALUES (?, ?, ?, ?, ?, ?, ?, {excluded:d})", rows)
             if numbers and (excluded or self._dedup == "near"):
-                bands = signatures.to_bytes(numbers[0], posts)
+                bands = to_bytes(numbers[0], posts)
                 db.execute("INSERT INTO signatures VALUES (?, ?, ?)", [numbers[0], excluded, bands])
                 oldest = numbers[0] - NEAR_POSTS
                 db.execute("DELETE FROM signatures WHERE number < ? AND NOT excluded", [oldest])
@@ -121,7 +123,7 @@ class Index:
     def resembling(self, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray, pa.Table]:
         """Pairs that share a band: rows of `bands`, and places in the ranked fingerprints."""
         scans = [self._signatures(excluded) for excluded in (True, False)]
-        suspects, numbers = signatures.sharing_a_band(signatures.shortened(bands), scans)
+        suspects, numbers = sharing_a_band(shortened(bands), scans)
         distinct, sources = np.unique(numbers, return_inverse=True)
         rows = self._each_of(distinct.tolist(), _COLUMNS, "posts", "number", "number")
         return suspects, sources, _ranked(rows)
@@ -152,7 +154,7 @@ class Index:
         query = "SELECT rows FROM signatures WHERE excluded = ? ORDER BY number"
         for (rows,) in self._db.execute(query, [excluded]):
             joined += rows
-            if len(joined) >= _POSTS_IN_A_SCAN * signatures.ROW.itemsize:
+            if len(joined) >= _POSTS_IN_A_SCAN * ROW.itemsize:
                 yield bytes(joined)
                 joined.clear()
         yield bytes(joined)
@@ -187,3 +189,58 @@ def _ranked(rows: Sequence[Any]) -> pa.Table:
         "is_cut": np.array(is_cut, bool),
     }
     return rule.ranked_as_stored(pa.table(columns), np.array(excluded, bool))
+
+
+# Finds the posts that share a band with new ones.
+#
+# Held bands are scanned, not indexed. A B-tree would rewrite a page for each of a post's 22 bands;
+# a scan costs nanoseconds for each, once a batch, and needs no memory beyond the batch's own.
+
+
+def shortened(bands: np.ndarray) -> np.ndarray:
+    """Bands that are equal by chance only cost a comparison."""
+    return (bands >> 32).astype(np.uint32)
+
+
+def to_bytes(first_number: int, fingerprints: pa.Table) -> bytes:
+    places, bands = fingerprint.bands(fingerprints)
+    rows = np.empty(len(places), ROW)
+    rows["number"], rows["bands"] = first_number + places, shortened(bands)
+    return rows.tobytes()
+
+
+def sharing_a_band(
+    bands: np.ndarray, scans: Iterable[Iterable[bytes]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a row of `bands` and a held post's number: each band's oldest and newest holder."""
+    wanted, which = np.unique(bands.ravel(), return_inverse=True)
+    # Two sieves, on the high and the low bits, leave few bands for the slow binary search.
+    bits = min(len(wanted).bit_length() + 4, 24)
+    shift, mask = np.uint32(32 - bits), np.uint32((1 << bits) - 1)
+    high, low = np.zeros((2, 1 << bits), bool)
+    high[wanted >> shift] = low[wanted & mask] = True
+
+    holders = []
+    for scan in scans:
+        oldest, newest = np.zeros((2, len(wanted)), np.int64)  # Numbers start at 1.
+        for content in scan:
+            rows = np.frombuffer(content, ROW)
+            held = rows["bands"].ravel()
+            places = np.flatnonzero(high.take(held >> shift))
+            places = places[low.take(held[places] & mask)]
+            at = np.searchsorted(wanted, held[places]).clip(max=len(wanted) - 1)
+            found = wanted[at] == held[places]
+            at, numbers = at[found], rows["number"][places[found] // fingerprint.BANDS]
+            np.maximum.at(newest, at, numbers)
+            oldest[at] = np.where(oldest[at], oldest[at], newest[at])
+            np.minimum.at(oldest, at, numbers)
+        holders += [oldest[which], newest[which]]
+    holder, places = np.nonzero(table := np.array(holders))
+    return distinct(places // fingerprint.BANDS, table[holder, places])
+
+
+def distinct(suspects: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair once, ordered by suspect and then by source."""
+    pairs = np.sort(suspects << 40 | sources)
+    pairs = pairs[np.diff(pairs, prepend=-1) != 0]
+    return pairs >> 40, pairs & (1 << 40) - 1

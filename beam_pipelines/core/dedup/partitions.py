@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dedup import fingerprint, rule
-from beam_pipelines.core.files import Folder
 from beam_pipelines.core.settings import Dedup
 
 _ROWS_IN_A_PARTITION = 1 << 20

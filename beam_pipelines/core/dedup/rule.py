@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core import blocks
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.dedup import fingerprint
-from beam_pipelines.core.records.sequences import Sequences
 from beam_pipelines.core.settings import Dedup
 
 # Standings. Posts to exclude and posts that the dataset holds are never dropped themselves.

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 import regex
 from xxhash import xxh3_64_intdigest
 
-from beam_pipelines.core.hashing import text_hashes
-from beam_pipelines.core.records.sequences import Sequences
-from beam_pipelines.core.text.patterns import EMOTICONS, PLACEHOLDERS
-from beam_pipelines.core.text.scripts import HAN, STYLED
-from beam_pipelines.core.text.words import Memo
+from beam_pipelines.core.base.hashing import text_hashes
+from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.normalizers.patterns import EMOTICONS, PLACEHOLDERS
+from beam_pipelines.core.normalizers.scripts import HAN, STYLED
+from beam_pipelines.core.normalizers.words import Memo
 
 _ORNAMENT = regex.compile(f"[{STYLED}]+|(\ufe0e|\ufe0f)")
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from beam_pipelines.core import blocks
-from beam_pipelines.core.dedup import fingerprint, rule, signatures
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.dedup import fingerprint, rule
+from beam_pipelines.core.dedup import index as signatures
 from beam_pipelines.core.dedup.index import Index
 from beam_pipelines.core.dedup.rule import Verdict
 from beam_pipelines.core.settings import Dedup

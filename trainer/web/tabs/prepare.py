@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from beam_pipelines.batch.options import PrepareOptions
+from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.errors import UserError
 from trainer.web import pickers, plans, published, views
 from trainer.web.commands import options_of

@@ -6,7 +6,7 @@ from dataclasses import astuple
 import gradio as gr
 
 from beam_pipelines.errors import UserError
-from trainer.engine.options import RunOptions
+from trainer.training.options import RunOptions
 from trainer.web import views
 from trainer.web.form import Form, notice_box, on, shown_if
 from trainer.web.settings import Settings

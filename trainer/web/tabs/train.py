@@ -8,8 +8,8 @@ import gradio as gr
 
 from beam_pipelines.errors import UserError
 from trainer.families import FAMILIES, family_of
-from trainer.models.config_files import preset_names
-from trainer.models.shape import Shape
+from trainer.families.config_files import preset_names
+from trainer.families.shape import Shape
 from trainer.train import TrainOptions
 from trainer.web import pickers, plans, published, views
 from trainer.web.form import Form, Refusal, on

@@ -1,0 +1,68 @@
+"""The block: a few thousand records as one Arrow table. Beam moves blocks, never single posts."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.base.sequences import Sequences
+
+# Cleaning adds "text" and "duplicate_of".
+
+
+def block_name(folder: str, index: int) -> str:
+    return f"{folder}/{index:06}.arrow"
+
+
+def is_kept(block: pa.Table) -> np.ndarray:
+    return block["reason"].is_null().to_numpy()
+
+
+def kept(block: pa.Table) -> pa.Table:
+    return block.filter(block["reason"].is_null())
+
+
+def with_column(block: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    return block.set_column(block.schema.get_field_index(name), name, values)
+
+
+def drop(block: pa.Table, which: np.ndarray | pa.Array, reason: str) -> pa.Table:
+    """Gives `reason` to the chosen records, unless they have one."""
+    new = pc.if_else(which, reason, pa.scalar(None, pa.string()))
+    return with_column(block, "reason", pc.coalesce(block["reason"], new))
+
+
+def to_list_array(sequences: Sequences) -> pa.Array:
+    return pa.LargeListArray.from_arrays(sequences.offsets, sequences.values)
+
+
+def to_sequences(column: pa.ChunkedArray) -> Sequences:
+    return Sequences.from_lengths(
+        pc.list_flatten(column).to_numpy(), pc.list_value_length(column).to_numpy()
+    )
+
+
+def run_starts(values: np.ndarray) -> np.ndarray:
+    """For each of some sorted values, the index of the first that equals it."""
+    opens = np.ones(len(values), bool)
+    opens[1:] = values[1:] != values[:-1]
+    return np.flatnonzero(opens)[np.cumsum(opens) - 1]
+
+
+def to_arrow(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return sink.getvalue().to_pybytes()
+
+
+def from_arrow(content: bytes) -> pa.Table:
+    return pa.ipc.open_stream(content).read_all()
+
+
+def read_table(folder: Folder, name: str) -> pa.Table:
+    return from_arrow(folder.read(name))
+
+
+def write_table(folder: Folder, name: str, table: pa.Table) -> None:
+    folder.write(name, to_arrow(table))

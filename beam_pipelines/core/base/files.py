@@ -1,0 +1,296 @@
+"""The one file layer, for local and gs:// paths. A file appears whole or not at all.
+
+Paths are literal: only `match` knows wildcards. Every fault is an OSError that names its path.
+"""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import BinaryIO, Self
+
+import google_crc32c
+
+from beam_pipelines.core.base import gcs
+from beam_pipelines.errors import UserError
+
+_DRAFT = re.compile(r"(^|/)\.([^/]+)\.[0-9a-f]{8}\.partial$")
+
+
+class Locked(UserError):
+    """Another process holds the folder."""
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    size: int
+    modified: float
+    generation: int = 0  # Of an object in a bucket. Each write gives it another.
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def absolute(path: str) -> str:
+    if is_local(path):
+        return os.path.abspath(os.path.expanduser(path))
+    return "gs://" + "/".join(gcs.split(path)).rstrip("/")
+
+
+def open_file(path: str) -> BinaryIO:
+    """For reading. It can seek."""
+    return open(os.path.expanduser(path), "rb") if is_local(path) else gcs.open_object(path)
+
+
+def read_file(path: str) -> bytes:
+    if not is_local(path):
+        return gcs.read(path)
+    with open_file(path) as file:
+        return file.read()
+
+
+def checksum_of(content: bytes) -> str:
+    return f"crc32c:{google_crc32c.value(content):08x}"
+
+
+def file_checksum(path: str) -> str:
+    """As `checksum_of` its content. On gs:// nothing is downloaded."""
+    if not is_local(path):
+        return f"crc32c:{gcs.crc32c(path):08x}"
+    value = 0
+    with open_file(path) as file:
+        while content := file.read(1 << 20):
+            value = google_crc32c.extend(value, content)
+    return f"crc32c:{value:08x}"
+
+
+def info(path: str) -> FileInfo | None:
+    """None if there is no such file."""
+    if not is_local(path):
+        return next((FileInfo(*found) for found in gcs.describe(path)), None)
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return FileInfo(os.path.normpath(path), status.st_size, status.st_mtime)
+
+
+def match(pattern: str) -> list[FileInfo]:
+    """The file at `pattern`, those anywhere below it if it is a folder, or those a glob matches."""
+    if not is_local(pattern):
+        return [FileInfo(*found) for found in gcs.match(absolute(pattern))]
+    pattern = os.path.expanduser(pattern)
+    tops = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+    below = (os.path.join(at, name) for top in tops for at, names in walk(top) for name in names)
+    # A watched folder changes as it is listed.
+    return list(filter(None, map(info, sorted(filter(os.path.isfile, {*tops, *below})))))
+
+
+def walk(top: str) -> Iterator[tuple[str, list[str]]]:
+    """Each local folder from `top` down, with its files. Links are followed, but not in circles."""
+    visited = set()
+    for at, folders, names in os.walk(top, followlinks=True):
+        folders.sort()
+        if (real := os.path.realpath(at)) in visited:
+            folders.clear()
+        else:
+            visited.add(real)
+            yield at, names
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder to read and write. It is only a path, so it can travel to workers."""
+
+    path: str
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        """From a path as a user typed it."""
+        return cls(absolute(path))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.join(name))
+
+    @property
+    def is_local(self) -> bool:
+        return is_local(self.path)
+
+    def join(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def exists(self, name: str) -> bool:
+        """Of a file."""
+        return self.size(name) is not None
+
+    def size(self, name: str) -> int | None:
+        found = info(self.join(name))
+        return found.size if found else None
+
+    def is_empty(self) -> bool:
+        """Or not there at all."""
+        return not (self.names("") or (self.is_local and os.path.isfile(self.path)))
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path) if self.is_local else not self.is_empty()
+
+    def names(self, subfolder: str) -> list[str]:
+        """The files and folders directly in `subfolder`, sorted, and named as `read` takes them."""
+        folder = self.join(subfolder).rstrip("/")
+        if self.is_local:
+            listed = os.listdir(folder) if os.path.isdir(folder) else []
+        else:
+            listed = gcs.children(folder)
+        return sorted(f"{subfolder}/{name}".lstrip("/") for name in listed)
+
+    def files_below(self) -> list[str]:
+        """At any depth. Links to folders are not followed."""
+        if self.is_local:
+            paths = [f"{at}/{name}" for at, _, names in os.walk(self.path) for name in names]
+        else:
+            paths = [path for path, *_ in gcs.below(self.path)]
+        return sorted(path.removeprefix(f"{self.path}/") for path in paths)
+
+    def read(self, name: str) -> bytes:
+        return read_file(self.join(name))
+
+    def write(self, name: str, content: bytes, *, durable: bool = False) -> None:
+        with self.create(name, durable=durable) as file:
+            file.write(content)
+
+    def append(self, name: str, content: bytes) -> None:
+        """For a log that another program keeps open as it grows. A kill may cut its end off."""
+        if not self.is_local:
+            self.write(name, (self.read(name) if self.exists(name) else b"") + content)
+            return
+        os.makedirs(os.path.dirname(path := self.join(name)), exist_ok=True)
+        with _naming(path), open(path, "ab") as file:
+            file.write(content)
+
+    def write_new(self, name: str, content: bytes) -> None:
+        """Raises FileExistsError if the name is taken. Of writers that race, exactly one wins."""
+        with self.create(name, durable=True, only_new=True) as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def create(
+        self, name: str, *, durable: bool = False, only_new: bool = False
+    ) -> Iterator[BinaryIO]:
+        """`durable` waits for the disk, so that a commit never names data lost in a power cut."""
+        create = _create_locally if self.is_local else gcs.create
+        with create(self.join(name), durable, only_new) as file:
+            yield file
+
+    def move(self, name: str, new_name: str) -> None:
+        """In place of any file there. Raises FileNotFoundError if it was moved already."""
+        if not self.is_local:
+            gcs.move(self.join(name), self.join(new_name))
+            return
+        os.makedirs(os.path.dirname(self.join(new_name)), exist_ok=True)
+        os.replace(self.join(name), self.join(new_name))
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Of files. One that is gone already is no fault."""
+        paths = list(map(self.join, names))
+        if not self.is_local:
+            gcs.delete(paths)
+            return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(path)
+
+    def delete_with_drafts(self, names: Collection[str]) -> None:
+        """Also what a kill left of writing them."""
+        wanted, subfolders = set(names), {name.rpartition("/")[0] for name in names}
+        listed = (name for each in subfolders if self.is_local for name in self.names(each))
+        self.delete([*names, *(name for name in listed if _DRAFT.sub(r"\1\2", name) in wanted)])
+
+    def purge(self, names: Collection[str]) -> None:
+        """Deletes files, what a kill left of writing them, and the subfolders that it empties."""
+        self.delete_with_drafts(names)
+        for path in map(PurePosixPath, names if self.is_local else ()):
+            with contextlib.suppress(OSError):
+                for parent in path.parents[:-1]:
+                    os.rmdir(self.join(str(parent)))
+
+    def delete_if_empty(self) -> None:
+        if self.is_local:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.path)
+
+    def delete_all(self) -> None:
+        """A link is removed, and what it leads to stays."""
+        if not self.is_local:
+            gcs.delete([path for path, *_ in gcs.below(self.path)])
+        elif os.path.islink(self.path):
+            os.unlink(self.path)
+        elif os.path.exists(self.path):
+            shutil.rmtree(self.path)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keeps a second holder out of a local folder. The lock dies with its process."""
+        if not self.is_local:
+            yield
+            return
+        descriptor = next(filter(None, (_try_lock(self.path) for _ in range(10))), None)
+        if descriptor is None:
+            raise FileNotFoundError(errno.ENOENT, "Cannot make the folder", self.path)
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _try_lock(path: str) -> int | None:
+    """None if the last holder removed the folder just now."""
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_locked:
+        os.makedirs(path, exist_ok=True)
+        unless_locked.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Locked(f"Another Rondine process is writing to {path}.") from None
+        if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+            unless_locked.pop_all()
+            return descriptor
+    return None
+
+
+@contextlib.contextmanager
+def _create_locally(path: str, durable: bool, only_new: bool) -> Iterator[BinaryIO]:
+    folder, name = os.path.split(path)
+    os.makedirs(folder, exist_ok=True)
+    # Hidden, so that a program which reads the whole folder passes over it.
+    draft = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with _naming(path, draft):
+            with open(draft, "wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            (os.link if only_new else os.replace)(draft, path)
+    finally:
+        with contextlib.suppress(OSError):  # It is gone, or could never be made.
+            os.unlink(draft)
+
+
+@contextlib.contextmanager
+def _naming(path: str, draft: str | None = None) -> Iterator[None]:
+    """A full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, draft):
+            raise OSError(error.errno, error.strerror, path) from None
+        raise

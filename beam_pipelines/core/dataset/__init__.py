@@ -1,0 +1,1 @@
+"""The dataset folder: its log, its one writer, and what is derived from it."""

@@ -1,0 +1,1 @@
+"""Which input files a dataset has read, and how far."""

@@ -1,0 +1,1 @@
+"""Takes posts out of a dataset, and keeps them from coming back."""

@@ -1,0 +1,1 @@
+"""The statistics of a dataset, and the page that shows them."""

@@ -1,1 +1,0 @@
-"""Finds input files, also in archives, and knows by their content which have been read."""

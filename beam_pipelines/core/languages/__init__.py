@@ -1,1 +1,0 @@
-"""Which language a post is in: by its tag, or else by a model."""

@@ -1,0 +1,1 @@
+"""The normalization profiles: social, light and alberto."""

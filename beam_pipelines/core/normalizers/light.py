@@ -1,0 +1,35 @@
+"""The `light` profile: what the published tweet models do, as rules that fit in tokenizer.json."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from beam_pipelines.core.normalizers.identifiers import MASKING_RULES, Rule, apply_rules
+from beam_pipelines.core.normalizers.scripts import WHITE_SPACE, capital_rules
+
+# White space goes first, so that a number reads the same however its groups were spaced.
+_RULES = (
+    Rule(f"[{WHITE_SPACE}\uffff]++", " ", r"[^\S ]|  |\uffff"),
+    *MASKING_RULES,
+    Rule(r"\A | \Z", "", r"\A | \Z"),
+)
+
+
+class LightNormalizer:
+    def __init__(self, lowercase: bool, language: str) -> None:
+        self._lowercase = lowercase
+        # tokenizers lowers a letter at a time, so it knows no final sigma.
+        capitals = [("Σ", "σ"), *capital_rules(language)] if lowercase else []
+        self.rules = (*_RULES, *(Rule(old, new, old) for old, new in capitals))
+
+    def __call__(self, texts: Sequence[str]) -> list[str]:
+        masked = [apply_rules(self.rules, text) for text in texts]
+        return [text.lower() for text in masked] if self._lowercase else masked
+
+    def to_json(self) -> dict[str, Any]:
+        """The same steps as the `normalizer` of a tokenizer.json."""
+        steps: list[dict[str, Any]] = [
+            {"type": "Replace", "pattern": {"Regex": rule.pattern}, "content": rule.replacement}
+            for rule in self.rules
+        ]
+        steps += [{"type": "Lowercase"}] if self._lowercase else []
+        return {"type": "Sequence", "normalizers": steps}

@@ -1,0 +1,148 @@
+"""The `social` profile: placeholders for what is noise to a model, and everything else kept."""
+
+import html
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import regex
+
+from beam_pipelines.core.normalizers.hashtags import split_hashtag
+from beam_pipelines.core.normalizers.identifiers import (
+    DIGIT_GROUPS,
+    DIGIT_RUN,
+    IBAN,
+    MANY_DIGITS,
+    PHONE,
+    Rule,
+    apply_rules,
+    link_and_name_rules,
+)
+from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.normalizers.patterns import EMOTICONS, PATTERNS, PLACEHOLDERS
+from beam_pipelines.core.normalizers.scripts import HAN, STYLED, lower
+from beam_pipelines.core.normalizers.words import Memo
+
+_LINKS_AND_NAMES = link_and_name_rules("<url>", "<email>", "<user>")
+_IN_A_WORD = "[A-Za-z_'\u00aa-\u20ab\u20ad-\U0010ffff]"  # Nearly all but digits, signs and €.
+_LONG_NUMBER = rf"(?=\d\d\d)(?:{DIGIT_GROUPS}|{DIGIT_RUN})"
+# Numbers may span words. One that stands alone is left for the finer placeholders below.
+_NUMBERS = (
+    Rule(IBAN, " <number> "),
+    Rule(PHONE, " <phone> "),
+    Rule(
+        rf"(?<={_IN_A_WORD}){_LONG_NUMBER}|{_LONG_NUMBER}(?<=\d\d\d)(?={_IN_A_WORD})", " <number> "
+    ),
+)
+_has_many_digits = re.compile(MANY_DIGITS).search
+
+_LETTERS = r"[\p{L}\p{N}_][[\p{L}\p{M}\p{N}_\u200c\u200d]--[\ufe0e\ufe0f]]*"
+# The signs that Catalan, Hebrew, Tibetan and Japanese write inside a word do not end a hashtag.
+_TAG = rf"{_LETTERS}(?:[\u00b7\u05be\u05f3\u05f4\u0f0b\u30fb]{_LETTERS})*"
+_TOPIC = re.compile(r"#([\w《][^#<>]{0,39}(?<=[\w！？》]))#")
+_has_han, _has_kana = re.compile(f"[{HAN}]").search, re.compile("[\u3041-\u30fa]").search
+
+
+def _emoticon_pattern() -> str:
+    faces = sorted(EMOTICONS, key=lambda face: (-len(face), face))
+    upright = "|".join(regex.escape(face) for face in faces if face.startswith(tuple(":;=<^")))
+    others = "|".join(regex.escape(face) for face in faces)
+    # `:)` may cling to a word. `):` and `8)` may not, and the `:3` of 6:3 is no face.
+    face = rf"(?=[:;=<^])(?!(?<=\d).\d)(?:{upright})|^(?![\w#]\w\w|[^\x00-\xff])(?:{others})"
+    return rf"(?:{face})(?:(?<=\))\)*|(?<=\()\(*|(?!\w))"
+
+
+_KINDS = {
+    "user": PATTERNS["user"],  # What the rule for handles leaves, such as a name in a rare script.
+    "verbatim": "|".join([*PLACEHOLDERS, r"[#*\d]\ufe0f?\u20e3", _emoticon_pattern()]),
+    "hashtag": rf"[#＃](?!\d+(?!\w))(?=_*[^\W_]){_TAG}",
+    # The look-ahead keeps the slower patterns away from letters.
+    **{
+        name: rf"(?=[\d$€£¢(+])(?:{PATTERNS[name]})(?![\p{{L}}\d])"
+        for name in ("percent", "money", "time", "date")
+    },
+    "number": PATTERNS["number"] + r"(?:[.,]\d+\b)*",
+    # A closing apostrophe belongs to its word (po', perche') unless one opened the word too.
+    "word": rf"(?<!')\$?{_LETTERS}(?:'{_LETTERS})*'?|{_LETTERS}(?:'{_LETTERS})*",
+    "sign": r"[!?]+|\.+|[!-~]|(?![\p{M}\u200c\u200d])\X",  # \X takes an emoji whole.
+}
+_TOKEN = regex.compile(
+    "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items()), regex.VERSION1
+)
+
+_ENTITY = re.compile(r"&(?:amp;)*(#?\w{2,8};)")  # Tweets are often escaped more than once.
+_CONTROL = regex.compile(r"[\p{Cc}\p{Cs}\u200b▁]")  # SentencePiece reads ▁ as a space anyway.
+_INVISIBLE = re.compile("[\u00ad\u061c\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+_STRETCHED = re.compile(r"(\D)\1\1\1+")
+# Also circled letters, and those that the mathematical alphabets borrow, such as ℎ and ℝ.
+_STYLED = re.compile(
+    f"[{STYLED}\u24b6-\u24c1\u24c3-\u24e9\u2102\u210a-\u210e\u2110-\u2112\u2115\u2119-\u211d"
+    "\u2124\u2128\u212c\u212d\u212f-\u2131\u2133\u2134]+"
+)
+
+
+class SocialNormalizer:
+    def __init__(self, lexicon: Lexicon, lowercase: bool, language: str) -> None:
+        self._lowercase, self._language = lowercase, language
+        self._words = Memo(self._normalize_word)
+        self._hashtags = Memo(lambda tag: " ".join(split_hashtag(tag, lexicon, language)))
+
+    def __call__(self, texts: Sequence[str]) -> list[str]:
+        return list(map(self._normalize, texts))
+
+    def _normalize(self, text: str) -> str:
+        if _has_many_digits(text):
+            words = (apply_rules(_LINKS_AND_NAMES, _repair(word)) for word in text.split())
+            text = apply_rules(_NUMBERS, " ".join(words))
+        return " ".join(filter(None, map(self._words.__getitem__, text.split())))
+
+    def _normalize_word(self, word: str) -> str:
+        if word.isalpha() and word not in EMOTICONS:
+            return self._plain(_unstyle(word))
+        word = apply_rules(_LINKS_AND_NAMES, _repair(word))
+        if word in PLACEHOLDERS:
+            return word
+        if "#" in word and _has_topics(word):
+            word = _TOPIC.sub(r" <hashtag> \1 </hashtag> ", word)
+        parts = word.split()
+        return " ".join([self._render(token) for part in parts for token in _TOKEN.finditer(part)])
+
+    def _render(self, token: regex.Match[str]) -> str:
+        match token.lastgroup:
+            case "word":
+                return self._plain(token[0])
+            case "verbatim" | "sign":
+                return _unstretch(token[0])
+            case "hashtag":
+                return f"<hashtag> {self._plain(self._hashtags[token[0][1:]])} </hashtag>"
+            case entity:
+                return f"<{entity}>"
+
+    def _plain(self, text: str) -> str:
+        text = lower(text, self._language) if self._lowercase else text
+        return _unstretch(unicodedata.normalize("NFC", text))
+
+
+def _has_topics(word: str) -> bool:
+    """Chinese platforms close a `#topic#`. Elsewhere each # of a chain opens a hashtag."""
+    return word.count("#") % 2 == 0 and bool(_has_han(word)) and not _has_kana(word)
+
+
+def _unstyle(text: str) -> str:
+    if text.isascii():
+        return text
+    return _STYLED.sub(lambda letters: unicodedata.normalize("NFKC", letters[0]), text)
+
+
+def _unstretch(text: str) -> str:
+    """Three of a letter or sign are enough to show emphasis."""
+    return _STRETCHED.sub(r"\1\1\1", text) if _STRETCHED.search(text) else text
+
+
+def _repair(word: str) -> str:
+    if "&" in word:
+        word = _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]}"), word)
+    if word.isascii() and word.isprintable():
+        return word
+    word = _CONTROL.sub(" ", _INVISIBLE.sub("", _unstyle(word)))
+    return unicodedata.normalize("NFC", word.replace("’", "'"))

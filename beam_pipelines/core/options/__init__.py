@@ -1,0 +1,1 @@
+"""Flags as dataclasses, and the settings and preprocessing that they decide."""

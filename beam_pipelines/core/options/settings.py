@@ -1,0 +1,136 @@
+"""Turns flags into settings. A flag that differs from what a folder has fixed is refused."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from datetime import UTC, datetime
+from typing import Any
+
+from beam_pipelines.core.languages import code_of
+from beam_pipelines.core.normalizers.lexicon import check_language
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.options.flags import DatasetOptions, NormalizerOptions
+from beam_pipelines.core.reading.posts import Fields, ReadSettings
+from beam_pipelines.core.records.schema import Layout, RecordSettings
+from beam_pipelines.core.settings import Settings
+from beam_pipelines.errors import UserError
+
+EVAL_FRACTION, MOST_EVAL_POSTS = 0.05, 10_000
+
+
+def normalizer_settings(
+    options: NormalizerOptions, fixed: NormalizerSettings | None = None, folder: str = ""
+) -> NormalizerSettings:
+    language = options.language and options.language.lower()
+    if fixed:
+        _refuse_differences(vars(options) | {"language": language}, asdict(fixed), folder)
+        return fixed
+    profile = options.profile or NormalizerSettings.profile
+    if profile == "alberto" and options.lowercase is False:
+        raise UserError("--profile=alberto always lower-cases. Use --profile=social instead.")
+    if language:
+        check_language(language)
+    lowercase = profile not in ("light", "none") if options.lowercase is None else options.lowercase
+    return NormalizerSettings(profile, language or NormalizerSettings.language, lowercase)
+
+
+def dataset_settings(
+    options: DatasetOptions,
+    normalizer: NormalizerSettings,
+    can_mask: bool = True,
+    fixed: Settings | None = None,
+    folder: str = "",
+) -> Settings:
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    if options.keep_languages is not None:
+        given["keep_languages"] = wanted_languages(options)
+    if options.eval_after is not None:
+        given["eval_after"] = _moment(options.eval_after)
+        if options.eval_fraction is not None:
+            raise UserError("Choose one of --eval_after and --eval_fraction.")
+    if options.keep_fields is not None:
+        kept = (name.strip() for name in options.keep_fields.split(","))
+        given["keep_fields"] = tuple(dict.fromkeys(filter(None, kept)))
+    if fixed:
+        stored = asdict(fixed) | asdict(fixed.records) | {"keep_fields": fixed.fields.keep}
+        _refuse_differences(given | {"text_unit": None}, stored, folder)
+        return fixed
+
+    running_text = options.layout == "continuous"  # Asked for, and not merely all that is possible.
+    layout: Layout = given.setdefault("layout", "packed" if can_mask else "continuous")
+    if layout == "pairs" and not can_mask:
+        raise UserError("--layout=pairs needs a mask token. Name one with --mask_token.")
+    length = given.get("max_seq_length", RecordSettings.max_seq_length)
+    share = given.get("masked_lm_prob", RecordSettings.masked_lm_prob)
+    if given.setdefault("max_predictions_per_seq", math.ceil(length * share)) > length:
+        raise UserError(f"--max_predictions_per_seq cannot exceed --max_seq_length={length}.")
+    names = [field.name for field in fields(RecordSettings)]
+    return Settings(
+        RecordSettings(**{name: given[name] for name in names if name in given}),
+        dedup=given.get("dedup", "none" if normalizer.profile == "none" else "near"),
+        eval_fraction=given.get("eval_fraction", EVAL_FRACTION),
+        min_words=given.get("min_words", 0),
+        keep_languages=given.get("keep_languages", ()),
+        text_unit=options.text_unit or ("file" if running_text else "line"),
+        keep_line_breaks=running_text and normalizer.profile == "none",
+        fields=Fields(
+            options.text_field,
+            options.time_field,
+            options.author_field,
+            given.get("keep_fields", ()),
+        ),
+        eval_after=given.get("eval_after"),
+        max_posts_per_author=given.get("max_posts_per_author", 0),
+        drop_retweets=given.get("drop_retweets", False),
+    )
+
+
+def wanted_languages(options: DatasetOptions) -> tuple[str, ...]:
+    parts = (options.keep_languages or "").split(",")
+    tags = [tag for part in parts for tag in ([part] if code_of(part) else part.split())]
+    codes = {tag: code_of(tag) for tag in tags}
+    if unknown := [tag for tag, code in codes.items() if not code]:
+        raise UserError(
+            f"--keep_languages: {unknown[0]} names no language. Give ISO 639 codes, such as it,en."
+        )
+    return tuple(sorted(set(filter(None, codes.values()))))
+
+
+def read_settings(options: DatasetOptions, settings: Settings) -> ReadSettings:
+    unit = options.text_unit or settings.text_unit
+    own = settings.fields  # They hold unless a flag names others for this increment.
+    chosen = Fields(
+        options.text_field or own.text,
+        options.time_field or own.time,
+        options.author_field or own.author,
+        own.keep,
+    )
+    unnamed = (name for name in ("text", "time", "author") if not vars(options)[f"{name}_field"])
+    remembered = tuple(name for name in unnamed if vars(own)[name])
+    return ReadSettings(
+        chosen, options.encoding, unit, settings.keep_line_breaks, remembered=remembered
+    )
+
+
+def _moment(text: str) -> str:
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise UserError(
+            f"--eval_after={text} must be a date such as 2025-06-01, or a time such as "
+            "2025-06-01T18:30+02:00."
+        ) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
+
+
+def _refuse_differences(given: Mapping[str, Any], fixed: Mapping[str, Any], folder: str) -> None:
+    for name, value in fixed.items():
+        if given.get(name) not in (None, value):
+            raise UserError(
+                f"--{name}={_as_flag(given[name])} differs from {folder}, which was made with "
+                f"--{name}={_as_flag(value)}. Leave the flag out."
+            )
+
+
+def _as_flag(value: object) -> str:
+    return ",".join(value) if isinstance(value, tuple) else str(value).lower()

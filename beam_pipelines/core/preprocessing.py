@@ -1,0 +1,114 @@
+"""Normalizer, lexicon and tokenizer: what datasets and models share so that ids mean the same."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Self
+
+from beam_pipelines.core.base.files import Folder, checksum_of
+from beam_pipelines.core.base.json_files import read_versioned, to_json
+from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES, Lexicon
+from beam_pipelines.core.normalizers.normalizer import (
+    MASK,
+    Normalizer,
+    NormalizerSettings,
+    make_normalizer,
+    normalized_between_masks,
+)
+from beam_pipelines.core.records.schema import SpecialIds
+from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
+from beam_pipelines.errors import UserError
+
+FORMAT_VERSION = 2  # Version 1 had no checksums and no `light` profile.
+FOLDER = "preprocessing"
+
+SETTINGS = f"{FOLDER}/settings.json"
+_RESTORE = "Restore it from a copy, or from a model or dataset that shares it."
+_PLAIN = NormalizerSettings("none", "none", lowercase=False)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    settings: NormalizerSettings
+    lexicon: Lexicon
+    tokenizer: Tokenizer
+    vocab_ceiling: int | None = None  # The --vocab_size that the tokenizer was learnt or cut under.
+    base_model: str | None = None  # The model on the hub whose tokenizer this is.
+
+    @classmethod
+    def plain(cls, tokenizer: Tokenizer) -> Self:
+        """For records or a model made elsewhere, whose normalizer is not known."""
+        return cls(_PLAIN, Lexicon(), tokenizer)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.settings == _PLAIN
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self:
+        """From a dataset or model folder."""
+        if not folder.exists(SETTINGS):
+            raise UserError(f"{folder.path} is no dataset or model folder: it lacks {SETTINGS}.")
+        stored = read_versioned(folder, SETTINGS, FORMAT_VERSION)
+
+        try:
+            listed = stored["files"]
+            checksums = dict.fromkeys(listed) if stored["format_version"] == 1 else dict(listed)
+            special = SpecialIds(**stored["special_ids"])
+            settings, ceiling = NormalizerSettings(**stored["normalizer"]), stored["vocab_ceiling"]
+        except (KeyError, TypeError, ValueError):
+            raise UserError(f"{folder.join(SETTINGS)} is damaged. {_RESTORE}") from None
+
+        def read(names: Sequence[str]) -> dict[str, bytes]:
+            return {x: _verified(folder, x, checksums[x]) for x in names if x in checksums}
+
+        tokenizer, lexicon = Tokenizer(read(TOKENIZER_FILES), special), Lexicon(read(LEXICON_FILES))
+        return cls(settings, lexicon, tokenizer, ceiling, stored.get("base_model"))
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What `read` needs, by name within the dataset or model folder. The settings come last."""
+        parts = {**self.lexicon.files, **self.tokenizer.files}
+        settings = {
+            "format_version": FORMAT_VERSION,
+            "normalizer": asdict(self.settings),
+            "special_ids": asdict(self.tokenizer.special),
+            "vocab_ceiling": self.vocab_ceiling,
+            "base_model": self.base_model,
+            "files": {name: checksum_of(parts[name]) for name in sorted(parts)},
+        }
+        named = {f"{FOLDER}/{name}": content for name, content in parts.items()}
+        return {**named, SETTINGS: to_json(settings)}
+
+    @cached_property
+    def normalize(self) -> Normalizer:
+        return make_normalizer(self.settings, self.lexicon)
+
+    def encode(self, raw_texts: Sequence[str]) -> Sequences:
+        """The ids that training saw for these texts, without start or end."""
+        return self.tokenizer.encode(self.normalize.many(raw_texts))
+
+    def encode_with_masks(self, raw_text: str) -> list[int]:
+        """As `encode`, but each `[MASK]` becomes the mask id."""
+        mask = self.tokenizer.special.mask
+        if mask is None:
+            raise UserError(f"This tokenizer has no mask token, so {MASK} cannot be filled.")
+        parts = normalized_between_masks(raw_text, self.settings, self.normalize)
+        first, *others = self.tokenizer.encode(self.tokenizer.around_masks(parts))
+        return [*first.tolist(), *(index for ids in others for index in [mask, *ids.tolist()])]
+
+
+def may_hold_single_posts(folder: Folder) -> bool:
+    """Version 1 stored a word however few posts had it."""
+    return bool(read_versioned(folder, SETTINGS, FORMAT_VERSION)["format_version"] == 1)
+
+
+def _verified(folder: Folder, name: str, checksum: str | None) -> bytes:
+    path = f"{FOLDER}/{name}"
+    if not folder.exists(path):
+        raise UserError(f"{folder.join(path)} is missing. {_RESTORE}")
+    content = folder.read(path)
+    if checksum not in (None, checksum_of(content)):
+        raise UserError(f"{folder.join(path)} is damaged or has been edited. {_RESTORE}")
+    return content

@@ -1,0 +1,1 @@
+"""Finds input files, and reads them as posts or as tables."""

@@ -1,0 +1,198 @@
+"""JSON Lines, and JSON documents that are read an item at a time: arrays and tweets.js."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from beam_pipelines.core.reading import streams
+from beam_pipelines.core.reading.cells import as_id
+from beam_pipelines.core.reading.columns import Columns
+from beam_pipelines.core.reading.formats.payloads import PayloadReader
+from beam_pipelines.core.reading.posts import (
+    MAX_RECORD_CHARACTERS,
+    SURPRISES,
+    FormatError,
+    Post,
+    Reject,
+    is_decoded,
+    post_from_tuple,
+    too_large,
+    undecodable,
+)
+from beam_pipelines.core.reading.rows import post_of
+
+# Unlike quicker parsers, it takes half a surrogate pair, NaN and a raw tab, as real files have.
+DECODER = json.JSONDecoder(strict=False)
+TOO_DEEP = "JSON nested past the limit of about 1,000 levels"
+
+ARCHIVE_PREFIX = re.compile(r"\s*window\.(?:YTD\.|(?=__THAR_CONFIG))(\w+)[\w.]*\s*=")
+_BETWEEN_VALUES = re.compile(r"[\s,;\ufeff]*")
+_READ_CHARACTERS = 1 << 16
+_LONGEST_TOKEN = 16  # A fault this near the buffer's end may be a literal or escape cut in two.
+
+
+def read_json_lines(
+    lines: Iterable[str], reader: PayloadReader, encoding: str
+) -> Iterator[Post | Reject]:
+    """`read_json` for each line, with a short cut for runs of plain records."""
+    plain_columns = lru_cache(maxsize=256)(reader.plain_columns)
+    parse = DECODER.scan_once  # type: ignore[attr-defined]  # `raw_decode`, less one call.
+    last_names, columns, text_key, id_key = None, None, "", None
+    for position, line in enumerate(lines, 1):
+        try:
+            is_sound = len(line) <= MAX_RECORD_CHARACTERS and (line.isascii() or line.encode())
+            record, end = parse(line, 0) if is_sound else (None, 0)
+        except (StopIteration, *SURPRISES):
+            record = None
+        if type(record) is not dict or line[end:].strip():
+            yield from read_json(line, position, reader, encoding)
+            continue
+        if (names := tuple(record)) != last_names:
+            last_names, columns, id_key = names, plain_columns(names), None
+            if columns:
+                text_key = names[columns.text]
+                if columns.id is not None and columns.language is columns.details is None:
+                    id_key = names[columns.id]
+        if not columns or type(text := record[text_key]) is not str or not text:
+            yield from reader.read(record, position)
+        elif (  # The commonest record: an id and a text, with nothing to mend in either.
+            id_key
+            and (id := as_id(record[id_key]))
+            and id.isascii()
+            and (text.isascii() or is_decoded(text))
+            and "<" not in text
+            and text[0] != "b"
+        ):
+            yield post_from_tuple(
+                (position, id, text, None, None, None, None, None, None, None, None)
+            )
+        else:
+            yield from _plain(record, position, columns, reader)
+
+
+def _plain(
+    record: dict[str, object], position: int, columns: Columns, reader: PayloadReader
+) -> list[Post | Reject]:
+    try:
+        post = post_of(position, [*record.values()], columns, reader.clock)
+        "".join([value for value in post if type(value) is str]).encode()  # Half an emoji fails.
+    except SURPRISES:
+        return reader.read(record, position)
+    return [post]
+
+
+def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> list[Post | Reject]:
+    """The records in the text of one JSON value."""
+    if len(raw) > MAX_RECORD_CHARACTERS:
+        return [too_large(position, raw)]
+    raw = raw.lstrip("\ufeff").strip()  # Joined files have a byte-order mark at each seam.
+    if not is_decoded(raw):
+        return [undecodable(position, raw, encoding)]
+    if not raw:
+        return []
+    try:
+        value = DECODER.decode(raw.removesuffix(","))
+    except RecursionError:
+        return [Reject(position, "unreadable", raw[:1000], TOO_DEEP)]
+    except ValueError as error:
+        cause = getattr(error, "msg", "a number is too long").removesuffix(" at")
+        return [Reject(position, "unreadable", raw, f"cut off or not JSON ({cause})")]
+    return reader.read(value, position)
+
+
+class CutOffError(FormatError):
+    """The JSON is right as far as it goes."""
+
+
+def read_documents(
+    text: Iterator[str], reader: PayloadReader, encoding: str
+) -> Iterator[Post | Reject]:
+    position = 0
+    for value, raw in items_of(text):
+        if not is_decoded(raw):
+            position += 1
+            yield undecodable(position, raw, encoding)
+            continue
+        for record in reader.read(value, 0):
+            position += 1
+            yield record._replace(position=position)
+
+
+def items_of(text: Iterator[str]) -> Iterator[tuple[object, str]]:
+    """Each item of the top-level arrays and each other top-level value, with its source."""
+    buffer = _Buffer(text)
+    in_array = False
+    while character := buffer.peek():
+        if character == ("]" if in_array else "["):
+            in_array = not in_array
+            buffer.at += 1
+        else:
+            yield buffer.take_value()
+    if in_array:
+        raise buffer.cut_off()
+
+
+class _Buffer:
+    def __init__(self, stream: Iterator[str]) -> None:
+        self._stream = stream
+        self._text = self._read(_READ_CHARACTERS)
+        self._lines_before = 0
+        prefix = ARCHIVE_PREFIX.match(self._text)
+        self.at = prefix.end() if prefix else 0
+
+    def peek(self) -> str:
+        """The next value's or bracket's first character; empty at the end."""
+        while True:
+            self.at = _BETWEEN_VALUES.match(self._text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self._text) or not self._read_more():
+                return self._text[self.at : self.at + 1]
+
+    def take_value(self) -> tuple[object, str]:
+        while True:
+            near_end = len(self._text) - _LONGEST_TOKEN
+            try:
+                value, end = DECODER.raw_decode(self._text, self.at)
+            except json.JSONDecodeError as error:
+                if error.pos < near_end and not error.msg.startswith("Unterminated"):
+                    raise self._fault(error.pos, f"not JSON ({error.msg})") from None
+                if not self._read_more():
+                    raise self.cut_off() from None
+            except RecursionError:
+                raise self._fault(self.at, TOO_DEEP) from None
+            except ValueError:
+                raise self._fault(self.at, "a number is too long") from None
+            else:
+                if end < near_end or isinstance(value, dict | list | str) or not self._read_more():
+                    start, self.at = self.at, end
+                    return value, self._text[start:end]
+
+    def cut_off(self) -> CutOffError:
+        line = self._line(len(self._text))
+        return CutOffError(f"line {line}: the JSON is cut off or broken; copy or export it again")
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self.at
+        room = MAX_RECORD_CHARACTERS + 2 * _LONGEST_TOKEN - held
+        if room <= 0:
+            raise self._fault(
+                self.at,
+                f"one JSON value is over the limit of {MAX_RECORD_CHARACTERS:,} characters; "
+                "save the posts as JSON Lines or as one top-level array",
+            )
+        # Doubling keeps the repeated parsing of a long value linear.
+        more = self._read(min(max(held, _READ_CHARACTERS), room))
+        if more:
+            self._lines_before += self._text.count("\n", 0, self.at)
+            self._text, self.at = self._text[self.at :] + more, 0
+        return bool(more)
+
+    def _read(self, characters: int) -> str:
+        pieces, self._stream = streams.take(self._stream, characters, len)
+        return "".join(pieces) or next(self._stream, "")  # Which raises a fault that was put off.
+
+    def _line(self, offset: int) -> int:
+        return self._lines_before + self._text.count("\n", 0, offset) + 1
+
+    def _fault(self, offset: int, problem: str) -> FormatError:
+        return FormatError(f"line {self._line(offset)}: {problem}")

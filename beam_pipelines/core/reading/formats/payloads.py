@@ -1,0 +1,255 @@
+"""From a parsed JSON value to the posts in it: a platform's payload, a page, or a plain record."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from beam_pipelines.core.reading import platforms
+from beam_pipelines.core.reading.cells import as_account, as_text
+from beam_pipelines.core.reading.columns import (
+    FULL_TEXT,
+    ID_NAMES,
+    USUAL,
+    Columns,
+    find_columns,
+    index_of,
+    named,
+    plain_name,
+    text_rank,
+)
+from beam_pipelines.core.reading.platforms.common import Payload, Platform
+from beam_pipelines.core.reading.posts import (
+    NO_FIELD,
+    SURPRISES,
+    Fields,
+    FormatError,
+    Post,
+    ReadSettings,
+    Reject,
+    is_decoded,
+    showable,
+    without_surrogates,
+)
+from beam_pipelines.core.reading.rows import post_of
+from beam_pipelines.core.reading.times import Clock
+
+# Keys under which APIs and exports put a post, or a list of them.
+PAGE_KEYS = frozenset({"data", "tweets", "statuses", "posts", "results"})
+_WRAPPERS = (
+    *sorted(PAGE_KEYS),
+    *("tweet", "post", "feed", "items", "records", "rows", "messages", "orderedItems", "object"),
+    *("comments", "videos", "itemList", "aweme_list", "mblog", "cards"),
+)
+_MAX_WRAPPING = 8
+
+
+class PayloadReader:
+    """`only` reads every value, in a file that is known to be a part of some platform's export."""
+
+    def __init__(self, settings: ReadSettings, clock: Clock, only: Platform | None = None) -> None:
+        self.fields = fields = settings.fields
+        self.clock, self._only, self._whole_rows = clock, only, settings.whole_rows
+        self._time, self._author = (
+            None if name == NO_FIELD else name for name in (fields.time_column, fields.author)
+        )
+        # Flags may name paths of keys, so they are looked up once the usual names have been.
+        self.named_keys = [key for key in (*fields.keep, self._time, self._author) if key]
+        self._usual = Fields(
+            fields.text, fields.time_column and NO_FIELD, fields.author and NO_FIELD
+        )
+        self.first_problem = ""  # With the first value that was neither a post nor a known notice.
+        self.missing = dict.fromkeys(self.named_keys, "")  # No post has had them; with the problem.
+
+    def read(self, value: object, position: int) -> list[Post | Reject]:
+        try:
+            if isinstance(value, str) and not self.fields.are_labels:
+                value = {self.fields.text or "text": value}
+            return [_encodable(record) for record in self._read(value, position, 0)]
+        except SURPRISES as error:
+            problem = f"a record of an unexpected shape ({type(error).__name__})"
+            return [Reject(position, "unreadable", _dump(value), problem)]
+
+    def plain_columns(self, names: tuple[str, ...]) -> Columns | None:
+        """None where the keys alone do not settle what a record is."""
+        is_plain = platforms.KEYS.isdisjoint(names) and PAGE_KEYS.isdisjoint(names)
+        if self._only or self.named_keys or self._whole_rows or not is_plain:
+            return None
+        try:
+            return self._columns(names, frozenset())
+        except FormatError:
+            return None
+
+    def _read(self, value: Any, position: int, depth: int) -> Iterator[Post | Reject]:
+        if depth < _MAX_WRAPPING and _is_object_list(value):
+            for item in value:
+                yield from self._read(item, position, depth + 1)
+        elif not isinstance(value, dict):
+            yield self._unknown(position, "not_a_post", value, "a record is not a JSON object")
+        elif found := (self._only or platforms.read)(value):
+            for record, source in found:
+                if record is None:
+                    yield from self._read(source, position, depth + 1)
+                elif isinstance(record, Reject):
+                    shown = _dump(source) if source else ""
+                    yield self._with_row(record._replace(position=position, text=shown), source)
+                else:
+                    post = self._with_chosen_text(record._replace(position=position), source)
+                    yield self._with_row(
+                        self._with_named_keys(post, source, is_platform=True), source
+                    )
+        else:
+            yield from self._read_plain(value, position, depth)
+
+    def _read_plain(self, payload: Payload, position: int, depth: int) -> Iterator[Post | Reject]:
+        try:
+            values, columns = self._row(payload)
+        except FormatError as error:
+            if depth < _MAX_WRAPPING and (inner := _wrapped(payload)) is not None:
+                yield from self._read(inner, position, depth + 1)
+            else:
+                has_text = any(text_rank(key) is not None and payload[key] for key in payload)
+                reason = "unreadable" if has_text else "not_a_post"
+                yield self._unknown(position, reason, payload, str(error))
+            return
+        post = post_of(position, values, columns, self.clock)
+        if isinstance(post, Post):
+            post = self._with_named_keys(post, payload)
+        yield self._with_row(post, payload)
+
+    def _row(self, payload: Payload) -> tuple[list[Any], Columns]:
+        if _is_page(payload):
+            raise FormatError("not a post")
+        field, names, values = self.fields.text, tuple(payload), list(payload.values())
+        if field and "." in field and not named(names, field):
+            names, values = (*names, field), [*values, _value_at(payload, field)]
+        wordless = frozenset(i for i, value in enumerate(values) if not _may_be_text(value))
+        columns = self._columns(names, wordless)
+        for index in (columns.text, columns.short_text):
+            if index is not None:
+                values[index] = _text(values[index], names[index])
+        return values, columns
+
+    def _columns(self, names: tuple[str, ...], wordless: frozenset[int]) -> Columns:
+        fields = self._usual
+        if self.fields.are_labels:
+            fields = replace(self.fields, keep=tuple(k for k in self.fields.keep if k in names))
+        columns = find_columns(names, wordless, fields)
+        if columns.details and columns.details.is_twarc:  # Only its tables have escapes.
+            return columns._replace(details=columns.details._replace(is_twarc=False))
+        return columns
+
+    def _with_chosen_text(self, post: Post, source: Payload) -> Post:
+        # --text_field=text must not bring the truncated text back, and a field that these
+        # payloads lack is meant for the run's other files.
+        field = self.fields.text
+        if field is None or field.isdecimal() or _names_the_text(field):
+            return post
+        try:
+            return post._replace(text=_text(_value_at(source, field), field))
+        except FormatError:
+            return post
+
+    def _with_named_keys(
+        self, post: Post, source: Payload, is_platform: bool = False
+    ) -> Post | Reject:
+        found: dict[str | None, Any] = {}
+        for key in self.named_keys:
+            try:
+                is_text = is_platform and _names_the_text(key) and not self.fields.are_labels
+                found[key] = post.text if is_text else _value_at(source, key)
+            except FormatError as error:
+                if self.fields.are_labels:
+                    return self._unknown(post.position, "unreadable", source, str(error))
+                if key in self.missing and (key in self.fields.keep or not is_platform):
+                    self.missing[key] = self.missing[key] or str(error)
+                    continue
+            self.missing.pop(key, None)
+        if self.fields.keep:
+            post = post._replace(fields=tuple(as_text(found.get(key)) for key in self.fields.keep))
+        if self._time in found or self.fields.time_column == NO_FIELD:
+            post = post._replace(created_at=self.clock.read(found.get(self._time), ""))
+        if self._author in found or self.fields.author == NO_FIELD:
+            author, handle, _ = as_account(found.get(self._author))
+            post = post._replace(author=author, handle=handle)
+        return post
+
+    def _unknown(self, position: int, reason: str, value: object, problem: str) -> Reject:
+        self.first_problem = self.first_problem or problem
+        return self._with_row(Reject(position, reason, _dump(value), problem), value)
+
+    def _with_row(self, record: Any, source: object) -> Any:
+        if not (self._whole_rows and source and isinstance(source, dict)):
+            return record
+        row = json.loads(without_surrogates(json.dumps(source, ensure_ascii=False)))
+        return record._replace(record=row)
+
+
+def _names_the_text(field: str) -> bool:
+    return text_rank(field) in (FULL_TEXT, USUAL)
+
+
+def _may_be_text(value: object) -> bool:
+    return value is None or isinstance(value, str) or value != value  # pandas' NaN
+
+
+def _is_object_list(value: object) -> bool:
+    return isinstance(value, list) and (not value or any(isinstance(v, dict) for v in value))
+
+
+def _is_page(payload: Payload) -> bool:
+    """Tells `{"message": "ok", "data": [posts]}` from a post."""
+    lists = (items for items in map(payload.get, PAGE_KEYS) if isinstance(items, list))
+    cells = (cell for items in lists for v in items if isinstance(v, dict) for cell in v.items())
+    holds_posts = any(text_rank(key) is not None or isinstance(v, dict) for key, v in cells)
+    return holds_posts and not any(plain_name(key) in ID_NAMES for key in payload)
+
+
+def _wrapped(payload: Payload) -> object:
+    """What an object without text wraps: the value of a usual key, or of its only key."""
+    keys = payload if len(payload) == 1 else _WRAPPERS
+    for value in map(payload.get, keys):
+        if isinstance(value, dict) or _is_object_list(value):
+            return value
+    return None
+
+
+def _value_at(payload: Payload, field: str) -> Any:
+    """The value of a key, or of a dotted path of keys."""
+    if field in payload:
+        return payload[field]
+    names = tuple(payload)
+    outer, dot, rest = field.partition(".")
+    if dot and not named(names, field):
+        inner = payload[names[index_of(names, outer)]]
+        if isinstance(inner, dict):
+            return _value_at(inner, rest)
+    return payload[names[index_of(names, field)]]
+
+
+def _text(value: object, name: str) -> str:
+    if isinstance(value, dict | list):
+        raise FormatError(
+            f"{showable(name)!r} holds a list or an object, not text; save one object for each "
+            "post, or name a key inside it, as in --text_field=outer.inner"
+        )
+    return as_text(value)
+
+
+def _encodable(record: Any) -> Any:
+    """A record, or any of its values, without the halves of emoji that JSON can spell."""
+    if type(record) is tuple:
+        return tuple(map(without_surrogates, record))
+    is_post = type(record) is Post and record.fields is None
+    if is_post and is_decoded("".join([value for value in record if type(value) is str])):
+        return record  # Nearly every one, and this is quicker than building it again.
+    if isinstance(record, tuple):
+        return type(record)(*(value and _encodable(value) for value in record))
+    return without_surrogates(record) if type(record) is str else record
+
+
+def _dump(value: object) -> str:
+    try:
+        return showable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    except RecursionError:
+        return "(nested too deeply to show)"

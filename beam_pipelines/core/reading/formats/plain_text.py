@@ -1,0 +1,144 @@
+"""Plain text, by line, by paragraph or by file."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from beam_pipelines.core.reading.columns import text_rank
+from beam_pipelines.core.reading.formats.payloads import PayloadReader
+from beam_pipelines.core.reading.posts import (
+    MAX_RECORD_CHARACTERS,
+    FormatError,
+    Post,
+    ReadSettings,
+    Reject,
+    is_decoded,
+    post_from_tuple,
+    too_large,
+    undecodable,
+)
+from beam_pipelines.core.reading.repairs import repaired
+
+Style = Literal["twint", "fasttext", "events"]
+
+_TWINT = re.compile(r"(\d{1,20}) (\d{4}-\d\d-\d\d [\d:]{8} [^<>]{1,40}) <(\w+)> ?(.*)", re.DOTALL)
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,;]+)(?!\S)")
+_EVENT_FIELD = re.compile(r"(?:event|data|):")  # Mastodon's stream over HTTP.
+# A phone writes the date and the time as its language does, with a word such as `PM` or `下午`.
+_DATE = r"\d{1,4}\u200f?[./-] ?\d\d?\u200f?[./-] ?\d{1,4}\.?"
+_PART_OF_DAY = r"(?:[A-ZÖ]\.?\s?[A-ZÖ]\.?|(?:[^A-Z\d\s:\[\]-]{1,10}+\s?){1,3})?"
+_TIME = rf"{_PART_OF_DAY}\s?\d\d?[:.]\d\d(?:[:.]\d\d)?\s?{_PART_OF_DAY}"
+_WHEN = rf"(?:{_DATE}[,،]? {_TIME}|{_TIME}, {_DATE})"
+_WHATSAPP = re.compile(rf"[\u200e\u200f]?\[?\u200f?{_WHEN}(?:\] | - )([^:]{{1,50}}: )?")
+
+
+def read_text(lines: Iterable[str], settings: ReadSettings) -> Iterator[Post | Reject]:
+    fields = settings.fields
+    for name in fields.keep:
+        if fields.are_labels or (name != fields.text and text_rank(name) is None):
+            raise FormatError(f"plain text, so it has no column {name!r}; use a table or JSON")
+    by_line = settings.by_line
+    records = read_lines(lines, settings.encoding) if by_line else _read_units(lines, settings)
+    if by_line and settings.whole_rows:
+        records = _with_blank_lines(records)
+    if not fields.keep:
+        return records
+    return (
+        each._replace(fields=(each.text,) * len(fields.keep)) if isinstance(each, Post) else each
+        for each in records
+    )
+
+
+def read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
+    for position, line in enumerate(lines, 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            yield too_large(position, line)
+        elif not (line.isascii() or is_decoded(line)):
+            yield undecodable(position, line.rstrip("\r\n"), encoding)
+        elif not line.isspace():
+            text, repair = line.rstrip("\r\n"), None
+            if "<" in text or text[:1] == "b":  # Far quicker than the call.
+                text, repair = repaired(text)
+            yield post_from_tuple(
+                (position, None, text, None, None, None, None, None, None, repair, None)
+            )
+
+
+def _with_blank_lines(records: Iterable[Post | Reject]) -> Iterator[Post | Reject]:
+    last = None
+    for record in records:
+        yield from (
+            Post(n, None, "") for n in range((last or record).position + 1, record.position)
+        )
+        yield (last := record)
+
+
+def _read_units(lines: Iterable[str], settings: ReadSettings) -> Iterator[Post | Reject]:
+    for position, text in _units(lines, settings):
+        if len(text) > MAX_RECORD_CHARACTERS:
+            yield too_large(position, text)
+        elif not is_decoded(text):
+            yield undecodable(position, text, settings.encoding)
+        else:
+            yield Post(position, None, text if settings.keep_line_breaks else text.rstrip())
+
+
+def _units(lines: Iterable[str], settings: ReadSettings) -> Iterator[tuple[int, str]]:
+    """Each unit's first line number and text, with the blank lines that follow it."""
+    unit, start, after_blank = io.StringIO(), 0, False
+    for position, line in enumerate(lines, 1):
+        blank = line.isspace()
+        ends = settings.text_unit == "line" or (settings.text_unit == "paragraph" and after_blank)
+        if not blank and start and ends:
+            yield start, unit.getvalue()
+            unit, start = io.StringIO(), 0
+        if not blank and not start:
+            start = position
+        after_blank = blank
+        if unit.tell() > MAX_RECORD_CHARACTERS:
+            continue
+        if settings.keep_line_breaks:
+            unit.write(line)
+        elif start:
+            unit.write(line.rstrip("\r\n") + "\n")
+    if unit.tell():
+        yield start or 1, unit.getvalue()
+
+
+def style_of(lines: Sequence[str]) -> Style | None:
+    if not (filled := [line for line in lines[:200] if line.strip()]):
+        return None
+    if _WHATSAPP.match(filled[0]) and any(m and m[1] for m in map(_WHATSAPP.match, filled)):
+        raise FormatError("a WhatsApp chat, and private messages are not read; leave it out")
+    if _TWINT.match(filled[0]):
+        return "twint"
+    labelled = [bool(_FASTTEXT_LABEL.search(line)) for line in filled]
+    if labelled[0] and sum(labelled) >= 0.8 * len(filled):
+        return "fasttext"
+    is_stream = all(map(_EVENT_FIELD.match, filled))
+    return "events" if is_stream and any(line.startswith("event:") for line in filled) else None
+
+
+def read_tool_lines(
+    lines: Iterable[str], style: Style, reader: PayloadReader, encoding: str
+) -> Iterator[Post | Reject]:
+    """Each line is read as the object that the tool would have written in JSON."""
+    event = ""
+    for record in read_lines(lines, encoding):
+        position, line = record.position, record.text
+        if isinstance(record, Reject):
+            yield record
+        elif style == "twint":
+            found = _TWINT.match(line)
+            id, time, name, text = found.groups() if found else (None, None, None, line)
+            yield from reader.read({"id": id, "date": time, "user": name, "text": text}, position)
+        elif style == "fasttext":
+            label = ",".join(_FASTTEXT_LABEL.findall(line))
+            text = _FASTTEXT_LABEL.sub("", line).strip().removeprefix(", ")
+            yield from reader.read({"label": label, "text": text}, position)
+        elif line.startswith("event:"):
+            event = line[6:].strip()
+        elif not line.startswith(":"):
+            payload = line.removeprefix("data:").strip()
+            yield from reader.read({"event": event, "payload": payload}, position)

@@ -1,0 +1,157 @@
+"""Excel workbooks (.xlsx).
+
+Only cells are parsed. openpyxl checks styles, charts and page settings as well, and refuses
+ordinary files over them.
+"""
+
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from typing import BinaryIO
+from xml.etree.ElementTree import Element
+
+from defusedxml import ElementTree
+
+from beam_pipelines.core.reading.cells import as_text
+from beam_pipelines.core.reading.formats.tables import Cells, named_header, read_table, take_sample
+from beam_pipelines.core.reading.posts import (
+    SURPRISES,
+    FormatError,
+    Post,
+    ReadSettings,
+    Reject,
+    without_surrogates,
+)
+from beam_pipelines.core.reading.times import Clock
+
+SHEET_PASSED_OVER = "has no text column and was passed over"
+WORKBOOK = "xl/workbook.xml"
+
+_MAX_SHARED_TEXT_BYTES = 1_000_000_000  # The format keeps its texts in one list, held in memory.
+_MAX_INDEX_BYTES = 50_000_000  # The lists of sheets and of styles.
+_MAX_ROWS, _MAX_COLUMNS = 1 << 20, 1 << 14  # Excel's own.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, RuntimeError, *SURPRISES)
+
+
+def read_workbook(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
+    """The visible sheets in turn. Row numbers run on from one sheet to the next."""
+    try:
+        book = _Workbook(zipfile.ZipFile(file))
+        samples = [take_sample(book.rows(path, 0))[0] for _, path in book.sheets]
+        cells = [[row for row in sample if isinstance(row, Cells)] for sample in samples]
+        headers = [named_header(sample, settings.fields) for sample in cells]
+        last_row = 0
+        for (title, path), sample, header in zip(book.sheets, cells, headers, strict=True):
+            records = read_table(book.rows(path, last_row), settings, clock, is_grid=True)
+            if sample and any(headers) and not header:  # Notes or a summary, beside the posts.
+                detail = f"the sheet {title!r} {SHEET_PASSED_OVER}"
+                records = iter([Reject(last_row + sample[0].position, "not_a_post", title, detail)])
+            for record in records:
+                last_row = record.position
+                yield record
+    except _DAMAGE as error:
+        raise FormatError("this workbook or zip file is cut off or damaged") from error
+
+
+class _Workbook:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        from openpyxl.utils import datetime as dates
+        from openpyxl.utils.escape import unescape
+
+        self._archive, self._unescape = archive, unescape
+        if WORKBOOK not in archive.namelist():
+            raise FormatError("a zip file, but no .xlsx workbook; unpack it, or save it as .xlsx")
+        parts = {  # By id: the kind and the path.
+            link.get("Id"): (
+                posixpath.basename(link.attrib["Type"]),
+                posixpath.normpath(posixpath.join("/xl", link.attrib["Target"]))[1:],
+            )
+            for link in self._index("xl/_rels/workbook.xml.rels")
+        }
+        book, paths = self._index(WORKBOOK), dict(parts.values())
+        self.sheets = []
+        for sheet in book.iterfind("{*}sheets/{*}sheet"):
+            kind, path = parts[next(id for key, id in sheet.items() if key.endswith("}id"))]
+            if kind == "worksheet" and sheet.get("state", "visible") == "visible":
+                self.sheets.append((sheet.get("name", ""), path))
+        self._texts = self._shared_texts(paths["sharedStrings"]) if "sharedStrings" in paths else []
+        self._date_styles = _date_styles(self._index(paths["styles"])) if "styles" in paths else ()
+        from_1904 = any(p.get("date1904") in ("1", "true") for p in book.iterfind("{*}workbookPr"))
+        epoch = dates.MAC_EPOCH if from_1904 else dates.WINDOWS_EPOCH
+        self._date = partial(dates.from_excel, epoch=epoch)
+
+    def rows(self, path: str, rows_before: int) -> Iterator[Cells]:
+        from openpyxl.utils.cell import column_index_from_string
+
+        number = 0
+        for count, row in enumerate(self._elements(path, "row"), 1):
+            number = int(float(row.get("r", number + 1)))
+            cells, column = {}, 0
+            for cell in row:
+                letters = cell.get("r", "").rstrip("0123456789")
+                column = column_index_from_string(letters) if letters else column + 1
+                if len(cell) and (text := self._value(cell)):
+                    cells[column - 1] = text
+            if max(number, count) > _MAX_ROWS or column > _MAX_COLUMNS:
+                raise FormatError(
+                    f"a cell in row {number:,} is past a sheet's limit of {_MAX_ROWS:,} rows and "
+                    f"{_MAX_COLUMNS:,} columns; save the posts as CSV"
+                )
+            if any(map(str.strip, cells.values())):
+                values = [""] * (max(cells) + 1)
+                for index, text in cells.items():
+                    values[index] = text
+                yield Cells(rows_before + number, values)
+
+    def _value(self, cell: Element) -> str:
+        kind, value = cell.get("t", "n"), cell.findtext("{*}v", "")
+        if kind == "inlineStr":
+            return "".join(map(self._text, cell.iterfind("{*}is")))
+        if not value:
+            return ""
+        if kind == "s":
+            return self._texts[int(value)]
+        if kind == "b":
+            return as_text(value == "1")
+        if kind != "n":
+            return self._tidy(value)
+        if int(cell.get("s", 0)) in self._date_styles and 0 <= float(value) < 2_000_000:
+            return str(self._date(float(value)))
+        return value if value.isdecimal() else as_text(float(value))
+
+    def _shared_texts(self, path: str) -> list[str]:
+        if self._archive.getinfo(path).file_size > _MAX_SHARED_TEXT_BYTES:
+            raise FormatError("the workbook's text is over the limit of 1 GB; save it as CSV")
+        return [self._text(item) for item in self._elements(path, "si")]
+
+    def _text(self, item: Element) -> str:
+        """Plain, or in runs of several styles. Other texts in it are guides to pronunciation."""
+        runs = (*item.iterfind("{*}t"), *item.iterfind("{*}r/{*}t"))
+        return self._tidy("".join(run.text or "" for run in runs))
+
+    def _tidy(self, text: str) -> str:
+        return without_surrogates(self._unescape(text)).replace("\r\n", "\n")
+
+    def _index(self, path: str) -> Element:
+        if self._archive.getinfo(path).file_size > _MAX_INDEX_BYTES:
+            raise FormatError(f"the workbook's {path} is over the limit of 50 MB; save it as CSV")
+        return ElementTree.fromstring(self._archive.read(path))
+
+    def _elements(self, path: str, tag: str) -> Iterator[Element]:
+        with self._archive.open(path) as part:
+            for _, element in ElementTree.iterparse(part):
+                if element.tag.rpartition("}")[2] == tag:
+                    yield element
+                    element.clear()
+
+
+def _date_styles(styles: Element) -> set[int]:
+    from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format
+
+    formats = {str(id): code for id, code in BUILTIN_FORMATS.items()}
+    for own in styles.iterfind("{*}numFmts/{*}numFmt"):
+        formats[own.get("numFmtId", "")] = own.get("formatCode", "")
+    used = (formats.get(xf.get("numFmtId", "")) for xf in styles.iterfind("{*}cellXfs/{*}xf"))
+    return {index for index, code in enumerate(used) if is_date_format(code)}

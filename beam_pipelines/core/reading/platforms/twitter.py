@@ -1,0 +1,127 @@
+"""Twitter and X: API v1.1 and v2, the web page's own objects, snscrape and compliance events."""
+
+import re
+from collections.abc import Mapping
+
+from beam_pipelines.core.reading.cells import as_account, as_id
+from beam_pipelines.core.reading.platforms.common import (
+    PRIVATE,
+    Found,
+    Payload,
+    child,
+    children,
+    deleted,
+    first,
+    no_post,
+    post,
+    string,
+)
+
+_TWEET_KEYS = (
+    {"id_str", "extended_tweet", "retweeted_status"}  # API v1.1 and the account archive
+    | {"note_tweet", "referenced_tweets", "edit_history_tweet_ids"}  # API v2
+    | {"note_post", "referenced_posts", "edit_history_post_ids"}  # Its newer names
+    | {"retweetedTweet", "rawContent", "renderedContent"}  # snscrape
+)
+_MESSAGE_KEYS = {"direct_message", "message_create", "dm_conversation_id", "sender_screen_name"}
+_WITHHELD_KEYS = {"status_withheld", "withheld", "drop"}
+_NOTICE_KEYS = (
+    {"limit", "scrub_geo", "disconnect", "warning", "errors", "meta", "undrop", "tweet_edit"}
+    | {"user_withheld", "user_undelete", "user_protect", "user_unprotect", "user_suspend"}
+    | {"user_unsuspend", "user_profile_modification"}
+)
+KEYS = {
+    *_TWEET_KEYS,
+    *_MESSAGE_KEYS,
+    *(_WITHHELD_KEYS | _NOTICE_KEYS),
+    *("delete", "user_delete", "action", "tweet_count", "includes", "legacy"),
+}
+
+
+def read(payload: Payload) -> list[Found]:
+    if includes := child(payload, "includes"):
+        tweets = _by_id(children(includes, "tweets", "posts"))
+        users = _by_id(children(includes, "users"))
+        data = children(payload, "data") or [child(payload, "data")]
+        if any(data):
+            return [_tweet(tweet, tweets, users) or (None, tweet) for tweet in data]
+    if any(map(payload.get, _MESSAGE_KEYS)):
+        return [PRIVATE]
+    if "full_text" in child(payload, "legacy"):
+        found = _tweet(_from_web_page(payload), {}, {})
+    else:
+        found = None if _TWEET_KEYS.isdisjoint(payload) else _tweet(payload, {}, {})
+    found = found or _notice(payload)
+    return [found] if found else []
+
+
+def _notice(payload: Payload) -> Found | None:
+    keys = {key for key in payload if not key.startswith("__")}  # Collectors add their own.
+    if notice := child(payload, "delete"):
+        status = child(notice, "status") or child(notice, "tweet") or child(notice, "post")
+        return deleted(first(status, "id_str", "id"))  # None for a like.
+    if notice := child(payload, "user_delete"):
+        return deleted(author=first(child(notice, "user") or notice, "id_str", "id"))
+    if payload.get("action") == "delete" and "reason" in payload and not _full_text(payload):
+        return deleted(payload.get("id") if payload["reason"] == "deleted" else None)  # A batch job
+    if keys and keys <= _WITHHELD_KEYS:
+        return deleted()
+    is_count = "tweet_count" in keys and keys <= {"tweet_count", "start", "end"}
+    return no_post(payload) if is_count or (keys and keys <= _NOTICE_KEYS) else None
+
+
+def _tweet(
+    tweet: Payload, tweets: Mapping[str, Payload], users: Mapping[str, Payload]
+) -> Found | None:
+    """`tweets` and `users` are those that a page of API v2 includes, by id."""
+    if not (text := _full_text(tweet)):
+        return None
+    id = first(tweet, "id_str", "id")
+    if tweet.get("deleted_at"):
+        return deleted(id)
+    original = child(tweet, "retweeted_status") or child(tweet, "retweetedTweet")
+    for reference in children(tweet, "referenced_tweets", "referenced_posts"):
+        if reference.get("type") in ("retweeted", "reposted"):
+            original = tweets.get(as_id(reference.get("id")) or "", reference)
+    if original_text := _full_text(original):
+        prefix = re.match(r"RT @(\w+):", text)
+        name = string(_user(original, users), "screen_name", "username")
+        text = f"RT @{name or (prefix[1] if prefix else 'user')}: {original_text}"
+    account = as_account(
+        first(tweet, "author_id", "user_id_str", "user_id"),
+        _user(tweet, users) or first(tweet, "screen_name", "user_screen_name", "username", "user"),
+    )
+    time = first(tweet, "created_at", "date", "timestamp_ms")
+    return post(tweet, id, text, time, account, tweet.get("lang"), first(original, "id_str", "id"))
+
+
+def _user(tweet: Payload, users: Mapping[str, Payload]) -> Payload:
+    included = users.get(as_id(tweet.get("author_id")) or "", {})
+    return child(tweet, "user") or child(tweet, "author") or included
+
+
+def _full_text(tweet: Payload) -> str:
+    return (
+        string(child(tweet, "note_tweet") or child(tweet, "note_post"), "text")
+        or string(child(tweet, "extended_tweet"), "full_text")
+        or string(tweet, "full_text", "rawContent", "text", "content")
+    )
+
+
+def _from_web_page(result: Payload) -> Payload:
+    """What the page's GraphQL gives, and Zeeschuimer saves, in the shape of API v1.1."""
+    result = child(result, "tweet") or result
+    tweet, user = child(result, "legacy"), child(result, "core", "user_results", "result")
+    original = child(tweet, "retweeted_status_result", "result")
+    parts = {**child(user, "legacy"), **child(user, "core"), **child(user, "privacy")}
+    return {
+        "id_str": result.get("rest_id"),
+        **tweet,
+        "user": user and {**parts, "id_str": user.get("rest_id")},
+        "note_tweet": child(result, "note_tweet", "note_tweet_results", "result"),
+        "retweeted_status": original and _from_web_page(original),
+    }
+
+
+def _by_id(items: list[Payload]) -> dict[str, Payload]:
+    return {id: item for item in items if (id := as_id(item.get("id")))}

@@ -1,1 +1,0 @@
-"""The dataset folder: its log, its files, and the one writer."""

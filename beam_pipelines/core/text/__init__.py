@@ -1,1 +1,0 @@
-"""Normalizing, fingerprinting and tokenizing text. No Beam, no TensorFlow."""

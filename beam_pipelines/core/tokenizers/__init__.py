@@ -1,0 +1,1 @@
+"""Text to token ids: loading a tokenizer, learning one and trimming one."""

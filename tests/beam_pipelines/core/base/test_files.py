@@ -1,0 +1,176 @@
+"""The file layer's gs:// half, through Google's client, against the loopback bucket."""
+
+import io
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from beam_pipelines.core.base import files, gcs
+from beam_pipelines.core.base.files import Folder
+from tests.fake_bucket import error
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def folder(bucket):
+    return Folder.at(bucket)
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(random, "uniform", lambda *_: 0.0)  # The client's pause before a retry.
+
+
+def test_an_object_reads_as_a_file_does_however_it_is_sought(folder, monkeypatch):
+    sizes = {"_SMALLEST_READ": 700, "_LARGEST_READ": 9000, "_BYTES_IN_MEMORY": 10_000}
+    for name, value in (sizes | {"_room_on_disk": lambda: 20_000}).items():
+        monkeypatch.setattr(gcs, name, value)
+    folder.write("a", content := random.Random(0).randbytes(40_000))
+    remote, local = files.open_file(folder.join("a")), io.BytesIO(content)
+
+    @given(st.integers(0, 41_000), st.integers(-1, 41_000))
+    def check(place, size):
+        assert remote.seek(place) == local.seek(place)
+        assert (remote.read(size), remote.tell()) == (local.read(size), local.tell())
+
+    check()
+
+
+def test_rewinding_downloads_nothing_again(folder, bucket_server, monkeypatch):
+    monkeypatch.setattr(gcs, "_BYTES_IN_MEMORY", MIB)
+    folder.write("a", content := random.Random(0).randbytes(3 * MIB))
+    with files.open_file(folder.join("a")) as file:
+        for size in (10, 2 * MIB, 100, MIB, 10, -1):
+            file.seek(0)
+            read = file.read(size)
+    assert read == content
+    assert bucket_server.downloaded == len(content)
+
+
+def test_what_is_kept_of_an_object_is_not_taken_for_its_successor(folder):
+    for content in (b"first", b"other"):
+        folder.write("a", content)
+        assert files.open_file(folder.join("a")).read(5) == content
+
+
+def test_a_range_and_a_sniff_cost_little_more_than_the_range(folder, bucket_server):
+    bucket_server.put("fake", "folder/a", bytes(24 * MIB), {})
+    with files.open_file(folder.join("a")) as file:
+        file.read(65536)
+        file.seek(8 * MIB - 1)
+        while file.tell() <= 16 * MIB:
+            file.read(65536)
+    assert bucket_server.downloaded < 1.35 * 8 * MIB
+    assert len(bucket_server.requests) < 20
+
+
+def test_a_checksum_downloads_nothing(folder, bucket_server, tmp_path):
+    for each in (folder, Folder(str(tmp_path))):
+        each.append("logs/a", b"1234")
+        each.append("logs/a", b"56789")
+        before = bucket_server.downloaded
+        assert files.file_checksum(each.join("logs/a")) == "crc32c:e3069283"  # RFC 3720's check.
+        assert bucket_server.downloaded == before
+
+
+OPERATIONS = {
+    "write": lambda folder: folder.write("b", b"x"),
+    "write a large file": lambda folder: folder.write("b", bytes(9 * MIB)),
+    "write a new file": lambda folder: folder.write_new("b", b"x"),
+    "read": lambda folder: folder.read("a"),
+    "open": lambda folder: files.open_file(folder.join("a")).read(),
+    "ask": lambda folder: folder.size("a"),
+    "list": lambda folder: folder.names(""),
+    "match": lambda folder: files.match(folder.join("*")),
+    "delete": lambda folder: folder.delete(["a"]),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_refusal_comes_whole_and_names_its_path(folder, bucket_server, operation):
+    words = "vm@project.example does not have storage.objects.create access. Permission denied."
+    bucket_server.meddle = lambda *_: error(403, words)
+    with pytest.raises(PermissionError) as refusal:
+        OPERATIONS[operation](folder)
+    assert refusal.value.strerror == words
+    assert refusal.value.filename.startswith(folder.path)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_passing_faults_are_retried_and_rights_on_objects_suffice(
+    folder, bucket_server, operation, no_waiting
+):
+    folder.write("a", b"content")
+    turns = iter([503, 429, None] * 9)
+    bucket_server.meddle = lambda _, __, serve: (
+        error(n, "Later.") if (n := next(turns)) else serve()
+    )
+    OPERATIONS[operation](folder)
+    assert len(bucket_server.requests) >= 4
+    assert not [path for _, path in bucket_server.requests if path.endswith("/b/fake")]
+
+
+def test_a_write_whose_answer_is_lost_still_wins_and_a_rival_still_loses(
+    folder, bucket_server, no_waiting
+):
+    lost = [error(503, "Later.")]
+
+    def lose_the_first_answer(method, path, serve):
+        answer = serve()
+        return lost.pop() if lost else answer
+
+    bucket_server.meddle = lose_the_first_answer
+    folder.write_new("commit", b"same")
+    with pytest.raises(FileExistsError):
+        folder.write_new("commit", b"same")
+
+
+def test_deleting_runs_side_by_side_with_one_request_each(folder, bucket_server):
+    together = threading.Barrier(20, timeout=60)
+
+    def wait_for_the_others(method, path, serve):
+        together.wait()
+        return serve()
+
+    bucket_server.meddle = wait_for_the_others
+    for _ in range(3):
+        folder.delete(map(str, range(20)))
+    assert (len(bucket_server.requests), bucket_server.connections) == (60, 20)
+
+
+def test_threads_share_one_client(bucket):
+    with ThreadPoolExecutor(8) as pool:
+        clients = list(pool.map(lambda _: gcs._bucket("fake").client, range(8)))
+    assert len(set(clients)) == 1
+
+
+@pytest.mark.parametrize("root", ["gs://fake", "gs://fake/", "gs://fake/*.txt"])
+def test_a_buckets_root_is_a_folder(bucket, root):
+    Folder.at("gs://fake/").write("a.txt", b"x")
+    assert [file.path for file in files.match(root)] == ["gs://fake/a.txt"]
+
+
+def test_a_summers_time_of_change_is_the_same_in_every_zone(folder, bucket_server):
+    folder.write("a", b"x")
+    bucket_server.objects["fake", "folder/a"][1]["updated"] = "2024-07-01T00:00:00.000Z"
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+            time.tzset()
+            assert files.info(folder.join("a")).modified == 1_719_792_000
+    finally:
+        time.tzset()
+
+
+def test_purging_takes_drafts_and_emptied_folders_and_nothing_else(tmp_path):
+    folder = Folder(str(tmp_path))
+    for name in ("a[1]/b/.x.0123abcd.partial", "a[1]/b/x", "c/x", "c/.y.0123abcd.partial"):
+        folder.write(name, b"")
+    folder.purge(["a[1]/b/x", "c/x"])
+    assert [*folder.names(""), *folder.names("c")] == ["c", "c/.y.0123abcd.partial"]

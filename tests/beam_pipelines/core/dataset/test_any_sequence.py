@@ -1,0 +1,220 @@
+"""Random sequences of writers that race and are killed, against a model of what must be there.
+
+RONDINE_KILLS=1000 is the full size.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import sys
+from collections import Counter, defaultdict
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset import compaction, log
+from beam_pipelines.core.dataset.appending import Appender
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
+from beam_pipelines.core.dataset.record_files import RecordWriter
+from beam_pipelines.core.dataset.removal import remove as removal
+from beam_pipelines.core.dataset.verifying import find_faults
+from beam_pipelines.core.dataset.writer import addition
+from beam_pipelines.core.dedup import verdicts
+from beam_pipelines.errors import UserError
+from tests.beam_pipelines.core.dataset import support
+
+KILLS = int(os.environ.get("RONDINE_KILLS", 0))
+FILES = 12
+# Named as a careless pattern would match them.
+FOREIGN = [f"{kind}/0123456789abcdef-00000.parquet" for kind in DATA_FOLDERS]
+FOREIGN += ["commits/000000001.txt", "commits/checkpoints/mine.json", "preprocessing/clean.py"]
+EARLY_FOREIGN = ["_work/thesis/chapter.tex", "_work/0123456789abcdef/notes", "report-2025.html"]
+
+
+def posts_of(file):
+    """Each file shares two posts with the next."""
+    return list(range(4 * file, 4 * file + 6))
+
+
+def source(file):
+    return {"path": f"{file}.jsonl", "content": str(file)}
+
+
+operations = st.tuples(
+    st.sampled_from(["prepare", "overwrite", "compact", "remove", *["append", "stream"] * 2]),
+    st.integers(0, FILES - 1),
+)
+
+
+class Writers(RuleBasedStateMachine):
+    def __init__(self, folder, interruptions):
+        super().__init__()
+        self.folder, self.interruptions, self.foreign = folder, interruptions, []
+        self.added, self.removed = defaultdict(set), set()  # Acknowledged; the first by dataset.
+        self.maybe_added, self.maybe_removed = set(), set()
+        self.id, self.may_change, self.must_change, self.appender = None, False, False, None
+
+    @initialize(luck=st.integers(0, 2**32))
+    def begin(self, luck):
+        self.chance = random.Random(luck)
+        self.plant(EARLY_FOREIGN)
+
+    @rule(first=operations, second=operations, races=st.sampled_from([True, True, False]))
+    def step(self, first, second, races):
+        """Either writer may be killed, and the second runs between two steps of the first."""
+        if self.id is None:
+            first = ("prepare", first[1])
+
+        def moment(share):
+            """Most can go wrong around a commit."""
+            moments = [
+                self.chance.randint(1, 70),
+                "commit+0",
+                f"commit+{self.chance.randint(1, 30)}",
+            ]
+            return self.chance.choice(moments) if self.chance.random() < share else None
+
+        def rival():
+            self.interruptions.run(lambda: self.attempt(*second), moment(0.3))
+
+        rival_at = moment(races)
+        is_dead = self.interruptions.run(
+            lambda: self.attempt(*first, is_alone=rival_at is None),
+            moment(0.5 if races else 0.8),
+            rival_at,
+            rival,
+        )
+        if is_dead and first[0] == "stream":
+            self.appender = None
+
+    def attempt(self, name, file, is_alone=False):
+        try:
+            getattr(self, name)(file)
+        except (UserError, FileNotFoundError):
+            # A loser may stop with one line. Alone, only a second start or a stale stream may.
+            if is_alone and name != "stream" and not (name == "prepare" and self.id):
+                raise
+
+    def prepare(self, file, overwrite=False):
+        self.may_change = self.may_change or overwrite or self.id is None
+        self.maybe_added.add(file)
+        dedup = ("near", "none")[file % 2]
+        dataset = support.start(
+            self.folder, posts_of(file), source(file), file % 3, overwrite, dedup=dedup
+        )
+        self.added[dataset.id].add(file)
+        self.must_change = True
+
+    def overwrite(self, file):
+        self.prepare(file, overwrite=True)
+
+    def append(self, file):
+        writer = support.opened(self.folder)
+        with contextlib.closing(Appender(writer, ":memory:")) as finder:
+            planned_on = finder.catch_up()
+            if source(file)["path"] in planned_on.sources:
+                return
+            self.maybe_added.add(file)
+            block = writer.cleaner.clean(support.block(posts_of(file)))
+            prints = writer.cleaner.fingerprints(block)
+            found = verdicts.judge(prints, finder.index, planned_on.settings.dedup)
+        with writer.log.run(f"append {file}") as run:
+            files = RecordWriter(writer.cleaner, run.output)
+            written = files.write_alone(verdicts.apply(block, prints, found), prints)
+            writer.add(run, addition(run, written, [source(file)]), planned_on)
+        self.added[planned_on.id].add(file)
+
+    def stream(self, file):
+        """It lives on from step to step, so what it knows grows old."""
+        appender, self.appender = self.appender, None
+        appender = appender or Appender(support.opened(self.folder), ":memory:")
+        planned_on = appender.writer.dataset
+        if source(file)["path"] not in planned_on.sources:
+            self.maybe_added.add(file)
+            block = support.block(posts_of(file))
+            appender.add(log.new_tag(), block, [source(file)], planned_on=planned_on)
+            self.added[planned_on.id].add(file)
+        self.appender = appender
+
+    def compact(self, _):
+        compaction.compact(support.opened(self.folder))
+
+    def remove(self, file):
+        writer, number = support.opened(self.folder), 4 * file + 1
+        self.maybe_removed.add(number)
+        removal.remove(writer, [support.post(number).id], [])
+        self.removed.add(number)
+
+    def plant(self, names):
+        for name in names:
+            self.folder.write(name, b"mine")
+        self.foreign += names
+
+    @invariant()
+    def nothing_is_lost_doubled_or_wrongly_deleted(self):
+        folder = self.folder
+        assert [folder.read(name) for name in self.foreign] == [b"mine"] * len(self.foreign)
+        if not Dataset.exists(folder):
+            assert self.id is None and not self.must_change
+            return
+        assert find_faults(folder) == []
+        dataset = Dataset.read(folder)
+        assert self.may_change if dataset.id != self.id else not self.must_change
+        if self.id is None:
+            self.plant(FOREIGN)
+        self.id, self.may_change, self.must_change = dataset.id, False, False
+
+        held = {int(each["content"]) for each in dataset.sources.values()}
+        assert self.added[dataset.id] <= held <= self.maybe_added
+        expected = Counter(number for file in held for number in posts_of(file))
+        assert dataset.counts.read == expected.total()
+        if dataset.settings.dedup != "none":
+            expected = Counter(set(expected))
+        rows = support.corpus(folder)
+        found = Counter(int(row["id"].split("-")[1]) for row in rows)
+        assert found <= expected and set(expected - found) <= self.maybe_removed
+        assert not self.removed & set(found)
+        assert support.in_records(folder) == Counter(row["text"] for row in rows)
+
+    def teardown(self):
+        """Once every run is known to be dead, nothing is left of any."""
+        if self.id and not sys.exc_info()[1]:
+            support.opened(self.folder).log.sweep(also=lambda run: True)
+            self.nothing_is_lost_doubled_or_wrongly_deleted()
+            left = support.unlisted(self.folder) - set(self.foreign)
+            assert not {name for name in left if not name.startswith("commits/checkpoints/")}
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+@pytest.mark.extended
+def test_any_sequence_of_writers(place, tmp_path, bucket, impatient, monkeypatch):
+    monkeypatch.setattr(log, "COMMITS_BETWEEN_CHECKPOINTS", 4)
+    root, numbers = bucket if place == "bucket" else str(tmp_path), itertools.count()
+    kills, seeds = KILLS or {"disk": 40, "bucket": 15}[place], itertools.count()
+    quick = settings(
+        max_examples=4,
+        stateful_step_count=20,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    with support.Interruptions().installed() as interruptions:
+        while interruptions.kills < kills:
+
+            @seed(next(seeds))
+            def machine():
+                return Writers(Folder(f"{root}/run[{next(numbers)}]"), interruptions)
+
+            run_state_machine_as_test(machine, settings=quick)
+    print(f"{interruptions.kills} kills and {interruptions.races} races")
+    assert interruptions.races

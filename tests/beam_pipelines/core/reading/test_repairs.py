@@ -1,0 +1,72 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.beam_pipelines.core.reading.support import json_lines, read
+
+TEXTS = st.text("aè€😍 '\"\\\n\t", min_size=1, max_size=12).map("x{}".format)
+
+
+def repairs(text):
+    """The same in a table, in JSON and in plain text."""
+    csv.writer(table := io.StringIO()).writerows([["id", "text"], [1, text]])
+    files = (table.getvalue(), json_lines({"text": text}, {"text": "a"}), f"{text}\n")
+    (found,) = {(post.text, post.repair) for post, *_ in map(read, files)}
+    return found
+
+
+@given(TEXTS)
+def test_pythons_bytes(text):
+    assert repairs(repr(text.encode())) == (text, "python_bytes")
+
+
+@pytest.mark.parametrize(
+    "escaped",
+    [
+        "<U+0416> <U+0001F60D>",
+        "<U+0416> <U+D83D><U+DE0D><U+D83D>",
+        "<d0><96> <f0><9f><98><8d>",
+        "Ж <f0><U+009F><U+0098><U+008D>",
+        "Ж <ed><U+00A0><U+00BD><ed><U+00B8><U+008D>",
+        "Ж <ed><a0><bd><ed><b8><8d>",
+    ],
+)
+def test_rs_escapes(escaped):
+    assert repairs(escaped) == ("Ж 😍", "r_escapes")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [r"b'caff\xe8'", "b'è'", "b'a' e b'c'", "<ed> <3 <dd><bb", "<e2><80>", r"C:\nuovo", "Ã¨ così"],
+)
+def test_what_only_looks_like_an_escape_stays(text):
+    assert repairs(text) == (text, None)
+
+
+def test_twarcs_line_breaks_only_in_its_tables():
+    (post,) = read("id,conversation_id,author_id,text\n1,1,9,a\\nb\n")
+    assert (post.text, post.repair) == ("a\nb", "twarc_newlines")
+    (post,) = read(json_lines({"conversation_id": 1, "author_id": 9, "text": "a\\nb"}))
+    assert (post.text, post.repair) == ("a\\nb", None)
+
+
+def test_metas_bytes():
+    text, name = (each.encode().decode("latin-1") for each in ("Più tè 😍", "Noè"))
+    messages = [{"sender_name": name, "content": each} for each in (text, "già a posto")]
+    posts = read(json.dumps({"participants": [], "messages": messages}))
+    assert [(post.text, post.author, post.repair) for post in posts] == [
+        *(("Più tè 😍", "Noè", "meta_bytes"), ("già a posto", "Noè", None))
+    ]
+
+
+def test_takeouts_segments():
+    pieces = '{""text"":""ciao""},{""emoji"":{}},{""text"":""\\n!""}'
+    cells = (pieces, f'{{""takeoutSegments"":[{pieces}]}}', "ciao\n!")
+    rows = "".join(f'c,2024-03-05,"{cell}"\n' for cell in cells)
+    posts = read(f"Comment ID,Comment Create Timestamp,Comment Text\n{rows}", "comments.csv")
+    assert [post.text for post in posts] == ["ciao\n!"] * 3
+    assert [post.repair for post in posts] == ["takeout_segments", "takeout_segments", None]

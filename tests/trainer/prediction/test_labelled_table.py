@@ -1,0 +1,286 @@
+"""rondine-predict --input, into a table or onto standard output."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import shutil
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from beam_pipelines.core.base.files import read_file
+from beam_pipelines.errors import UserError
+from tests.trainer import toys
+from trainer import predict as command
+from trainer.exchange.opening import open_pretrained
+from trainer.predict import PredictOptions, predict
+from trainer.prediction.options import ModelOptions
+from trainer.prediction.predictor import LoadedModel, for_normalized
+from trainer.prediction.table_files import WRITERS
+
+ROWS = [
+    {"id": "1700000000000000001", "text": '"gol palla,\ngol" 😍', "zip": "00184"},
+    {"id": "1700000000000000002", "text": "", "zip": "-1"},
+    {"id": "1700000000000000003", "text": "@x pasta  pane pizza pasta pane pizza ", "zip": "=1+1"},
+]
+ADDED = ["label", *(f"probability_{x}" for x in sorted(topic[0] for topic in toys.TOPICS))]
+
+
+@pytest.fixture(scope="module")
+def loaded(classifier):
+    source = open_pretrained(classifier.model_dir)
+    return LoadedModel(
+        source.with_labels(source.config.label_columns[:1]), ModelOptions(batch_size=2)
+    )
+
+
+@pytest.fixture
+def model(loaded, monkeypatch):
+    """Stands in for every --model_dir, so that it is traced only once."""
+    monkeypatch.setattr(command, "_load", lambda *arguments, **more: loaded)
+    return loaded
+
+
+def label(source, output, **flags):
+    predict(PredictOptions(model_dir="m", input=source, output=output, **flags))
+    content = read_file(str(output))
+    if str(output).endswith(".parquet"):
+        return pq.read_table(io.BytesIO(content)).to_pylist()
+    if str(output).endswith(".jsonl"):
+        return [json.loads(line) for line in content.splitlines()]
+    return list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
+
+
+def save(path):
+    if path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for cells in [["Export of May"], [], list(ROWS[0]), *(list(row.values()) for row in ROWS)]:
+            book.active.append(cells)
+        book.active["C6"].data_type = "s"
+        book.active.insert_cols(1)
+        book.create_sheet("Notes").append(["Collected in May"])
+        book.save(path)
+    elif path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(ROWS), path)
+    elif path.suffix == ".jsonl":
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in ROWS))
+    else:
+        toys.write_table(path, ROWS)
+    return path
+
+
+@pytest.mark.parametrize("source", ["a.csv", "a.xlsx", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("output", ["b.parquet", "b.jsonl"])
+def test_every_row_and_column_stays_as_it_was(model, tmp_path, capsys, source, output):
+    rows = label(save(tmp_path / source), tmp_path / output)
+    assert list(rows[0]) == [*ROWS[0], *ADDED, "truncated", "skipped"]
+    assert [{name: row[name] for name in ROWS[0]} for row in rows] == ROWS
+    answers = [(row["label"], row["skipped"]) for row in rows]
+    assert answers == [("gol", None), (None, "no_text"), ("pasta", None)]
+    expected = model([ROWS[2]["text"]])[0].probabilities["pasta"]
+    assert rows[2]["probability_pasta"] == pytest.approx(expected, abs=1e-6)
+    assert "1 have no answer: 1 no text.\nlabel:\n   50.0%  gol (1)" in capsys.readouterr().err
+
+
+def test_a_formula_stays_text_in_a_csv_file(model, tmp_path, bucket):
+    rows = label(save(tmp_path / "a.csv"), f"{bucket}/b.csv")
+    assert [row["zip"] for row in rows] == ["00184", "-1", "'=1+1"]
+    assert [row["text"] for row in rows] == [
+        ROWS[0]["text"],
+        "",
+        "'@x pasta  pane pizza pasta pane pizza ",
+    ]
+    assert [row["id"] for row in rows] == [row["id"] for row in ROWS]
+
+
+@given(st.lists(st.text("=+-@\t\r\n '\",1a\u2028😍", min_size=1), min_size=1, max_size=5))
+def test_any_text_comes_back_from_each_format(texts):
+    def written(suffix):
+        WRITERS[suffix](file := io.BytesIO(), pa.schema([("=x", pa.string())]), [rows])
+        return file.getvalue()
+
+    rows = [{"=x": text} for text in texts]
+    assert pq.read_table(io.BytesIO(written(".parquet"))).to_pylist() == rows
+    assert list(map(json.loads, written(".jsonl").splitlines())) == rows
+    cells = [x for (x,) in csv.reader(io.StringIO(written(".csv").decode("utf-8-sig"), newline=""))]
+    for cell, text in zip(cells, ["=x", *texts], strict=True):
+        assert cell in (text, f"'{text}")
+        if cell.lstrip().startswith(tuple("=+-@")):
+            float(cell.replace(",", "."))
+
+
+def test_parquet_keeps_its_types_and_its_own_label(model, tmp_path):
+    table = pa.table(
+        {
+            "text": pa.array(["gol", None], pa.large_string()),
+            "Label": pa.array(["x", "y"]).dictionary_encode(),
+            "id": pa.array([2**64 - 1, None], pa.uint64()),
+            "at": pa.array([datetime.datetime(2024, 5, 1), None], pa.timestamp("us", "UTC")),
+            "paid": [Decimal("1.10"), None],
+            "user": [{"tags": ["a"]}, None],
+        }
+    )
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert label(tmp_path / "a.parquet", tmp_path / "b.parquet")[0]["predicted_label"] == "gol"
+    assert pq.read_table(tmp_path / "b.parquet", columns=table.column_names) == pq.read_table(
+        tmp_path / "a.parquet"
+    )
+    first = label(tmp_path / "a.parquet", tmp_path / "b.jsonl")[0]
+    assert (first["id"], first["at"], first["paid"]) == (
+        2**64 - 1,
+        "2024-05-01T00:00:00+00:00",
+        "1.10",
+    )
+
+
+@pytest.mark.extended  # A TPU VM has no pandas.
+def test_pandas_reads_back_its_index_and_long_ids_beside_empty_cells(model, tmp_path):
+    pd = pytest.importorskip("pandas")
+    ids = pd.array([1700000000000000001, None], "Int64")
+    level = pd.Categorical(["high", "low"], ["low", "high"], ordered=True)
+    frame = pd.DataFrame({"text": ["gol", "sole"], "reply_to": ids, "level": level}, index=[9, 4])
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for source in ("a.jsonl", "a.parquet"):
+        label(tmp_path / source, tmp_path / "b.parquet")
+        found = pd.read_parquet(tmp_path / "b.parquet")
+        assert found["reply_to"].tolist() == [1700000000000000001, pd.NA]
+    assert found["label"].to_dict() == {9: "gol", 4: "sole"}
+    assert found["level"].tolist() == ["high", "low"] and not found["level"].cat.ordered
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet_loses_no_column_for_its_name_or_for_being_packed(model, tmp_path, pack):
+    pq.write_table(pa.table([["gol"], [1], [2]], ["text", "n", "n"]), content := io.BytesIO())
+    (tmp_path / "a.parquet").write_bytes(pack(content.getvalue()))
+    (row,) = label(tmp_path / "a.parquet", tmp_path / "b.jsonl")
+    assert list(row.items())[:4] == [("text", "gol"), ("n", 1), ("n_3", 2), ("label", "gol")]
+
+
+def test_a_folder_gives_all_its_columns_and_keeps_what_is_no_post(model, tmp_path):
+    (folder := tmp_path / "posts").mkdir()
+    lines = [
+        '{"id": 1700000000000000001, "text": "gol", "n": 1, "big": 123456789012345678901234}',
+        '{"delete": {"status": {"id_str": "7"}}}',
+        '{"id": 3, "text": "sole", "n": 0.5, "late": [1]}',
+        '{"id": 4, "text": "cut o',
+    ]
+    (folder / "a.jsonl").write_text("\n".join(lines))
+    (folder / "b.txt").write_text("pasta\n")
+    (folder / "README.md").write_text("Not posts.")
+    for source in (folder, f"{folder}/[ab].*"):
+        rows = label(source, tmp_path / "b.parquet")
+        assert [row["label"] for row in rows] == ["gol", None, "sole", None, "pasta"]
+    assert [row["id"] for row in rows] == [1700000000000000001, None, 3, None, None]
+    assert (rows[0]["big"], rows[2]["late"], rows[2]["n"]) == (
+        "123456789012345678901234",
+        "[1]",
+        0.5,
+    )
+    assert rows[1]["skipped"] == "delete_notice" and rows[3]["skipped"].startswith("unreadable")
+    assert (rows[3]["raw_record"], rows[4]["source_file"]) == (lines[3], f"{folder}/b.txt")
+
+
+@pytest.mark.parametrize("part", ["", "corpus"])
+def test_a_dataset_gives_its_corpus(model, tmp_path, part):
+    dataset = shutil.copytree(toys.ROOT / "tests/released/format-1/dataset", tmp_path / "data")
+    rows = label(dataset / part, tmp_path / "b.parquet")
+    assert sorted(row["id"] for row in rows) == sorted(
+        pq.read_table(dataset / "corpus")["id"].to_pylist()
+    )
+    with pytest.raises(UserError, match="inside the dataset"):
+        label(dataset / part, dataset / "corpus" / "b.parquet")
+
+
+def test_a_corpus_is_not_normalized_twice(classifier, capsys):
+    source = open_pretrained(classifier.model_dir)
+    own = source.preprocessing.settings
+    assert for_normalized(source, own).preprocessing.normalize("A 12") == "A 12"
+    assert for_normalized(source, replace(own, profile="light")) == source
+    assert "raw posts" in capsys.readouterr().err
+
+
+def test_a_repeated_text_is_computed_once(model, tmp_path):
+    (tmp_path / "a.txt").write_text("gol\ngol\nsole\npasta\ngol\nsole\n")
+    with mock.patch.object(model, "answer", wraps=model.answer) as answer:
+        rows = label(tmp_path / "a.txt", tmp_path / "b.jsonl")
+    assert [text for call in answer.call_args_list for text in call.args[0]] == [
+        "gol",
+        "sole",
+        "pasta",
+    ]
+    assert [row["label"] for row in rows] == [row["text"] for row in rows]
+
+
+def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
+    source, output = save(tmp_path / "a.csv"), tmp_path / "b.csv"
+    (tmp_path / "link.csv").symlink_to(source)
+    output.write_text("text\nearlier\n")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for given_input, given_output in [
+        (source, source),
+        (source, tmp_path / "link.csv"),
+        (tmp_path, output),
+    ]:
+        with pytest.raises(UserError, match="is a file of --input"):
+            label(given_input, given_output)
+    with pytest.raises(UserError, match="must end in"):
+        label(source, tmp_path / "b.xlsx")
+    with (
+        mock.patch.object(model, "answer", side_effect=[model(["gol"]), KeyboardInterrupt]),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        label(source, output)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_another_encoding_fails_as_it_does_in_prepare(model, tmp_path):
+    (tmp_path / "a.csv").write_bytes(("id,text\n" + "1,gol\n2,gol però\n" * 20).encode("cp1252"))
+    assert "--encoding" in toys.run(command, "--model_dir=m", f"--input={tmp_path}/a.csv")
+    assert label(tmp_path / "a.csv", tmp_path / "b.csv", encoding="cp1252")[1]["text"] == "gol però"
+
+
+def test_plain_output_loads_as_a_table(model, tmp_path, capsys):
+    texts = ['"gol', "", "sole\tmare", 'pasta" pane']
+    toys.write_table(tmp_path / "a.csv", [{"text": text} for text in texts])
+    toys.run(command, "--model_dir=m", f"--input={tmp_path}/a.csv")
+    rows = list(csv.reader(io.StringIO(capsys.readouterr().out), delimiter="\t"))
+    assert [text for _, _, text in rows] == ['"gol', "", "sole mare", 'pasta" pane']
+    toys.run(command, "--model_dir=m", f"--input={tmp_path}/a.csv", "--json")
+    second = json.loads(capsys.readouterr().out.splitlines()[1])
+    assert (second["label"], second["skipped"]) == (None, "no_text")
+
+
+def test_each_row_has_its_line_of_embedding(trained, tmp_path, capsys):
+    Path(source := tmp_path / "a.csv").write_text('text\ngol palla\n""\nsole mare\n')
+    toys.run(command, f"--model_dir={trained}", f"--input={source}", "--embed")
+    vectors = np.loadtxt(capsys.readouterr().out.splitlines())
+    assert np.isnan(vectors).all(axis=1).tolist() == [False, True, False]
+    output = tmp_path / "b.parquet"
+    predict(PredictOptions(model_dir=trained, input=source, output=output, embed=True))
+    _, empty, last = pq.read_table(output)["embedding"].to_pylist()
+    assert empty is None and last == pytest.approx(vectors[2], abs=1e-5)
+
+
+def test_several_label_columns_and_masks_have_columns_too(classifier, tmp_path):
+    (source := tmp_path / "a.txt").write_text("pasta pizza pane [MASK] pane pasta pizza\n")
+    for folder, output in {
+        classifier.model_dir: "b.parquet",
+        classifier.init_checkpoint: "c.parquet",
+    }.items():
+        predict(PredictOptions(model_dir=folder, input=source, output=tmp_path / output))
+    (row,), (filled,) = (pq.read_table(tmp_path / f"{name}.parquet").to_pylist() for name in "bc")
+    assert list(row.values())[:3] == ["pasta pizza pane [MASK] pane pasta pizza", "pasta", "1"]
+    assert list(row)[1:3] == ["label_topic", "label_food"] and row["probability_food_1"] > 0.5
+    assert filled["masks"][0][0]["token"] in toys.TOPICS[0]

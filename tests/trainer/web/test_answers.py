@@ -1,0 +1,47 @@
+"""The process that keeps a model loaded for the Try tab."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+from trainer.web import plans
+
+pytestmark = pytest.mark.extended
+
+MODEL = Path(__file__).parents[2] / "released/format-1/model"
+
+
+def test_a_model_stays_loaded_until_its_weights_change(shop):
+    def ask(text):
+        return shop.answers.ask(plans.predict(shop, {"model_dir": "models/a", "text": text}))
+
+    def process():
+        return psutil.Process(shop.answers._worker.process.pid)
+
+    shutil.copytree(MODEL, model := shop.folders.workdir / "models/a")
+    first, loaded = ask("Buongiorno a [MASK]"), process()
+    assert ask("Buongiorno a [MASK]") is first
+    assert first.ended.wait(300)
+    assert len(first.result.masks[0]) == 5
+
+    [weights] = model.glob("checkpoints/*/weights.safetensors")
+    before = weights.stat()
+    weights.write_bytes(b"Reading this again would fail.")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (second := ask("[MASK] a [MASK]")).ended.wait(300)
+    assert len(second.result.masks) == 2
+
+    weights.touch()
+    third = ask("[MASK]")
+    assert not loaded.is_running()
+    process().kill()
+    assert third.ended.wait(300)
+    assert "process ended" in third.cause
+
+    fourth = ask("[MASK]")
+    shop.answers.stop()
+    assert fourth.ended.wait(300)
+    assert (fourth.is_stopped, fourth.cause) == (True, "")

@@ -1,0 +1,65 @@
+"""A tokenizer for transformers that first normalizes text, as the model's training texts were.
+
+It runs in an export, beside copies of the modules that it imports. Rondine never imports it.
+"""
+
+import json
+import os
+from typing import Any
+
+import tokenizers
+import transformers
+
+from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.normalizers.normalizer import (
+    MASK,
+    NormalizerSettings,
+    make_normalizer,
+    normalized_between_masks,
+)
+
+# Not tokenizer.json, which transformers would fall back on if it may not run this class.
+_FILE = "rondine_tokenizer.json"
+
+if int(transformers.__version__.partition(".")[0]) < 5:
+    raise ImportError("This tokenizer needs transformers 5 or later.")
+
+
+class RondineTokenizer(transformers.PreTrainedTokenizerFast):
+    vocab_files_names = {"parts_file": _FILE}  # noqa: RUF012
+
+    def __init__(self, parts_file: str, **settings: Any) -> None:
+        with open(parts_file, encoding="utf-8") as file:
+            self._parts = json.load(file)
+        self._normalize: Any = None
+        backend = tokenizers.Tokenizer.from_str(self._parts.pop("tokenizer"))
+        super().__init__(**settings | {"tokenizer_object": backend})
+
+    def normalized(self, text: Any) -> Any:
+        """Of a text, or of each text in a list or a pair. A mask stays as it is."""
+        if not isinstance(text, str):
+            return text and type(text)(map(self.normalized, text))
+        settings = NormalizerSettings(**self._parts["normalizer"])
+        if self._normalize is None:
+            files = {name: lines.encode() for name, lines in self._parts["lexicon"].items()}
+            self._normalize = make_normalizer(settings, Lexicon(files))
+        mask = None if self.split_special_tokens else self.special_tokens_map.get("mask_token")
+        if not mask or mask not in text:
+            return self._normalize(text)
+        parts = normalized_between_masks(text.replace(mask, MASK), settings, self._normalize)
+        return f" {mask} ".join(parts).strip()
+
+    def _encode_plus(self, text: Any, text_pair: Any = None, **flags: Any) -> Any:
+        """Every way of encoding comes through here."""
+        return super()._encode_plus(self.normalized(text), self.normalized(text_pair), **flags)
+
+    def _save_pretrained(
+        self, save_directory: str, file_names: tuple[str, ...], **_: Any
+    ) -> tuple[str, ...]:
+        path = os.path.join(save_directory, _FILE)
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump(self._parts | {"tokenizer": self.backend_tokenizer.to_str()}, file)
+        return (*file_names, path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_normalize": None}  # It cannot be pickled, and is soon made again.

@@ -1,0 +1,1 @@
+"""A model at rest: its folder, its checkpoints and its weights. It needs no TensorFlow."""
