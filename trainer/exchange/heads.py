@@ -37,7 +37,7 @@ def label_columns(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_head(source: Pretrained, folder: Folder, values: dict[str, Any]) -> Pretrained:
-    details = source.state.details | _embedding_details(folder)
+    details = replace(source.state.details, **_embedding_details(folder))
     source = replace(source, state=replace(source.state, details=details))
     if source.config.label_columns:
         return _as_yes_or_no(source) if values.get("problem_type") == MULTI_LABEL else source

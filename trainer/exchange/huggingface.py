@@ -21,7 +21,7 @@ from trainer.exchange.importing import imported
 from trainer.exchange.torch_pickle import ForeignCode, read_pickled_tensors
 from trainer.families import family_of
 from trainer.families.config_files import parse_config
-from trainer.model_folder.checkpoints import State
+from trainer.model_folder.checkpoints import Details, State
 from trainer.model_folder.pretrained import MOST_TOKENS, Pretrained
 from trainer.model_folder.weights import Arrays
 
@@ -58,7 +58,7 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
 
     source = imported(name, config, preprocessing, read_tensors, family.place)
     if config.label_columns and type(values.get(MOST_TOKENS)) is int:  # It was exported from here.
-        source = replace(source, state=State(details={MOST_TOKENS: values[MOST_TOKENS]}))
+        source = replace(source, state=State(details=Details(max_seq_length=values[MOST_TOKENS])))
     return heads.with_head(source, folder, values)
 
 

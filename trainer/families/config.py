@@ -39,6 +39,11 @@ class ModelConfig:
     started_from: str | None = dataclasses.field(default=None, compare=False)
 
     @property
+    def is_classifier(self) -> bool:
+        """True if it has a classification head, and False for a language model."""
+        return bool(self.label_columns)
+
+    @property
     def max_length(self) -> int:
         """The most tokens that one text may have."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
 from trainer.families import FAMILIES, family_of
 from trainer.families.config import ModelConfig
+from trainer.families.family import Kind
 
 DECIDED_BY_DATA = ("n_positions", "add_bos_token")
 DROPOUT_KEYS = tuple(
@@ -92,6 +93,20 @@ class Shape(Options):
     def _settings(self) -> list[tuple[str, str, Any]]:
         values = {flag: getattr(self, flag) for flag in _KEYS}
         return [(f, key, x) for f, x in values.items() if x is not None for key in _KEYS[f]]
+
+
+def check_flags_apply(
+    options: Options, flags_by_kind: Mapping[Kind, Collection[str]], config: ModelConfig
+) -> None:
+    """Refuses a flag that was given but does nothing for this kind of model.
+
+    `flags_by_kind` lists the flags that only some kinds use. Any other flag applies to all.
+    """
+    restricted = {flag for flags in flags_by_kind.values() for flag in flags}
+    unused = restricted.difference(flags_by_kind.get(family_of(config).kind, ()))
+    for flag in fields(options):
+        if flag.name in unused and getattr(options, flag.name) != flag.default:
+            raise UserError(f"--{flag.name} does nothing for a {config.title} model. Remove it.")
 
 
 def check_family(options: Options, own: Mapping[str, Collection[str]], config: ModelConfig) -> None:

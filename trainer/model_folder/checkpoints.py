@@ -6,9 +6,10 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import InitVar, asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import orjson
 import safetensors.numpy
@@ -23,6 +24,7 @@ WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
 _STATE = "state.json"
+_STORED_KEYS = {"selection_loss": "badness"}  # Where a field of `State` has another name in it.
 # There while a checkpoint is written or removed, to tell what a kill left from what was damaged.
 _UNFINISHED = "unfinished"
 _TASKS_WITH_A_BEST = 3  # Each removal of posts can make a new one.
@@ -37,19 +39,69 @@ class DataVersion(NamedTuple):
     commit: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Details:
+    """What a checkpoint records about how the model was made. None means "does not apply"."""
+
+    max_seq_length: int | None = None  # Where texts are cut, if not at the model's full length.
+    pooling: str | None = None  # How a sentence-transformers model makes one vector of a text.
+
+    # These two are set by distillation.
+    teacher: str | None = None  # The teacher's name, for the model card.
+    teacher_digest: str | None = None  # It keeps a run from resuming with another teacher.
+
+    # These two are set by fine-tuning.
+    texts_in_an_update: int | None = None  # The batch size in texts, where a run counts rows.
+    recipe: dict[str, Any] | None = None  # The flags that shaped the run, as they were given.
+
+    # These are set by both: the tables or datasets that the run read, and their numbers of texts.
+    train_file: str | None = None
+    train_texts: int | None = None
+    eval_file: str | None = None
+    eval_texts: int | None = None
+
+    # For each label column, the evaluation's counts by [true class][predicted class].
+    confusion: dict[str, list[list[int]]] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the fields that are set, as state.json holds them."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    # TEMPORARY: the dict interface, until its callers have moved.
+    def keys(self) -> Any:
+        return self.to_json().keys()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.to_json().get(key, default)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_json()[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.to_json()
+
+
 @dataclass(frozen=True)
 class State:
     """With the arrays, all that a run needs to go on: every random choice follows from it."""
 
     step: int = 0
     rows_seen: int = 0
-    badness: float | None = None  # Of its evaluation, if it had one.
+    # The best checkpoint has the lowest. It is None if the checkpoint was not evaluated.
+    selection_loss: float | None = None
     eval_digest: str = ""
     settings: dict[str, Any] | None = None  # The flags behind it, to point out a change.
     metrics: dict[str, float] = field(default_factory=dict)  # Of its evaluation.
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details = Details()
     origin: str | None = None  # The --init_checkpoint that the run began with.
     data: tuple[DataVersion, ...] = ()
+    badness: InitVar[float | None] = None  # TEMPORARY
+
+    def __post_init__(self, badness: float | None) -> None:  # TEMPORARY
+        if badness is not None:
+            object.__setattr__(self, "selection_loss", badness)
+        if isinstance(self.details, dict):
+            object.__setattr__(self, "details", Details(**self.details))
 
 
 @dataclass(frozen=True)
@@ -166,8 +218,12 @@ def checkpoint_files(
     state: State, arrays: dict[str, dict[str, np.ndarray]]
 ) -> Iterable[tuple[str, bytes]]:
     """One at a time, since they are large. The state comes last."""
-    record = {"format_version": FORMAT_VERSION, **asdict(state), "sizes": {}, "checksums": {}}
-    record["data"] = [each._asdict() for each in state.data]
+    record = {
+        "format_version": FORMAT_VERSION,
+        **_state_to_json(state),
+        "sizes": {},
+        "checksums": {},
+    }
     for file, named in arrays.items():
         content = to_safetensors(named)
         record["sizes"][file], record["checksums"][file] = len(content), checksum_of(content)
@@ -190,12 +246,26 @@ def _open(folder: Folder) -> Checkpoint | None:
         stored = record.pop("checksum", None)
         if (stored or record["format_version"] > 1) and stored != _own_checksum(record):
             return None
-        del record["format_version"]
-        sizes, checksums = record.pop("sizes"), record.pop("checksums", {})
-        data = tuple(DataVersion(**each) for each in record.pop("data", ()))
-        return Checkpoint(folder, State(**record, data=data), sizes, checksums)
-    except (orjson.JSONDecodeError, KeyError, TypeError, NotADirectoryError):
+        state = _state_from_json(record)
+        return Checkpoint(folder, state, record["sizes"], record.get("checksums", {}))
+    except (ValueError, KeyError, TypeError, NotADirectoryError):
         return None
+
+
+def _state_to_json(state: State) -> dict[str, Any]:
+    values = asdict(state)
+    values["details"] = state.details.to_json()
+    values["data"] = [version._asdict() for version in state.data]
+    return {_STORED_KEYS.get(name, name): value for name, value in values.items()}
+
+
+def _state_from_json(record: dict[str, Any]) -> State:
+    """Keys that this release does not know are ignored."""
+    keys = {each.name: _STORED_KEYS.get(each.name, each.name) for each in fields(State)}
+    values = {name: record[key] for name, key in keys.items() if key in record}
+    values["details"] = msgspec.convert(record.get("details", {}), Details)
+    values["data"] = tuple(DataVersion(**version) for version in record.get("data", ()))
+    return State(**values)
 
 
 def _own_checksum(record: dict[str, Any]) -> str:
@@ -229,8 +299,8 @@ def _best_by_task(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Scores on different rows cannot be compared. The task that was evaluated last comes first."""
     best: dict[str, Checkpoint] = {}
     for each in reversed(checkpoints):
-        if each.state.badness is not None:
+        if each.state.selection_loss is not None:
             rival = best.setdefault(each.state.eval_digest, each)
-            if each.state.badness < (rival.state.badness or 0.0):
+            if each.state.selection_loss < (rival.state.selection_loss or 0.0):
                 best[each.state.eval_digest] = each
     return list(best.values())

@@ -15,7 +15,7 @@ import orjson
 
 from beam_pipelines.core import preprocessing as preprocessing_files
 from beam_pipelines.core.base.files import Folder, checksum_of
-from beam_pipelines.core.base.json_files import read_versioned, to_json
+from beam_pipelines.core.base.json_files import read_json, read_versioned, to_json
 from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES
@@ -29,6 +29,7 @@ from trainer.model_folder.checkpoints import (
     Checkpoint,
     Checkpoints,
     Choice,
+    Details,
     State,
 )
 from trainer.model_folder.lease import LEASE, Lease
@@ -36,6 +37,9 @@ from trainer.model_folder.lease import LEASE, Lease
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
+
+_SCORES = "scores.json"
+_SCORES_FORMAT_VERSION = 1
 
 # A key of the config: the checksum of the file that holds those of the other preprocessing files.
 _CHECKSUM = "preprocessing_checksum"
@@ -129,6 +133,15 @@ class ModelFolder(Folder):
         self._confirm_lease()
         self.write(METRICS, b"".join(lines))
 
+    def read_scores(self, step: int) -> dict[str, Any]:
+        """Returns scores.json if it is about the checkpoint at `step`, and otherwise {}."""
+        scores = read_json(self, _SCORES) if self.exists(_SCORES) else {}
+        return scores if scores.get("step") == step else {}
+
+    def write_scores(self, scores: dict[str, Any]) -> None:
+        """Replaces scores.json. `scores` is what `new_scores` returned, with the figures added."""
+        self.write(_SCORES, to_json(scores))
+
     def check_fillable(self) -> None:
         if not (self.is_empty() or self.exists(_FILLING) or self.names("") == [LEASE]):
             raise UserError(f"{self.path} is not an empty folder. Name a new --output.")
@@ -177,11 +190,16 @@ class ModelFolder(Folder):
             self.purge([_FILLING])
 
 
+def new_scores(step: int) -> dict[str, Any]:
+    """Returns a scores.json for the checkpoint at `step`, with no figures in it yet."""
+    return {"format_version": _SCORES_FORMAT_VERSION, "step": step}
+
+
 def converted_files(
     config: ModelConfig,
     preprocessing: Preprocessing,
     weights: dict[str, np.ndarray],
-    details: dict[str, Any],
+    details: Details,
 ) -> dict[str, bytes]:
     """Of a model folder whose step 0 is another program's model."""
     files = checkpoints.checkpoint_files(State(details=details), {WEIGHTS: weights, OPTIMIZER: {}})

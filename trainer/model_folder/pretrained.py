@@ -51,7 +51,8 @@ class Pretrained:
     def most_tokens(self) -> int:
         """Where to cut a text: at the model's whole length, unless its makers chose another."""
         whole = self.config.max_length
-        return min(self.state.details.get(MOST_TOKENS, whole), whole)
+        limit = self.state.details.max_seq_length
+        return whole if limit is None else min(limit, whole)
 
     def check_head(self) -> None:
         """For a job that would be wrong without it."""

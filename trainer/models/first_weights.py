@@ -3,8 +3,6 @@
 import math
 
 import numpy as np
-from scipy import sparse
-from sklearn.utils.extmath import randomized_svd
 
 from beam_pipelines.core.records.schema import SpecialIds
 from trainer.families.bart import BartConfig
@@ -134,6 +132,10 @@ def _orthonormal(rows: int, columns: int, random: np.random.Generator) -> np.nda
 
 def first_embeddings(rows: np.ndarray, special: SpecialIds, random_table: np.ndarray) -> np.ndarray:
     """From clean `rows` of ids, [vocabulary, width]. A token that they lack stays random."""
+    # These take a second to load, and every model imports this module.
+    from scipy import sparse
+    from sklearn.utils.extmath import randomized_svd
+
     width = random_table.shape[1]
     before, after = rows[:, :-1].ravel(), rows[:, 1:].ravel()
     inside = (after != special.padding) & (after != special.start)

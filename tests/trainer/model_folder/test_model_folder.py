@@ -18,7 +18,7 @@ from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer.model_folder import lease
-from trainer.model_folder.checkpoints import OPTIMIZER, WEIGHTS, State, checkpoint_name
+from trainer.model_folder.checkpoints import OPTIMIZER, WEIGHTS, Details, State, checkpoint_name
 from trainer.model_folder.folder import ModelFolder, converted_files
 
 PREPROCESSING = Preprocessing.plain(toys.TOKENIZER)
@@ -36,9 +36,9 @@ def folder(empty):
     return empty
 
 
-def save(folder, step, badness=None, keep=2, task="old"):
+def save(folder, step, selection_loss=None, keep=2, task="old"):
     arrays = {"x": np.full(64, step)}
-    folder.save(State(step, 0, badness, task), {WEIGHTS: arrays, OPTIMIZER: arrays}, keep)
+    folder.save(State(step, 0, selection_loss, task), {WEIGHTS: arrays, OPTIMIZER: arrays}, keep)
 
 
 def steps(folder):
@@ -81,16 +81,16 @@ def dying_after(operations):
 
 def test_the_last_few_checkpoints_and_the_best_are_kept(folder):
     mine = ["checkpoints/notes.txt", "checkpoints/step-00000001/notes.txt"]
-    for step, badness in enumerate([5.0, 1.0, 4.0, None, 3.0, 2.0], 1):
-        save(folder, step, badness)
+    for step, selection_loss in enumerate([5.0, 1.0, 4.0, None, 3.0, 2.0], 1):
+        save(folder, step, selection_loss)
         for name in mine if step == 1 else ():
             folder.write(name, b"mine")
     assert steps(folder) == [2, 5, 6]
     assert len(folder.names("checkpoints")) == 5 and all(map(folder.exists, mine))
     assert folder.best_checkpoint().read(WEIGHTS)["x"][0] == 2
 
-    for step, badness, best in [(7, None, 2), (8, 9.0, 8)]:
-        save(folder, step, badness, task="other")
+    for step, selection_loss, best in [(7, None, 2), (8, 9.0, 8)]:
+        save(folder, step, selection_loss, task="other")
         assert folder.best_checkpoint().state.step == best
     assert steps(folder) == [2, 7, 8]
     for step in range(9, 14):
@@ -196,7 +196,7 @@ def test_a_checkpoint_of_a_later_release_is_refused(folder):
         folder.best_checkpoint()
 
 
-FILES = converted_files(toys.config(), PREPROCESSING, {"x": np.ones(3)}, {})
+FILES = converted_files(toys.config(), PREPROCESSING, {"x": np.ones(3)}, Details())
 
 
 def test_filling_leaves_nothing_on_a_full_disk(empty, monkeypatch):
