@@ -6,13 +6,14 @@ Paths are literal: only `match` knows wildcards. Every fault is an OSError that 
 import contextlib
 import errno
 import fcntl
-import glob
+import functools
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import BinaryIO, Self
 
@@ -22,6 +23,8 @@ from beam_pipelines.core.base import gcs
 from beam_pipelines.errors import UserError
 
 _DRAFT = re.compile(r"(^|/)\.([^/]+)\.[0-9a-f]{8}\.partial$")
+_WILDCARD = re.compile(r"[*?[]")
+_COMPONENT_WITH_WILDCARD = re.compile(r"/[^/]*[*?[][^/]*")
 
 
 class Locked(UserError):
@@ -84,27 +87,112 @@ def info(path: str) -> FileInfo | None:
     return FileInfo(os.path.normpath(path), status.st_size, status.st_mtime)
 
 
+@dataclass(frozen=True)
+class Glob:
+    """A glob that is matched one path component at a time, so a walk can skip whole folders.
+
+    `**` stands for any number of folders. Everything below a matching folder matches too. A name
+    that equals a component matches it, even if the name holds `[`, `*` or `?`.
+    """
+
+    remainders: frozenset[tuple[str, ...]]  # What may be left to match. `**` leaves several.
+    matches_hidden: bool = True  # If False, wildcards skip names that start with a dot.
+
+    @classmethod
+    def parse(cls, pattern: str, *, matches_hidden: bool = True) -> Self:
+        """`pattern` is relative to the folder that is searched. An empty one matches everything."""
+        components = tuple(pattern.split("/")) if pattern else ()
+        return cls(frozenset([components]), matches_hidden)
+
+    @property
+    def is_match(self) -> bool:
+        """True if the components so far are a match."""
+        return () in self.remainders
+
+    @property
+    def can_match(self) -> bool:
+        """True if the components so far are a match, or something below them may be."""
+        return bool(self.remainders)
+
+    def after(self, name: str) -> "Glob":
+        """Returns the glob for what lies at and below the file or folder called `name`."""
+        remainders = (new for old in self.remainders for new in self._advance(old, name))
+        return Glob(frozenset(remainders), self.matches_hidden)
+
+    def matches(self, relative_path: str) -> bool:
+        return functools.reduce(Glob.after, relative_path.split("/"), self).is_match
+
+    def _advance(self, components: tuple[str, ...], name: str) -> Iterator[tuple[str, ...]]:
+        if not components:
+            yield ()
+            return
+        first, rest = components[0], components[1:]
+        is_visible = self.matches_hidden or not name.startswith(".") or first.startswith(".")
+        if first == "**":
+            if is_visible:
+                yield components if rest else ()
+            if rest:
+                yield from self._advance(rest, name)
+        elif name == first or (is_visible and fnmatchcase(name, first)):
+            yield rest
+
+
+def folder_before_wildcard(pattern: str) -> str:
+    """Returns where an absolute glob starts to search. A local folder that exists is no glob."""
+    for component in _COMPONENT_WITH_WILDCARD.finditer(pattern):
+        if not os.path.isdir(pattern[: component.end()]):
+            return pattern[: component.start()]
+    return pattern
+
+
 def match(pattern: str) -> list[FileInfo]:
-    """The file at `pattern`, those anywhere below it if it is a folder, or those a glob matches."""
-    if not is_local(pattern):
-        return [FileInfo(*found) for found in gcs.match(absolute(pattern))]
+    """Returns the file at `pattern`, all files below it if it is a folder, or a glob's matches.
+
+    They are sorted by path. A name that exists is taken literally.
+    """
+    return _match_locally(pattern) if is_local(pattern) else _match_in_bucket(absolute(pattern))
+
+
+def _match_in_bucket(pattern: str) -> list[FileInfo]:
+    objects = gcs.describe(pattern) or gcs.below(pattern)
+    wildcard = _WILDCARD.search(pattern)
+    if wildcard and not objects:
+        glob = Glob.parse(pattern)
+        candidates = gcs.list_prefix(pattern[: wildcard.start()])
+        objects = [candidate for candidate in candidates if glob.matches(candidate.path)]
+    return [FileInfo(*stored) for stored in sorted(objects) if not stored.path.endswith("/")]
+
+
+def _match_locally(pattern: str) -> list[FileInfo]:
+    """As in a shell, wildcards skip hidden names, and so the drafts of files being written."""
     pattern = os.path.expanduser(pattern)
-    tops = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    below = (os.path.join(at, name) for top in tops for at, names in walk(top) for name in names)
-    # A watched folder changes as it is listed.
-    return list(filter(None, map(info, sorted(filter(os.path.isfile, {*tops, *below})))))
+    if not os.path.exists(pattern):
+        whole = os.path.abspath(pattern)
+        top = folder_before_wildcard(whole) + "/"
+        paths = _walk(top, Glob.parse(whole.removeprefix(top), matches_hidden=False))
+        if not os.path.isabs(pattern):
+            paths = map(os.path.relpath, paths)
+    elif os.path.isdir(pattern):
+        paths = _walk(pattern, Glob.parse(""))
+    else:
+        paths = iter([pattern])
+    # A watched folder changes as it is listed, so a file may be gone by now.
+    return list(filter(None, map(info, sorted(filter(os.path.isfile, paths)))))
 
 
-def walk(top: str) -> Iterator[tuple[str, list[str]]]:
-    """Each local folder from `top` down, with its files. Links are followed, but not in circles."""
-    visited = set()
-    for at, folders, names in os.walk(top, followlinks=True):
-        folders.sort()
-        if (real := os.path.realpath(at)) in visited:
-            folders.clear()
-        else:
-            visited.add(real)
-            yield at, names
+def _walk(top: str, glob: Glob) -> Iterator[str]:
+    """Yields the paths below `top` that match. Links are followed, but not in circles."""
+    globs, visited = {top: glob}, set()
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        glob = globs.pop(folder)
+        visit = (os.path.realpath(folder), glob)
+        if visit in visited:
+            subfolders.clear()
+            continue
+        visited.add(visit)
+        subfolders[:] = sorted(name for name in subfolders if glob.after(name).can_match)
+        globs |= {os.path.join(folder, name): glob.after(name) for name in subfolders}
+        yield from (os.path.join(folder, name) for name in names if glob.after(name).is_match)
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,18 @@
 import base64
 import contextlib
 import errno
-import fnmatch
 import functools
 import io
 import os
-import re
 import shutil
 import tempfile
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from beam_pipelines.errors import UserError
-
-Listed = tuple[str, int, float, int]  # Path, size, time of change and generation.
 
 START_BYTES = 4096  # A reader that asks for no more causes no reading ahead.
 
@@ -32,6 +28,13 @@ _ERRORS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.E
 _making_client = threading.Lock()
 
 
+class ObjectInfo(NamedTuple):
+    path: str
+    size: int
+    modified: float
+    generation: int  # Each write gives the object another.
+
+
 def read(path: str) -> bytes:
     with _explaining(path):
         return _blob(path).download_as_bytes(raw_download=True)
@@ -40,7 +43,7 @@ def read(path: str) -> bytes:
 def open_object(path: str, size: int = 0, generation: int = 0) -> BinaryIO:
     """A caller who knows which generation it wants, and its size, saves a request."""
     if not generation:
-        _, size, _, generation = _listed(_existing(path))
+        _, size, _, generation = _object_info(_existing(path))
     return io.BufferedReader(_Object(path, size, generation), START_BYTES)
 
 
@@ -49,16 +52,16 @@ def crc32c(path: str) -> int:
     return int.from_bytes(base64.b64decode(_existing(path).crc32c))
 
 
-def describe(path: str) -> list[Listed]:
+def describe(path: str) -> list[ObjectInfo]:
     """The one object at `path`, or none."""
     try:
-        return [_listed(_existing(path))] if split(path)[1] else []
+        return [_object_info(_existing(path))] if split(path)[1] else []
     except FileNotFoundError:
         return []
 
 
-def below(folder: str) -> list[Listed]:
-    return _list(f"{folder}/")
+def below(folder: str) -> list[ObjectInfo]:
+    return list_prefix(f"{folder}/")
 
 
 def children(folder: str) -> list[str]:
@@ -67,15 +70,6 @@ def children(folder: str) -> list[str]:
         listing = _bucket(bucket).list_blobs(prefix=prefix, delimiter="/")
         names = [*(blob.name for blob in listing), *listing.prefixes]
     return [name.removeprefix(prefix).rstrip("/") for name in names if name != prefix]
-
-
-def match(pattern: str) -> list[Listed]:
-    """A name that exists is taken literally."""
-    found = describe(pattern) or below(pattern)
-    if not found and (wildcard := re.search(r"[*?[]", pattern)):
-        listed = _list(pattern[: wildcard.start()])
-        found = [each for each in listed if _matches(each[0].split("/"), pattern.split("/"))]
-    return sorted(each for each in found if not each[0].endswith("/"))
 
 
 @contextlib.contextmanager
@@ -240,25 +234,16 @@ def _download(path: str, generation: int, start: int, stop: int) -> bytes:
     return content
 
 
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """As a local glob does. What lies below a matching folder matches too."""
-    if not pattern:
-        return True
-    if pattern[0] == "**":
-        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
-    first = bool(parts) and fnmatch.fnmatchcase(parts[0], pattern[0])
-    return first and _matches(parts[1:], pattern[1:])
-
-
-def _list(start: str) -> list[Listed]:
+def list_prefix(start: str) -> list[ObjectInfo]:
+    """Returns the objects whose paths start with `start`."""
     bucket, prefix = split(start)
     with _explaining(start):
-        return list(map(_listed, _bucket(bucket).list_blobs(prefix=prefix)))
+        return list(map(_object_info, _bucket(bucket).list_blobs(prefix=prefix)))
 
 
-def _listed(blob: Any) -> Listed:
+def _object_info(blob: Any) -> ObjectInfo:
     path = f"gs://{blob.bucket.name}/{blob.name}"
-    return path, blob.size, blob.updated.timestamp(), blob.generation
+    return ObjectInfo(path, blob.size, blob.updated.timestamp(), blob.generation)
 
 
 def split(path: str) -> tuple[str, str]:

@@ -1,10 +1,12 @@
 """The file layer's gs:// half, through Google's client, against the loopback bucket."""
 
+import glob
 import io
 import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -174,3 +176,51 @@ def test_purging_takes_drafts_and_emptied_folders_and_nothing_else(tmp_path):
         folder.write(name, b"")
     folder.purge(["a[1]/b/x", "c/x"])
     assert [*folder.names(""), *folder.names("c")] == ["c", "c/.y.0123abcd.partial"]
+
+
+TREE = ["a.txt", "b.csv", "ab/a.txt", "ab/c/a.txt", "ab/c/d/b.csv", "b/ab/x", "c/a", "c/c/c/a.txt"]
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    folder = Folder(str(tmp_path_factory.mktemp("tree")))
+    for name in [*TREE, ".h/a.txt", "ab/.a.txt", "c/.h/a"]:
+        folder.write(name, b"")
+    return folder
+
+
+def by_the_standard_library(root, pattern, **options):
+    """Returns the files that Python's glob matches, and those below the folders that it matches."""
+    tops = map(Path, glob.glob(f"{root}/{pattern}", recursive=True, **options))
+    return sorted({str(x) for top in tops for x in [top, *top.rglob("*")] if x.is_file()})
+
+
+COMPONENTS = st.sampled_from(["*", "**", "a*", "?", "[ab]*", "*.txt", "c", "ab", ".*", "[!c]"])
+
+
+@given(st.lists(COMPONENTS, max_size=3), st.sampled_from(["*", "a*", "*.txt", "c"]))
+def test_a_glob_matches_what_the_standard_library_does(tree, folders, last):
+    pattern = "/".join([*folders, last])
+    matched = [file.path for file in files.match(tree.join(pattern))]
+    assert matched == by_the_standard_library(tree.path, pattern)
+    matched = map(tree.join, filter(files.Glob.parse(pattern).matches, tree.files_below()))
+    assert list(matched) == by_the_standard_library(tree.path, pattern, include_hidden=True)
+
+
+@pytest.mark.parametrize("pattern", ["*.txt", "**/a.txt", "a*", "*/c/**", "[bc]/*/x", "ab", "z*"])
+def test_a_glob_matches_the_same_files_on_a_disk_and_in_a_bucket(
+    folder, tmp_path, monkeypatch, pattern
+):
+    for name in TREE:
+        folder.write(name, b"")
+        Folder(str(tmp_path)).write(name, b"")
+    monkeypatch.chdir(tmp_path)
+    local = [folder.join(file.path) for file in files.match(pattern)]
+    assert [file.path for file in files.match(folder.join(pattern))] == local
+    assert bool(local) == (pattern != "z*")
+
+
+def test_a_glob_ends_in_a_circle_of_links(tmp_path):
+    Folder(str(tmp_path)).write("a/x.txt", b"")
+    (tmp_path / "a/back").symlink_to(tmp_path)
+    assert [file.path for file in files.match(f"{tmp_path}/**/*.txt")] == [f"{tmp_path}/a/x.txt"]
