@@ -8,12 +8,12 @@ from typing import Self
 from beam_pipelines.core.base.files import Folder, checksum_of
 from beam_pipelines.core.base.json_files import read_versioned, to_json
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.normalizers import normalizer
 from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES, Lexicon
 from beam_pipelines.core.normalizers.normalizer import (
     MASK,
     Normalizer,
     NormalizerSettings,
-    make_normalizer,
     normalized_between_masks,
 )
 from beam_pipelines.core.records.schema import SpecialIds
@@ -97,6 +97,10 @@ class Preprocessing:
         parts = normalized_between_masks(raw_text, self.settings, self.normalize)
         first, *others = self.tokenizer.encode(self.tokenizer.around_masks(parts))
         return [*first.tolist(), *(index for ids in others for index in [mask, *ids.tolist()])]
+
+
+def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:
+    return normalizer.make_normalizer(settings, lexicon)
 
 
 def may_hold_single_posts(folder: Folder) -> bool:

@@ -1,17 +1,14 @@
 """The counts that hashtags are split with."""
 
 import json
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from itertools import islice
 from math import log10
-from typing import Self
-
-from beam_pipelines.core.base.files import Folder
-from beam_pipelines.errors import UserError
+from typing import Any
 
 # The first two have ekphrasis' names and format, so that it can be run on the same counts.
 WORDS_FILE = "counts_1grams.txt"
@@ -21,8 +18,7 @@ MARGINS_FILE = "hashtag_margins.json"
 LEXICON_FILES = (WORDS_FILE, BIGRAMS_FILE, SPELLINGS_FILE, MARGINS_FILE)
 
 _SPELLING_SAMPLE = 30_000  # Words that show which letters go together.
-_PRIOR_TOTAL = 10**8  # wordfreq's rarest words then count 1.
-_CORPUS_WEIGHT = 50  # So a corpus of two million words weighs as much as the prior.
+PRIOR_TOTAL = 10**8  # wordfreq's rarest words then count 1.
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,6 @@ class Margins:
     short_ending: float = 0.0  # ... and end few phrases.
 
 
-_MARGINS = Margins(longest_tag=12, name=1.5, short_word=1.5, short_ending=1.0)
-
-
 @dataclass(frozen=True)
 class Lexicon:
     """Held as its files and parsed on first use, since many stages only pass it along."""
@@ -45,32 +38,12 @@ class Lexicon:
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Folder) -> Self:
-        return cls({name: folder.read(name) for name in LEXICON_FILES if folder.exists(name)})
+    def read(cls, folder: Any) -> "Lexicon":  # TRANSITIONAL
+        return import_module("beam_pipelines.core.lexicons").read_lexicon(folder)
 
     @classmethod
-    def build(cls, language: str, ranked: Iterable[tuple[str, int]]) -> Self:
-        """Adds the language's prior to counts of `word`, `two words` and `#SpeltWithCapitals`.
-
-        They come commonest first, and are not asked for until the prior has been loaded.
-        """
-        words, corpus_counts = _prior(language), dict(ranked)
-        bigrams, spellings = [], {}
-        for term, count in reversed(corpus_counts.items()):
-            if term.startswith("#"):
-                spellings[term.lower()] = term[1:]  # The commonest comes last, and stays.
-            elif " " in term:
-                if all(word in corpus_counts for word in term.split(" ")):
-                    bigrams.append(term.replace(" ", "\t") + f"\t{count * _CORPUS_WEIGHT}")
-            else:
-                words[term] = words.get(term, 0) + count * _CORPUS_WEIGHT
-        lines = {
-            WORDS_FILE: [f"{word}\t{count}" for word, count in words.items()],
-            BIGRAMS_FILE: bigrams[::-1],
-            SPELLINGS_FILE: sorted(spellings.values()),
-        }
-        files = {name: "\n".join([*each, ""]).encode() for name, each in lines.items()}
-        return cls(files | {MARGINS_FILE: json.dumps(asdict(_MARGINS)).encode()})
+    def build(cls, language: str, ranked: Any) -> "Lexicon":  # TRANSITIONAL
+        return import_module("beam_pipelines.core.lexicons").build_lexicon(language, ranked)
 
     @cached_property
     def margins(self) -> Margins:
@@ -83,7 +56,7 @@ class Lexicon:
 
     @cached_property
     def total(self) -> int:
-        return sum(self.words.values()) or _PRIOR_TOTAL
+        return sum(self.words.values()) or PRIOR_TOTAL
 
     @cached_property
     def followers(self) -> dict[str, dict[str, int]]:
@@ -114,35 +87,3 @@ class Lexicon:
 
     def _cells(self, name: str) -> list[str]:
         return self.files.get(name, b"").decode().split()
-
-
-def check_language(language: str) -> None:
-    import wordfreq
-
-    known = sorted(wordfreq.available_languages())
-    if language not in ("none", *known):
-        raise UserError(
-            f"--language={language} has no word list. Use none, which learns from your posts "
-            f"alone, or one of: {' '.join(known)}."
-        )
-
-
-def _prior(language: str) -> dict[str, int]:
-    import wordfreq
-
-    check_language(language)
-    counts: dict[str, int] = {}
-    if language == "none":
-        return counts
-    for word, frequency in wordfreq.get_frequency_dict(language).items():
-        # Hashtags cannot hold an apostrophe, and are often typed without accents.
-        for form in dict.fromkeys([word, _without_accents(word).replace("'", "")]):
-            if form.isalpha() or (form.isalnum() and not form.isdigit()):
-                counts[form] = counts.get(form, 0) + max(1, round(frequency * _PRIOR_TOTAL))
-    return counts
-
-
-def _without_accents(word: str) -> str:
-    if word.isascii():
-        return word
-    return "".join(c for c in unicodedata.normalize("NFD", word) if not "\u0300" <= c <= "\u036f")

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from beam_pipelines.core.languages import code_of
-from beam_pipelines.core.normalizers.lexicon import check_language
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.options.flags import DatasetOptions, NormalizerOptions
 from beam_pipelines.core.reading.posts import Fields, ReadSettings
@@ -21,17 +20,13 @@ EVAL_FRACTION, MOST_EVAL_POSTS = 0.05, 10_000
 def normalizer_settings(
     options: NormalizerOptions, fixed: NormalizerSettings | None = None, folder: str = ""
 ) -> NormalizerSettings:
-    language = options.language and options.language.lower()
+    from beam_pipelines.core.options import preprocessing  # TRANSITIONAL
+
     if fixed:
-        _refuse_differences(vars(options) | {"language": language}, asdict(fixed), folder)
+        language = options.language and options.language.lower()
+        refuse_differences(vars(options) | {"language": language}, asdict(fixed), folder)
         return fixed
-    profile = options.profile or NormalizerSettings.profile
-    if profile == "alberto" and options.lowercase is False:
-        raise UserError("--profile=alberto always lower-cases. Use --profile=social instead.")
-    if language:
-        check_language(language)
-    lowercase = profile not in ("light", "none") if options.lowercase is None else options.lowercase
-    return NormalizerSettings(profile, language or NormalizerSettings.language, lowercase)
+    return preprocessing.normalizer_settings(options)
 
 
 def dataset_settings(
@@ -53,7 +48,7 @@ def dataset_settings(
         given["keep_fields"] = tuple(dict.fromkeys(filter(None, kept)))
     if fixed:
         stored = asdict(fixed) | asdict(fixed.records) | {"keep_fields": fixed.fields.keep}
-        _refuse_differences(given | {"text_unit": None}, stored, folder)
+        refuse_differences(given | {"text_unit": None}, stored, folder)
         return fixed
 
     running_text = options.layout == "continuous"  # Asked for, and not merely all that is possible.
@@ -123,7 +118,7 @@ def _moment(text: str) -> str:
     return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
 
 
-def _refuse_differences(given: Mapping[str, Any], fixed: Mapping[str, Any], folder: str) -> None:
+def refuse_differences(given: Mapping[str, Any], fixed: Mapping[str, Any], folder: str) -> None:
     for name, value in fixed.items():
         if given.get(name) not in (None, value):
             raise UserError(
