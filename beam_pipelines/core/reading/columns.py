@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from beam_pipelines.core.reading.posts import NO_FIELD, Fields, FormatError, showable
+from beam_pipelines.core.reading.posts import (
+    NO_FIELD,
+    NO_SUCH_COLUMN,
+    UNCLEAR_TEXT_COLUMN,
+    Fields,
+    FormatError,
+    showable,
+)
 
 # Best first. Two columns of the same rank are ambiguous.
 _TEXT_NAMES = (
@@ -53,6 +60,22 @@ _LOCK_NAMES = ("userprotected", "authorprotected")
 OTHER_NAMES = frozenset(
     (*ID_NAMES, *_LANGUAGE_NAMES, *f"{_TIME_NAMES} {_AUTHOR_ID_NAMES} {_AUTHOR_NAMES}".split())
 )
+
+
+class Header(NamedTuple):
+    """The columns of a table, as the start of its files shows them. Plain text has none."""
+
+    names: tuple[str, ...] = ()  # A column without a name has its number, from 1.
+    has_text: bool = True  # Whether it is clear which column holds the text.
+    possible_names: tuple[str, ...] = ()  # The words of a first row that may be a header or a post.
+
+    def has(self, column: str) -> bool:
+        """True if a flag can give this name or number."""
+        try:
+            index_of(self.names, column)
+        except FormatError:
+            return False
+        return True
 
 
 class Details(NamedTuple):
@@ -114,7 +137,7 @@ def named(names: Sequence[str], wanted: str) -> list[int]:
     return exact or [i for i, name in enumerate(names) if plain and plain_name(name) == plain]
 
 
-def index_of(names: Sequence[str], wanted: str) -> int:
+def index_of(names: Sequence[str], wanted: str, flag: str | None = None) -> int:
     """The column with this name, else with this number, from 1."""
     found = named(names, wanted)
     if len(found) == 1:
@@ -122,15 +145,38 @@ def index_of(names: Sequence[str], wanted: str) -> int:
     if wanted.isdecimal() and len(wanted) < 9 and 1 <= int(wanted) <= len(names):
         return int(wanted) - 1
     problem = "several columns are" if found else "no column is"
-    raise FormatError(f"{problem} called {wanted!r}; use a name or number from: {listing(names)}")
+    raise FormatError(
+        f"{problem} called {wanted!r}; use a name or number from: {listing(names)}",
+        code=NO_SUCH_COLUMN,
+        flag=flag,
+    )
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Returns the names, with the column's number added to each that an earlier column has."""
+    unique: dict[str, None] = {}
+    for number, name in enumerate(names, 1):
+        while name in unique:
+            name = f"{name}_{number}"
+        unique[name] = None
+    return list(unique)
+
+
+def has_text_column(names: Sequence[str], wordless: frozenset[int], text: str | None) -> bool:
+    """True if `text` names one of these columns, or if it is None and the usual names find one."""
+    try:
+        find_columns(tuple(names), wordless, Fields(text, NO_FIELD, NO_FIELD))
+    except FormatError:
+        return False
+    return True
 
 
 @lru_cache(maxsize=256)
 def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Fields) -> Columns:
     """`wordless` columns hold numbers or the like, so that `tweets` there is a count."""
-    keep = tuple(index_of(names, name) for name in fields.keep)
+    keep = tuple(index_of(names, name, fields.keep_flag) for name in fields.keep)
     if fields.text is not None:
-        text, short_text = index_of(names, fields.text), None
+        text, short_text = index_of(names, fields.text, "text_field"), None
     else:
         text, short_text = _text_columns(names, wordless, keep if fields.are_labels else ())
     plain = [plain_name(name) for name in names]
@@ -148,10 +194,12 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
         others = (name for name in listed if not name.startswith(("post", "tweet")))
         return first(*(reply + name for name in listed), *others)
 
-    def chosen(name: str | None, usual: str) -> int | None:
-        return own(usual) if not name else None if name == NO_FIELD else index_of(names, name)
+    def chosen(name: str | None, usual: str, flag: str) -> int | None:
+        if not name:
+            return own(usual)
+        return None if name == NO_FIELD else index_of(names, name, flag)
 
-    time = chosen(fields.time_column, _TIME_NAMES)
+    time = chosen(fields.time_column, _TIME_NAMES, "time_field")
     time_name = "" if time is None else plain[time]
     is_reddit = not _REDDIT_NAMES.isdisjoint(plain)
     is_comment = reply or not {"parentid", "linkid", "commentid"}.isdisjoint(plain)
@@ -159,7 +207,7 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
     details = Details(
         keep,
         time,
-        author=chosen(fields.author, _AUTHOR_ID_NAMES),
+        author=chosen(fields.author, _AUTHOR_ID_NAMES, "author_field"),
         handle=None if fields.author else own(_AUTHOR_NAMES),
         repost_of=first(*_REPOST_NAMES.split()),
         time_of_day=first("time", "ora", "hora")
@@ -216,7 +264,9 @@ def _own_id_names(plain: Sequence[str], text: str, reply: str) -> tuple[str, ...
 
 def unclear_text_column(names: Sequence[str]) -> FormatError:
     return FormatError(
-        f"cannot tell which column holds the text; give --text_field one of: {listing(names)}"
+        f"cannot tell which column holds the text; give --text_field one of: {listing(names)}",
+        code=UNCLEAR_TEXT_COLUMN,
+        flag="text_field",
     )
 
 

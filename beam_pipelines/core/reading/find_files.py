@@ -10,7 +10,7 @@ from beam_pipelines.core.base import files
 from beam_pipelines.core.reading import archives, content, file_names, streams
 from beam_pipelines.core.reading.input_file import InputFile, opened_archive, printable
 from beam_pipelines.core.reading.listing import Found, Sieve, Skipped, list_files
-from beam_pipelines.core.reading.posts import FormatError
+from beam_pipelines.core.reading.posts import NO_FILES, FormatError
 from beam_pipelines.errors import UserError
 
 ResultT = TypeVar("ResultT")
@@ -30,7 +30,9 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
         found.skipped += each.skipped
     if not found.files:
         why = f" of posts. {describe(found.skipped)}" if found.skipped else "."
-        raise UserError(f"{flag}={pattern} matches no file{why}")
+        raise UserError(
+            f"{flag}={pattern} matches no file{why}", code=NO_FILES, flag=flag.lstrip("-")
+        )
     return found
 
 
@@ -88,7 +90,7 @@ def _unpack(
     try:
         members = opened_archive(archive).members(budget)
     except FormatError as error:
-        raise UserError(f"{archive.shown}: {error}.") from None
+        raise error.in_file(archive.shown) from None
     sieve, passed = Sieve({member.name for member in members}.__contains__), set()
     for member in members:
         if skipped := sieve.skips(member.name):

@@ -16,7 +16,8 @@ from xxhash import xxh3_64_hexdigest
 from beam_pipelines.core.base import files, gcs
 from beam_pipelines.core.reading import content, read_posts, streams
 from beam_pipelines.core.reading.archives import MOST_NESTING, Archive, Budget, Member
-from beam_pipelines.core.reading.posts import FormatError, Post, ReadSettings, Reject
+from beam_pipelines.core.reading.columns import Header
+from beam_pipelines.core.reading.posts import FormatError, InputError, Post, ReadSettings, Reject
 from beam_pipelines.errors import UserError
 
 
@@ -66,7 +67,7 @@ class InputFile:
                 file.seek(0)
                 yield file
         except FormatError as error:
-            raise UserError(f"{self.shown}: {error}.") from None
+            raise error.in_file(self.shown) from None
 
     def posts(
         self,
@@ -84,7 +85,11 @@ class InputFile:
                 raise
             except Exception as error:  # Whichever library met it, it must not stop a stream.
                 cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-                raise UserError(f"{self.shown}: cannot be read ({cause}).") from error
+                raise InputError(self.shown, f"cannot be read ({cause})") from error
+
+    def header(self, settings: ReadSettings) -> Header:
+        with self.open() as file:
+            return read_posts.read_header(file, self.shown, settings)
 
     def is_splittable(self, settings: ReadSettings) -> bool:
         if self.archive:

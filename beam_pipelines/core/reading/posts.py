@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from beam_pipelines.errors import UserError
+
 TextUnit = Literal["line", "paragraph", "file"]
 
 NO_FIELD = "none"  # For a time or an author that is not wanted.
@@ -23,6 +25,7 @@ class Fields:
     keep: tuple[str, ...] = ()
 
     are_labels: ClassVar[bool] = False
+    keep_flag: ClassVar[str] = "keep_fields"  # The option that gives `keep`.
 
     @property
     def day_first(self) -> bool | None:
@@ -37,6 +40,7 @@ class LabelFields(Fields):
     """`keep` names columns that every record must have, and that cannot be its text."""
 
     are_labels = True
+    keep_flag = "label_field"
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,44 @@ MAX_RECORD_CHARACTERS = 64_000_000
 MAX_MESSAGE_BYTES = 7_000_000  # What Dataflow takes from Pub/Sub.
 
 
+# The codes of errors and rejects, for callers that must tell one from another.
+NO_SUCH_COLUMN = "no_such_column"  # No column, or more than one, has the name that `flag` gave.
+UNCLEAR_TEXT_COLUMN = "unclear_text_column"
+WRONG_ENCODING = "wrong_encoding"
+UNCLEAR_DATE_ORDER = "unclear_date_order"
+SKIPPED_SHEET = "skipped_sheet"  # The reject stands for a whole sheet that has no text column.
+NO_FILES = "no_files"
+
+
 class FormatError(Exception):
-    """What is wrong with a file or a record, for a caller that knows its name to report."""
+    """A fault in a file or a record. A caller that knows the file's name reports it to the user."""
+
+    def __init__(self, problem: str, *, code: str | None = None, flag: str | None = None) -> None:
+        super().__init__(problem)
+        self.code = code
+        self.flag = flag
+
+    def in_file(self, path: str) -> "InputError":
+        return InputError(path, str(self), self.code, self.flag)
+
+
+class InputError(UserError):
+    """A fault in the content of the file at `path`."""
+
+    def __init__(
+        self, path: str, problem: str, code: str | None = None, flag: str | None = None
+    ) -> None:
+        super().__init__(f"{path}: {problem}.", code=code, flag=flag)
+        self.path = path
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputError, (self.path, self.problem, self.code, self.flag)
+
+    def message_within(self, path: str) -> str:
+        """Returns the message without `path`. A member of the archive at `path` keeps its name."""
+        member = self.path.removeprefix(path).lstrip("/")
+        return f"{member}: {self.problem}." if member else f"{self.problem}."
 
 
 # What a value of an unforeseen shape makes code raise. A fault of the storage is none of these.
@@ -121,6 +161,30 @@ def undecodable(position: int, raw: str, encoding: str) -> Reject:
 
 def is_undecodable(reject: Reject) -> bool:
     return "; name the file's encoding, " in reject.detail
+
+
+def is_skipped_sheet(reject: Reject) -> bool:
+    return reject.detail.endswith("has no text column and was passed over")
+
+
+def position_id(file_name: str, position: int) -> str:
+    """Returns the id of a post that has none. `file_name` is the file's name below the input."""
+    return f"{file_name}:{position}"
+
+
+def post_id(file_name: str, record: Post | Reject) -> str:
+    """Returns a post's own id, else its `position_id`, which is also the id of any reject."""
+    own_id = record.id if isinstance(record, Post) else None
+    return own_id or position_id(file_name, record.position)
+
+
+def text_to_digest(record: Post | Reject) -> str:
+    """Returns what stands for a record in the digests that datasets store. It must not change."""
+    if record.text:
+        return record.text
+    if isinstance(record, Post):
+        return repr(record[1:])
+    return repr((record.reason, "", record.detail, record.id, record.author, record.record))
 
 
 def not_public(position: int = 0) -> Reject:

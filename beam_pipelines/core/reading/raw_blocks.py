@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_pipelines.core.reading.posts import Post, Reject
 
@@ -43,6 +44,17 @@ def to_blocks(records: Iterable[tuple[str, Post | Reject]]) -> Iterator[pa.Table
             files, held, characters = [], [], 0
     if held:
         yield _raw_block(files, held)
+
+
+def position_ids(block: pa.Table) -> pa.ChunkedArray:
+    """Returns the `position_id` of each record of a block."""
+    return pc.binary_join_element_wise(block["file"], block["position"].cast(pa.string()), ":")
+
+
+def post_ids(block: pa.Table) -> pa.ChunkedArray:
+    """Returns the `post_id` of each record, except that a `delete_notice` keeps what it names."""
+    is_notice = pc.equal(block["reason"], "delete_notice").fill_null(False)
+    return pc.if_else(is_notice, block["id"], pc.coalesce(block["id"], position_ids(block)))
 
 
 def _raw_block(files: list[str], records: list[Post | Reject]) -> pa.Table:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from beam_pipelines.core.reading import streams
+from beam_pipelines.core.reading.columns import Header
 from beam_pipelines.core.reading.file_names import is_data_file
 from beam_pipelines.core.reading.formats.delimited import split_rows
 from beam_pipelines.core.reading.formats.detection import Format, detect
@@ -16,11 +17,11 @@ from beam_pipelines.core.reading.formats.json_records import (
     read_json,
     read_json_lines,
 )
-from beam_pipelines.core.reading.formats.parquet import read_parquet
+from beam_pipelines.core.reading.formats.parquet import read_parquet, read_parquet_header
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.formats.plain_text import read_text, read_tool_lines
-from beam_pipelines.core.reading.formats.tables import read_table
-from beam_pipelines.core.reading.formats.workbooks import read_workbook
+from beam_pipelines.core.reading.formats.tables import read_table, read_table_header
+from beam_pipelines.core.reading.formats.workbooks import read_workbook, read_workbook_header
 from beam_pipelines.core.reading.platforms import meta, x_archive
 from beam_pipelines.core.reading.posts import (
     MAX_MESSAGE_BYTES,
@@ -28,6 +29,7 @@ from beam_pipelines.core.reading.posts import (
     SURPRISES,
     Fields,
     FormatError,
+    InputError,
     LabelFields,
     Post,
     ReadSettings,
@@ -54,6 +56,7 @@ Beside = Callable[[str], bytes | None]  # The content of another file in the sam
 ByteRange = tuple[int, int]
 
 _KEYED = ("json_lines", "json_documents", "tool_lines")  # Each record has keys of its own.
+_HEADER_RECORDS = 100  # The keys of so many JSON records are taken for the columns.
 
 
 def read_posts(
@@ -94,6 +97,12 @@ def read_rows(
             if isinstance(record, Reject)
             else (record._replace(fields=None), record.fields or ())
         )
+
+
+def read_header(file: BinaryIO, name: str, settings: ReadSettings) -> Header:
+    """Returns the columns that the start of a file shows, whether or not it has those sought."""
+    with _naming(name):
+        return _Source(file, name, settings, detect(file, name, settings)).header()
 
 
 def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
@@ -140,10 +149,10 @@ def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        raise UserError(f"{name}: {error}.") from None
+        raise error.in_file(name) from None
     except SURPRISES as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        raise UserError(f"{name}: damaged, or of an unexpected shape ({cause}).") from error
+        raise InputError(name, f"damaged, or of an unexpected shape ({cause})") from error
 
 
 @dataclass(frozen=True)
@@ -206,6 +215,25 @@ class _Source:
             return read_table(rows, settings, clock)
         return read_text(lines, settings)
 
+    def header(self) -> Header:
+        format, settings = self.format, self.settings
+        if format.kind in _KEYED:
+            fields = replace(settings.fields, keep=())
+            source = replace(self, settings=replace(settings, fields=fields, whole_rows=True))
+            records = source.records(source.reader(Clock(fields)))
+            sample, _ = streams.take(records, _HEADER_RECORDS, lambda _: 1)
+            names = dict.fromkeys(key for record in sample for key in record.record or ())
+            return Header(tuple(names), any(isinstance(record, Post) for record in sample))
+        if format.kind in ("workbook", "parquet"):
+            read = read_workbook_header if format.kind == "workbook" else read_parquet_header
+            with streams.seekable(self.file) as plain:
+                return read(plain, settings.fields)
+        if not format.dialect:
+            return Header()
+        text = streams.decode(streams.chunks_of(self.file), settings.encoding)
+        rows = split_rows(streams.lines_of(text, format.newline), format.dialect, settings.encoding)
+        return read_table_header(rows, settings.fields)
+
     def find_date_order(self) -> bool | None:
         """Reads from the start to the first date that tells, in the middle of another reading."""
         place, clock = self.file.tell(), Clock(self.settings.fields)
@@ -234,7 +262,7 @@ class _Source:
                     break
         problems = [*reader.missing.values()] if is_known else [reader.first_problem]
         if problem := next(filter(None, problems), None):
-            raise FormatError(problem)
+            raise problem
 
 
 def _has_column(file: BinaryIO, name: str, settings: ReadSettings, column: str) -> bool:

@@ -1,13 +1,15 @@
 """Parquet files, of which only the needed columns are read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, BinaryIO
 
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.cells import as_text
-from beam_pipelines.core.reading.columns import find_columns
+from beam_pipelines.core.reading.columns import Header, find_columns, has_text_column, unique_names
 from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
+    Fields,
     FormatError,
     Post,
     ReadSettings,
@@ -20,15 +22,70 @@ from beam_pipelines.core.reading.rows import post_of
 from beam_pipelines.core.reading.times import Clock
 
 _BATCH_BYTES = 1 << 24
+_CELL_ROWS_AT_ONCE = 512
 
 
 def read_parquet(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
+    with _opened(file) as table:
+        yield from _posts(table, settings, clock)
+
+
+def read_parquet_header(file: BinaryIO, fields: Fields) -> Header:
+    with _opened(file) as table:
+        schema = table.schema_arrow
+    has_text = has_text_column(schema.names, _wordless_columns(schema), fields.text)
+    return Header(tuple(unique_names(schema.names)), has_text)
+
+
+def parquet_schema(file: BinaryIO) -> Any:
+    """Returns the Arrow schema with unique names, or None if this is no sound Parquet file."""
+    if not next(streams.chunks_of(file), b"").startswith(b"PAR1"):
+        return None
+    try:
+        with streams.seekable(file) as plain, _opened(plain) as table:
+            schema = table.schema_arrow
+    except FormatError:
+        return None  # Reading its posts says what is wrong with it.
+    for index, name in enumerate(unique_names(schema.names)):
+        schema = schema.set(index, schema.field(index).with_name(name))
+    return schema
+
+
+class ParquetCells:
+    """Reads all the columns of a Parquet file with their own types, which posts do not keep."""
+
+    def __init__(
+        self, open_file: Callable[[], AbstractContextManager[BinaryIO]], names: list[str]
+    ) -> None:
+        self._batches = self._read(open_file, names)
+        self._rest: Any = ()  # The rows of the last batch that have not been taken.
+
+    def take(self, count: int) -> Iterator[Any]:
+        """Yields the next `count` rows, as Arrow record batches."""
+        while count:
+            if not len(self._rest):
+                self._rest = next(self._batches)
+            taken, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(taken)
+            yield taken
+
+    @staticmethod
+    def _read(
+        open_file: Callable[[], AbstractContextManager[BinaryIO]], names: list[str]
+    ) -> Iterator[Any]:
+        with open_file() as packed, streams.seekable(packed) as file, _opened(file) as table:
+            for batch in table.iter_batches(_CELL_ROWS_AT_ONCE, use_threads=False):
+                yield batch.rename_columns(names)
+
+
+@contextmanager
+def _opened(file: BinaryIO) -> Iterator[Any]:
+    """Gives a ParquetFile, and turns any damage that reading it meets into a FormatError."""
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        yield from _posts(table, settings, clock)
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if streams.is_storage_fault(error):
             raise
@@ -40,12 +97,7 @@ def _posts(table: Any, settings: ReadSettings, clock: Clock) -> Iterator[Post | 
 
     schema = table.schema_arrow
     names = tuple(schema.names)
-    wordless = frozenset(
-        index
-        for index, kind in enumerate(schema.types)
-        if types.is_nested(kind) or types.is_primitive(kind)
-    )
-    columns = find_columns(names, wordless, settings.fields)
+    columns = find_columns(names, _wordless_columns(schema), settings.fields)
     if types.is_nested(schema.types[columns.text]):
         raise FormatError(f"the column {names[columns.text]!r} holds lists or records, not text")
     needed = columns.used()
@@ -67,6 +119,16 @@ def _posts(table: Any, settings: ReadSettings, clock: Clock) -> Iterator[Post | 
                 yield undecodable(position, values[columns.text], settings.encoding)
             else:
                 yield post_of(position, values, columns, clock)
+
+
+def _wordless_columns(schema: Any) -> frozenset[int]:
+    from pyarrow import types
+
+    return frozenset(
+        index
+        for index, kind in enumerate(schema.types)
+        if types.is_nested(kind) or types.is_primitive(kind)
+    )
 
 
 def _cells(batch: Any, names: tuple[str, ...], index: int) -> list[Any]:

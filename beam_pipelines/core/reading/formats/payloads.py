@@ -58,8 +58,10 @@ class PayloadReader:
         self._usual = Fields(
             fields.text, fields.time_column and NO_FIELD, fields.author and NO_FIELD
         )
-        self.first_problem = ""  # With the first value that was neither a post nor a known notice.
-        self.missing = dict.fromkeys(self.named_keys, "")  # No post has had them; with the problem.
+        # What was wrong with the first value that was neither a post nor a known notice.
+        self.first_problem: FormatError | None = None
+        # The named keys that no post has had so far, each with the error that says so.
+        self.missing: dict[str, FormatError | None] = dict.fromkeys(self.named_keys)
 
     def read(self, value: object, position: int) -> list[Post | Reject]:
         try:
@@ -85,7 +87,8 @@ class PayloadReader:
             for item in value:
                 yield from self._read(item, position, depth + 1)
         elif not isinstance(value, dict):
-            yield self._unknown(position, "not_a_post", value, "a record is not a JSON object")
+            problem = FormatError("a record is not a JSON object")
+            yield self._unknown(position, "not_a_post", value, problem)
         elif found := (self._only or platforms.read)(value):
             for record, source in found:
                 if record is None:
@@ -110,7 +113,7 @@ class PayloadReader:
             else:
                 has_text = any(text_rank(key) is not None and payload[key] for key in payload)
                 reason = "unreadable" if has_text else "not_a_post"
-                yield self._unknown(position, reason, payload, str(error))
+                yield self._unknown(position, reason, payload, error)
             return
         post = post_of(position, values, columns, self.clock)
         if isinstance(post, Post):
@@ -159,10 +162,11 @@ class PayloadReader:
                 is_text = is_platform and _names_the_text(key) and not self.fields.are_labels
                 found[key] = post.text if is_text else _value_at(source, key)
             except FormatError as error:
+                error.flag = self._flag_that_names(key)
                 if self.fields.are_labels:
-                    return self._unknown(post.position, "unreadable", source, str(error))
+                    return self._unknown(post.position, "unreadable", source, error)
                 if key in self.missing and (key in self.fields.keep or not is_platform):
-                    self.missing[key] = self.missing[key] or str(error)
+                    self.missing[key] = self.missing[key] or error
                     continue
             self.missing.pop(key, None)
         if self.fields.keep:
@@ -174,9 +178,14 @@ class PayloadReader:
             post = post._replace(author=author, handle=handle)
         return post
 
-    def _unknown(self, position: int, reason: str, value: object, problem: str) -> Reject:
+    def _flag_that_names(self, key: str) -> str:
+        if key in self.fields.keep:
+            return self.fields.keep_flag
+        return "time_field" if key == self._time else "author_field"
+
+    def _unknown(self, position: int, reason: str, value: object, problem: FormatError) -> Reject:
         self.first_problem = self.first_problem or problem
-        return self._with_row(Reject(position, reason, _dump(value), problem), value)
+        return self._with_row(Reject(position, reason, _dump(value), str(problem)), value)
 
     def _with_row(self, record: Any, source: object) -> Any:
         if not (self._whole_rows and source and isinstance(source, dict)):

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from statistics import mean
 from typing import NamedTuple
@@ -14,14 +15,25 @@ from beam_pipelines.core.reading.columns import (
     USUAL,
     Columns,
     Details,
+    Header,
     find_columns,
+    has_text_column,
     index_of,
     named,
     plain_name,
     text_rank,
     unclear_text_column,
+    unique_names,
 )
-from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject, showable
+from beam_pipelines.core.reading.posts import (
+    NO_FIELD,
+    Fields,
+    FormatError,
+    Post,
+    ReadSettings,
+    Reject,
+    showable,
+)
 from beam_pipelines.core.reading.rows import post_of
 from beam_pipelines.core.reading.times import Clock
 
@@ -46,7 +58,7 @@ class Cells(NamedTuple):
     values: list[str]
 
 
-class Table(NamedTuple):
+class _Layout(NamedTuple):
     header: Cells | None
     width: int
     columns: Columns
@@ -61,10 +73,32 @@ def read_table(
     sample, rows = take_sample(rows)
     if cells := [row for row in sample if isinstance(row, Cells)]:
         table = _describe([row for row in cells if _filled(row)] or cells, settings.fields)
-        names = _unique_names(table) if settings.whole_rows else None
+        names = _column_names(table.header, table.width) if settings.whole_rows else None
         yield from _posts(chain(sample, rows), table, clock, is_grid, names)
     else:
         yield from (row for row in chain(sample, rows) if isinstance(row, Reject))
+
+
+def read_table_header(rows: Iterator[Cells | Reject], fields: Fields) -> Header:
+    """Returns the columns of a table. The names in `fields` only help to recognize its header."""
+    cells = [row for row in take_sample(rows)[0] if isinstance(row, Cells)]
+    if not cells:
+        return Header()
+    sample = [row for row in cells if _filled(row)] or cells
+    # With a text column given by number, a row that may as well be a post is not the header.
+    header = named_header(sample, fields) or _unnamed_header(sample, replace(fields, text="1"))
+    if header:
+        wordless = wordless_columns([row for row in sample if row.position > header.position])
+        has_text = has_text_column(header.values, wordless, fields.text)
+        return Header(tuple(_column_names(header, len(header.values))), has_text)
+    width = usual_width(sample)
+    numbers = tuple(_column_names(None, width))
+    try:
+        _describe(sample, replace(fields, keep=()))
+    except FormatError:
+        first_row = next(row.values for row in sample if len(row.values) == width)
+        return Header(numbers, False, tuple(filter(str.isalpha, first_row)))
+    return Header(numbers)
 
 
 def take_sample(
@@ -77,28 +111,29 @@ def take_sample(
     return streams.take(rows, SAMPLE_ROWS * _ROW_CHARACTERS, weight)
 
 
-def _describe(sample: Sequence[Cells], fields: Fields) -> Table:
+def _describe(sample: Sequence[Cells], fields: Fields) -> _Layout:
     if header := named_header(sample, fields) or _unnamed_header(sample, fields):
         wordless = wordless_columns([row for row in sample if row.position > header.position])
         columns = find_columns(tuple(header.values), wordless, fields)
         above = [row for row in sample if row.position < header.position]
         start = _first_post_above(header, above, columns.text, wordless)
-        return Table(header, len(header.values), columns, start)
+        return _Layout(header, len(header.values), columns, start)
     width, wordless = usual_width(sample), wordless_columns(sample[1:])
     is_titled = _filled(sample[0]) < width and _has_word_over_numbers(sample[0], wordless)
     start, sample = (sample[0].position + 1, sample[1:]) if is_titled else (0, sample)
     first = next(row.values for row in sample if len(row.values) == width)
     if fields.text is not None:
-        text = _numbered(first, fields.text)
+        text = _numbered(first, fields.text, "text_field")
     elif (text := _prose_column(sample, width)) < 0:
         raise unclear_text_column(first)
     time, author = (
-        _numbered(first, name) if name and name != NO_FIELD else None
-        for name in (fields.time_column, fields.author)
+        _numbered(first, name, flag) if name and name != NO_FIELD else None
+        for name, flag in ((fields.time_column, "time_field"), (fields.author, "author_field"))
     )
-    details = Details(tuple(_numbered(first, name) for name in fields.keep), time, author)
+    keep = tuple(_numbered(first, name, fields.keep_flag) for name in fields.keep)
+    details = Details(keep, time, author)
     columns = Columns(text, details=None if details == Details() else details)
-    return Table(None, width, columns, start, wordless_columns(sample))
+    return _Layout(None, width, columns, start, wordless_columns(sample))
 
 
 def _first_post_above(
@@ -119,7 +154,7 @@ def _first_post_above(
 
 def _posts(
     rows: Iterable[Cells | Reject],
-    table: Table,
+    table: _Layout,
     clock: Clock,
     is_grid: bool,
     names: list[str] | None,
@@ -150,14 +185,9 @@ def _posts(
         yield post._replace(record=dict(zip(names, values, strict=False))) if names else post
 
 
-def _unique_names(table: Table) -> list[str]:
-    names: dict[str, None] = {}
-    for number, given in enumerate(table.header.values if table.header else [""] * table.width, 1):
-        name = showable(given) if given.strip() else str(number)
-        while name in names:
-            name = f"{name}_{number}"
-        names[name] = None
-    return list(names)
+def _column_names(header: Cells | None, width: int) -> list[str]:
+    given = enumerate(header.values if header else [""] * width, 1)
+    return unique_names([showable(name) if name.strip() else str(number) for number, name in given])
 
 
 def _is_late_header(values: Sequence[str], text: int, wordless: frozenset[int]) -> bool:
@@ -302,10 +332,10 @@ def _prose_column(sample: Sequence[Cells], width: int) -> int:
     return ranked[0] if most >= 3 * second or (second == 1 and most >= 1.5) else -1
 
 
-def _numbered(first_row: Sequence[str], field: str) -> int:
+def _numbered(first_row: Sequence[str], field: str, flag: str) -> int:
     if field.isdecimal() and len(field) < 9 and 1 <= int(field) <= len(first_row):
         return int(field) - 1
-    return index_of(first_row, field)
+    return index_of(first_row, field, flag)
 
 
 def usual_width(sample: Sequence[Cells]) -> int:

@@ -8,6 +8,7 @@ import posixpath
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import BinaryIO
 from xml.etree.ElementTree import Element
@@ -15,9 +16,17 @@ from xml.etree.ElementTree import Element
 from defusedxml import ElementTree
 
 from beam_pipelines.core.reading.cells import as_text
-from beam_pipelines.core.reading.formats.tables import Cells, named_header, read_table, take_sample
+from beam_pipelines.core.reading.columns import Header
+from beam_pipelines.core.reading.formats.tables import (
+    Cells,
+    named_header,
+    read_table,
+    read_table_header,
+    take_sample,
+)
 from beam_pipelines.core.reading.posts import (
     SURPRISES,
+    Fields,
     FormatError,
     Post,
     ReadSettings,
@@ -37,7 +46,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, RuntimeError, 
 
 def read_workbook(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
     """The visible sheets in turn. Row numbers run on from one sheet to the next."""
-    try:
+    with _reporting_damage():
         book = _Workbook(zipfile.ZipFile(file))
         samples = [take_sample(book.rows(path, 0))[0] for _, path in book.sheets]
         cells = [[row for row in sample if isinstance(row, Cells)] for sample in samples]
@@ -51,6 +60,25 @@ def read_workbook(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Itera
             for record in records:
                 last_row = record.position
                 yield record
+
+
+def read_workbook_header(file: BinaryIO, fields: Fields) -> Header:
+    """Returns the columns of the first sheet that `read_workbook` reads."""
+    with _reporting_damage():
+        book = _Workbook(zipfile.ZipFile(file))
+        first_filled: list[Cells] = []
+        for _, path in book.sheets:
+            sample = [row for row in take_sample(book.rows(path, 0))[0] if isinstance(row, Cells)]
+            if named_header(sample, fields):
+                return read_table_header(iter(sample), fields)
+            first_filled = first_filled or sample
+        return read_table_header(iter(first_filled), fields)
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
     except _DAMAGE as error:
         raise FormatError("this workbook or zip file is cut off or damaged") from error
 

@@ -1,0 +1,283 @@
+"""Opens any input as one table, whatever the number and the formats of its files."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from beam_pipelines.core.base import files
+from beam_pipelines.core.base.console import say
+from beam_pipelines.core.reading import column_types
+from beam_pipelines.core.reading.columns import Header
+from beam_pipelines.core.reading.find_files import describe, find_files
+from beam_pipelines.core.reading.formats.parquet import ParquetCells, parquet_schema
+from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.posts import (
+    NO_FIELD,
+    Fields,
+    LabelFields,
+    Post,
+    ReadSettings,
+    Reject,
+    is_skipped_sheet,
+    post_id,
+)
+from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unreadable
+from beam_pipelines.errors import UserError
+
+_MAX_COLUMNS = 10_000
+_MAX_BATCH_CHARACTERS = 4 << 20
+
+
+class Row(NamedTuple):
+    """One record of a table, whether or not it is a post."""
+
+    id: str  # The id that rondine-prepare gives the same post.
+    text: str  # For a row that is no post, this is the raw record.
+    reason: str | None  # Why the row is no post, or None if it is one.
+    detail: str | None  # The likely cause of `reason`, in words for the user.
+    file: str  # The file's path, as the user would type it.
+    position: int
+    values: tuple[str, ...] = ()  # A post's cells in the label columns that were asked for.
+
+
+ROW_SCHEMA = pa.schema(
+    [(name, pa.string()) for name in ("id", "text", "reason", "detail", "file")]
+    + [("position", pa.int64())]
+)
+
+
+class TableBatch(NamedTuple):
+    """Consecutive rows of a table, as two Arrow tables of the same length."""
+
+    rows: pa.Table  # What the reader made of each row. It has `ROW_SCHEMA`.
+    cells: pa.Table  # The input's own columns. It has `Table.schema`.
+
+
+class _Survey(NamedTuple):
+    """What one pass over all the files has found."""
+
+    schema: pa.Schema
+    row_count: int
+    parquet_schemas: dict[InputFile, pa.Schema]
+
+
+_FileRecord = tuple[InputFile, Post | Reject]
+
+
+def open_table(
+    source: str | Sequence[InputFile],
+    settings: ReadSettings | None = None,
+    *,
+    flag: str = "--input",
+    typed_as: str = "/",
+) -> "Table":
+    """Opens a file, a folder, a glob or an archive, or files that have been found already.
+
+    It tells the user which files it passes over, and reads no rows yet. `flag` is the option that
+    named `source`, for messages. Rows name their file by a relative path if the user typed one:
+    with files that have been found already, `typed_as` is what the user typed.
+    """
+    if isinstance(source, str):
+        found = find_files(source, flag)
+        if found.skipped:
+            say(describe(found.skipped))
+        source, typed_as = found.files, source
+    is_relative = files.is_local(typed_as) and not typed_as.startswith(("/", "~"))
+    return Table(tuple(source), settings or ReadSettings(), flag, is_relative)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The records of some files, in order. Every way of reading them takes constant memory.
+
+    `columns` and `header` read only the start of each file, and `rows` makes one pass. `schema`,
+    `row_count` and `batches` share a pass that comes first, so that a bad file fails before any
+    work is done, and so that the columns are known before the first row is written.
+    """
+
+    files: tuple[InputFile, ...]
+    settings: ReadSettings
+    flag: str = "--input"
+    has_relative_paths: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns, even where it is unclear which of them holds the text."""
+        return list(self.header().names)
+
+    def header(self, *expected: str) -> Header:
+        """Returns the columns at the start of all the files.
+
+        A row that holds one of the `expected` names is taken for the header, as it would be if a
+        flag named that column.
+        """
+        fields = self.settings.fields
+        hints = Fields(fields.text, NO_FIELD, NO_FIELD, (*fields.keep, *expected))
+        settings = replace(self.settings, fields=hints, remembered=())
+        headers = [file.header(settings) for file in self.files]
+        return Header(
+            names=tuple(dict.fromkeys(name for each in headers for name in each.names)),
+            has_text=all(each.has_text for each in headers),
+            possible_names=tuple(name for each in headers for name in each.possible_names),
+        )
+
+    def with_text_column(self, name: str | None) -> "Table":
+        """Returns the same table with another column as its text. None means the usual names."""
+        fields = replace(self.settings.fields, text=name)
+        return replace(self, settings=replace(self.settings, fields=fields))
+
+    def rows(self, label_columns: Sequence[str] = ()) -> Iterator[Row]:
+        """Yields each record, with a post's cells in `label_columns` as text.
+
+        A label column is given by its name, its number or a dotted path of JSON keys. Every post
+        must have it, and it is never taken for the text.
+        """
+        settings = self.settings
+        if label_columns:
+            fields = LabelFields(settings.fields.text, NO_FIELD, NO_FIELD, tuple(label_columns))
+            settings = replace(settings, fields=fields)
+        for file in self.files:
+            for record in self._checked(file, file.posts(settings)):
+                yield self._row(file, record)
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The type of every column of every file. See `column_types` for columns of mixed types."""
+        return self._survey.schema
+
+    @property
+    def row_count(self) -> int:
+        """The number of rows in `batches`."""
+        return self._survey.row_count
+
+    def batches(self, max_rows: int = 1024) -> Iterator[TableBatch]:
+        """Yields every row with all its cells. A batch of long texts has fewer rows.
+
+        Unlike `rows`, this includes an empty text between two others, so that a table of answers
+        lines up with its input.
+        """
+        survey = self._survey
+        records = ((file, record) for file in self.files for record in self._whole_rows(file))
+        parquet_cells: ParquetCells | None = None
+        parquet_file: InputFile | None = None
+        row_count = 0
+        for batch in _in_batches(records, max_rows):
+            parts = []
+            for file, of_file in groupby(batch, key=lambda pair: pair[0]):
+                file_records = [record for _, record in of_file]
+                if file not in survey.parquet_schemas:
+                    cells = [_cells_of(record) for record in file_records]
+                    parts.append(column_types.from_rows(cells, survey.schema))
+                    continue
+                if parquet_cells is None or file is not parquet_file:
+                    parquet_file = file
+                    parquet_cells = ParquetCells(file.open, survey.parquet_schemas[file].names)
+                for typed in parquet_cells.take(len(file_records)):
+                    parts.append(column_types.conform(typed, survey.schema))
+            row_count += len(batch)
+            yield TableBatch(self._row_table(batch), pa.Table.from_batches(parts, survey.schema))
+        if row_count != survey.row_count:
+            raise UserError(f"{self.flag} changed while it was read. Run the command again.")
+
+    @cached_property
+    def _paths(self) -> dict[str, str]:
+        """Maps each file's path to the path that the user would type."""
+        as_typed = os.path.relpath if self.has_relative_paths else str
+        return {file.path: as_typed(file.shown) for file in self.files}
+
+    def _row(self, file: InputFile, record: Post | Reject) -> Row:
+        id, path = post_id(file.name, record), self._paths[file.path]
+        if isinstance(record, Post):
+            return Row(id, record.text, None, None, path, record.position, record.fields or ())
+        return Row(id, record.text, record.reason, record.detail or None, path, record.position)
+
+    def _row_table(self, batch: Sequence[_FileRecord]) -> pa.Table:
+        rows = [self._row(file, record) for file, record in batch]
+        columns = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
+        return pa.table([columns[name] for name in ROW_SCHEMA.names], schema=ROW_SCHEMA)
+
+    def _whole_rows(self, file: InputFile) -> Iterator[Post | Reject]:
+        for record in file.posts(replace(self.settings, whole_rows=True)):
+            # The reject that stands for a whole sheet of notes is no row.
+            if not (isinstance(record, Reject) and is_skipped_sheet(record)):
+                yield record
+
+    def _checked(
+        self, file: InputFile, records: Iterable[Post | Reject]
+    ) -> Iterator[Post | Reject]:
+        """Yields a file's records, and then fails if too many of them were unreadable."""
+        count, unreadable, cause = 0, 0, ""
+        for record in records:
+            count += 1
+            if isinstance(record, Reject) and record.reason in UNREADABLE_REASONS:
+                unreadable += 1
+                cause = cause or record.detail
+            yield record
+        check_unreadable(self._paths[file.path], count, unreadable, cause)
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        kinds: dict[str, column_types.CellKinds] = defaultdict(set)
+        filled: set[str] = set()  # The columns that hold something.
+        parquet_schemas = {}
+        row_count = 0
+        for file in self.files:
+            with file.open() as opened:
+                declared = parquet_schema(opened)
+            if declared is not None:
+                parquet_schemas[file] = declared
+                filled.update(declared.names)
+                for column in declared:
+                    kinds[column.name].add(column.type)
+            for record in self._checked(file, self._whole_rows(file)):
+                row_count += 1
+                if declared is None:
+                    for name, value in _cells_of(record).items():
+                        kinds[name].add(column_types.kind_of(value))
+                        if value != "":
+                            filled.add(name)
+                if len(kinds) > _MAX_COLUMNS:
+                    raise UserError(
+                        f"{self._paths[file.path]} has more than {_MAX_COLUMNS:,} different keys "
+                        "or columns."
+                    )
+        names = list(kinds)
+        if not all(map(str.isdecimal, names)):
+            # Beside named columns, an empty one without a name is the margin of a sheet, or comes
+            # from a separator at the end of each line.
+            names = [name for name in names if name in filled or not name.isdecimal()]
+        schema = pa.schema([column_types.field_for(name, kinds[name]) for name in names])
+        if len(self.files) == 1 and parquet_schemas:
+            # It says what pandas needs to restore the index and the types of a file that it wrote.
+            schema = schema.with_metadata(parquet_schemas[self.files[0]].metadata or {})
+        return _Survey(schema, row_count, parquet_schemas)
+
+
+def _cells_of(record: Post | Reject) -> dict[str, Any]:
+    """Returns the cells of a record of any format but Parquet, by the names of their columns."""
+    if record.record is None:
+        if isinstance(record, Reject):
+            return {"raw_record": record.text}
+        return {"id": record.id, "text": record.text} if record.id else {"text": record.text}
+    if isinstance(record, Post) and record.text and record.text not in record.record.values():
+        # The text was deeper in the payload, or had to be repaired.
+        return record.record | {"post_text": record.text}
+    return record.record
+
+
+def _in_batches(records: Iterable[_FileRecord], max_rows: int) -> Iterator[list[_FileRecord]]:
+    batch, characters = [], 0
+    for file, record in records:
+        batch.append((file, record))
+        characters += len(record.text)
+        if len(batch) == max_rows or characters > _MAX_BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
