@@ -1,54 +1,40 @@
 """Answers every row of some files, in order and in constant memory, and writes them as a table."""
 
 import os
-import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
-from cachetools import LRUCache
-from xxhash import xxh3_128_digest
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say, with_progress
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.errors import UserError
-from trainer.prediction.answer_columns import Column, answer_columns
 from trainer.prediction.cells import column_type
-from trainer.prediction.results import Result, Skipped, shown
+from trainer.prediction.loaded_model import LoadedModel, PredictionCache
+from trainer.prediction.predictor import Predictions
+from trainer.prediction.results import shown
 from trainer.prediction.rows import Row, Rows, dataset_of
 from trainer.prediction.table_files import WRITERS, for_pandas
 
-if TYPE_CHECKING:
-    from trainer.prediction.predictor import LoadedModel
-
-Answers = list[tuple[Row, Result]]
-
-_REMEMBERED_BYTES = 256 << 20
-_BYTES_AN_ENTRY = 300  # What the cache itself spends.
 _BATCH_CHARACTERS = 4 << 20
 _MOST_SHARES_SHOWN = 20
 
 
-def answered(model: "LoadedModel", rows: Iterable[Row]) -> Iterator[Answers]:
+def predict_rows(
+    model: LoadedModel, rows: Iterable[Row]
+) -> Iterator[tuple[list[Row], Predictions]]:
     """A repeated text is computed once, unless hundreds of thousands of others came between."""
-    # Pickled, because their size is then known, and a fraction of that of the objects.
-    known = LRUCache(_REMEMBERED_BYTES, getsizeof=lambda x: len(x) + _BYTES_AN_ENTRY)
-    for batch in _batches(rows, 1 if model.is_random else model.batch_size):
-        keys = {x.record.text: xxh3_128_digest(x.record.text.encode()) for x in batch if x.is_post}
-        results = {text: pickle.loads(known[key]) for text, key in keys.items() if key in known}
-        new = [text for text in keys if text not in results]
-        for text, result in zip(new, model.results(new), strict=True):
-            results[text] = result
-            if not model.is_random and len(text) < _BATCH_CHARACTERS:
-                known[keys[text]] = pickle.dumps(result)
-        yield [(x, results[x.record.text] if x.is_post else _no_post(x.record)) for x in batch]
-
-
-def _no_post(record: Any) -> Skipped:
-    return Skipped(record.text, record.detail or None, skipped=record.reason)
+    cache, predictor = PredictionCache(), model.predictor
+    for batch in _batches(rows, 1 if predictor.is_generative else predictor.batch_size):
+        predictions = model.predict([x.record.text if x.is_post else "" for x in batch], cache)
+        for index, row in enumerate(batch):
+            if not row.is_post:
+                record: Any = row.record
+                predictions.skipped[index] = record.reason
+                predictions.details[index] = record.detail or None
+        yield batch, predictions
 
 
 def check_output(output: str, rows: Rows) -> None:
@@ -65,31 +51,33 @@ def check_output(output: str, rows: Rows) -> None:
             raise UserError(f"--output={output} is a file of --input. Name another.")
 
 
-def write_labelled(model: "LoadedModel", rows: Rows, output: str) -> None:
-    added = answer_columns(model.task, model.config)
+def write_labelled(model: LoadedModel, rows: Rows, output: str) -> None:
+    predictor = model.predictor
     marks = {"truncated": pa.bool_(), "skipped": pa.string()}
     marks |= {"source_file": pa.string()} if len(rows.inputs) > 1 else {}
-    wanted = {column.name: column.type for column in added} | marks
+    wanted = {column.name: column.type for column in predictor.schema} | marks
     names = _free_names(wanted, rows.columns)
     schema = pa.schema(
         [(name, column_type(kinds)) for name, kinds in rows.columns.items()]
         + list(zip(names, wanted.values(), strict=True))
     )
     schema = for_pandas(schema, rows.declared)
-    tally = _Tally(added if model.task == "classify" else [])
-
-    def cells(row: Row, result: Result) -> dict[str, Any]:
-        values = [None if result.skipped else column.value(result) for column in added]
-        tally.add(result, values)
-        detail = getattr(result, "detail", None)
-        reason = f"{result.skipped}: {detail}" if detail else result.skipped
-        values += [result.truncated, reason, row.file]
-        return row.cells | dict(zip(names, values, strict=False))  # One file is not named.
+    tally = _Tally(predictor.label_names)
 
     def batches() -> Iterator[list[dict[str, Any]]]:
         say(f"Labelling {rows.count:,} rows.")
-        for answers in with_progress(answered(model, rows), len, rows.count, "rows"):
-            yield list(starmap(cells, answers))
+        answers = with_progress(predict_rows(model, rows), lambda x: len(x[0]), rows.count, "rows")
+        for batch, predictions in answers:
+            columns = [array.to_pylist() for array in predictor.columns(predictions)]
+            cells = []
+            for index, row in enumerate(batch):
+                values = [column[index] for column in columns]
+                skipped, detail = predictions.skipped[index], predictions.details[index]
+                truncated = bool(predictions.truncated[index])
+                tally.add(truncated, skipped, values)
+                values += [truncated, f"{skipped}: {detail}" if detail else skipped, row.file]
+                cells.append(row.cells | dict(zip(names, values, strict=False)))
+            yield cells
         if tally.rows != rows.count:
             raise UserError("--input changed while it was read. Run the command again.")
 
@@ -99,7 +87,7 @@ def write_labelled(model: "LoadedModel", rows: Rows, output: str) -> None:
     for own, free in zip(wanted, names, strict=True):
         if own != free:
             say(shown(f"The input has a column {own}, so the new one is called {free}."))
-    say("\n".join(tally.lines(output, model.most_tokens)))
+    say("\n".join(tally.lines(output, predictor.max_tokens)))
 
 
 def _free_names(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
@@ -126,17 +114,17 @@ def _batches(rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
 
 
 class _Tally:
-    def __init__(self, columns: list[Column]) -> None:
-        self._labels = {n: each.name for n, each in enumerate(columns) if each.type == pa.string()}
+    def __init__(self, names: Iterable[str]) -> None:
+        self._labels = dict(enumerate(names))
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._skipped: Counter[str] = Counter()
         self.rows = self._truncated = 0
 
-    def add(self, result: Result, values: list[Any]) -> None:
+    def add(self, truncated: bool, skipped: str | None, values: list[Any]) -> None:
         self.rows += 1
-        self._truncated += result.truncated
-        if result.skipped:
-            self._skipped[result.skipped.replace("_", " ")] += 1
+        self._truncated += truncated
+        if skipped:
+            self._skipped[skipped.replace("_", " ")] += 1
             return
         for index, name in self._labels.items():
             self._counts[name][values[index]] += 1

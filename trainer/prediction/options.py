@@ -1,27 +1,25 @@
-"""The flags that say how a model is run. Importing them does not load TensorFlow."""
+"""The flags of rondine-predict. Importing them loads no heavy library."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from beam_pipelines.core.options.cli import Options, option
+from beam_pipelines.errors import UserError
 
-CANDIDATES = 5
-NEW_TOKENS = 200
-TEXTS_AT_ONCE, WRITTEN_AT_ONCE = 512, 128
-
-OWN_FLAGS = {
-    "fill": ("top_k",),
-    "infill": ("max_new_tokens", "num_beams"),
-    "generate": ("max_new_tokens", "num_samples", "temperature", "top_k", "top_p", "precision"),
-}
+DEFAULT_CANDIDATES = 5
+NEW_TOKENS = DEFAULT_NEW_TOKENS = 200
+ENCODER_BATCH_SIZE = 512
+GENERATION_BATCH_SIZE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
+    """The flags that say how a model is run, which `trainer.predict.load` takes too."""
+
     embed: bool = option("Give a vector of length 1 for each text instead.", False)
     top_k: int | None = option(
-        f"BERT: candidates for each mask (default: {CANDIDATES}). GPT: pick among this many of "
-        "the likeliest tokens (default: all).",
+        f"BERT: candidates for each mask (default: {DEFAULT_CANDIDATES}). GPT: pick among this "
+        "many of the likeliest tokens (default: all).",
         None,
         minimum=1,
     )
@@ -38,13 +36,56 @@ class ModelOptions(Options):
     )
     num_beams: int = option("BART: outputs searched side by side; 1 is greedy.", 1, minimum=1)
     max_new_tokens: int | None = option(
-        f"GPT and BART: stop after this many (default: {NEW_TOKENS}; for a BART, so many more "
-        "than the text has).",
+        f"GPT and BART: stop after this many (default: {DEFAULT_NEW_TOKENS}; for a BART, so many "
+        "more than the text has).",
         None,
         minimum=1,
     )
     batch_size: int | None = option(
-        f"Texts taken at once (default: {TEXTS_AT_ONCE}, or {WRITTEN_AT_ONCE} to write text).",
+        f"Texts taken at once (default: {ENCODER_BATCH_SIZE}, or {GENERATION_BATCH_SIZE} to write "
+        "text).",
         None,
         minimum=1,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FileOptions(Options):
+    model_dir: str = option("A model folder, local or gs://, or a Hugging Face folder or hub name.")
+    text: str | None = option("One text.", None)
+    input: str | None = option(
+        "A file, folder or glob of posts, in any format that rondine-prepare reads, or a dataset.",
+        None,
+    )
+    output: str | None = option(
+        "Write the rows of --input, with the answers in new columns, to this .parquet, .jsonl or "
+        ".csv file.",
+        None,
+    )
+    text_field: str | None = option("The column or key of --input that holds the text.", None)
+    encoding: str = option("The encoding of --input.", "utf-8")
+    json: bool = option("Print one JSON object for each text.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ModelOptions, _FileOptions):
+    """Runs a model on raw text, which is first normalized as the training data was.
+
+    rondine-predict --model_dir=model --text='Buongiorno a [MASK]!'
+
+    rondine-predict --model_dir=classifier --input=posts.csv --output=labelled.parquet
+
+    A BERT lists tokens for each [MASK], a BART writes the text with each [MASK] filled, and a GPT
+    continues the text. A model from rondine-finetune classifies, or writes its target.
+    """
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str | None):
+            raise UserError(
+                "`text` takes one string. For many, call trainer.predict.load(folder)(texts)."
+            )
+        super().__post_init__()
+        if (self.text is None) == (self.input is None):
+            raise UserError("Give either --text or --input.")
+        if self.output is not None and (self.json or self.input is None):
+            raise UserError("--output goes with --input, and without --json.")

@@ -1,131 +1,180 @@
-"""A model in memory, to call on raw texts."""
+"""The interface that every task's predictor has, and the arrays in which it answers.
 
-import numbers
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any
+A predictor's module can be imported without TensorFlow, which is loaded when a predictor is made.
+"""
 
-from beam_pipelines.core.base.console import say
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.normalizers.words import remembering
-from beam_pipelines.core.reading.cells import as_text
-from beam_pipelines.core.reading.posts import showable
-from beam_pipelines.errors import UserError
-from trainer.families import task_of
-from trainer.families.shape import check_family
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from beam_pipelines.core.base.sequences import Sequences
 from trainer.model_folder.pretrained import Pretrained
-from trainer.models.model import load_model
-from trainer.prediction import options as defaults
-from trainer.prediction.fill import MaskFiller
-from trainer.prediction.generation.bart import Infiller
-from trainer.prediction.generation.decoding import Sampling
-from trainer.prediction.generation.gpt import Generation, Generator
-from trainer.prediction.options import ModelOptions
-from trainer.prediction.results import NO_TEXT, Result, Skipped
-from trainer.prediction.runner import Graphs
-from trainer.prediction.whole_texts import Classifying, Embedding
+from trainer.prediction.batching import Batcher
+from trainer.prediction.options import ENCODER_BATCH_SIZE, ModelOptions
+from trainer.prediction.results import NO_TEXT, TOO_LONG, Result, Skipped
 
-Show = Callable[[str], object]
+OnText = Callable[[str], object]  # It is given a GPT's text, piece by piece, as that is generated.
 
-_REMEMBERED_WORDS = 20_000
-_MOST_WEIGHTS_TO_WARM_UP = 100  # Tensors. A graph of six layers takes a second to build.
+_MAX_TENSORS_TO_WARM_UP = 100  # A graph of six layers takes a second to build.
 
 
-class LoadedModel:
+@dataclass(frozen=True)
+class Predictions:
+    """A predictor's answers for a batch of texts. Each array has one entry for each text."""
+
+    values: np.ndarray  # Each predictor says what they are. A skipped text's entry means nothing.
+    truncated: np.ndarray  # True where the model read only part of the text.
+    skipped: np.ndarray  # None, or the reason why the text has no answer.
+    details: np.ndarray  # None, or more about that reason, for people.
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_skipped(self) -> np.ndarray:
+        return self.skipped.astype(bool)
+
+    def take(self, indices: np.ndarray) -> Self:
+        return type(self)(**{name: array[indices] for name, array in vars(self).items()})
+
+    def put(self, indices: Sequence[int] | np.ndarray, other: Self) -> None:
+        """Overwrites the entries at `indices` with all those of `other`."""
+        for name, array in vars(self).items():
+            array[indices] = getattr(other, name)
+
+    def skip_too_long(self, index: int, tokens: int, limit: int) -> None:
+        """Marks a text that the model cannot cut, as the part to fill may lie past the cut."""
+        self.skipped[index] = TOO_LONG
+        self.details[index] = f"it has {tokens:,} tokens, and the model reads at most {limit:,}"
+
+
+class Predictor(ABC):
+    """Runs one task's model on raw texts, and gives its answers as columns or as `Result`s."""
+
+    answer_keys: ClassVar[tuple[str, ...]]  # The fields of its results that hold the answer.
+    flags: ClassVar[tuple[str, ...]] = ()  # Those of `ModelOptions` that not every task has.
+    default_batch_size: ClassVar[int] = ENCODER_BATCH_SIZE
+    # True if it samples a continuation. A repeated text is then computed anew, and so is an empty
+    # --text.
+    is_generative: ClassVar[bool] = False
+
+    schema: pa.Schema  # The columns that it adds to a table.
+    label_names: Sequence[str] = ()  # Those of them that hold a class.
+
     def __init__(
-        self, source: Pretrained, options: ModelOptions, show: Show = lambda piece: None
+        self,
+        source: Pretrained,
+        options: ModelOptions | None = None,
+        on_text: OnText | None = None,
     ) -> None:
-        """`show` is given a GPT's text as it is made."""
-        check_family(options, defaults.OWN_FLAGS, source.config)
-        if not options.embed:
-            source.check_head()
-        self.config, self.most_tokens = source.config, source.most_tokens
-        self.task = "embed" if options.embed else task_of(source.config)
-        writes = self.task in ("infill", "generate")
-        usual = defaults.WRITTEN_AT_ONCE if writes else defaults.TEXTS_AT_ONCE
-        self.batch_size = options.batch_size or usual
-        self.is_random = self.task == "generate"  # Then a repeated text gets samples of its own.
-        model = load_model(source)
-        if self.task == "fill" and "transform.kernel" in model.random_weights:
-            raise UserError(f"{source.name} was saved without the head that fills masks.")
-        self._is_shallow = len(model.weights()) <= _MOST_WEIGHTS_TO_WARM_UP
-        self._graphs: Graphs | None = None
-        self.answer = self._answerer(model, source, options, show)
+        self.source = source
+        self.options = options or ModelOptions()
+        self.batch_size = self.options.batch_size or self.default_batch_size
+        self.max_tokens = source.most_tokens
+        self._on_text = on_text
+        self._load()
+
+    @abstractmethod
+    def _load(self) -> None:
+        """Builds the model from `self.source`, and sets `self.schema`."""
+
+    @abstractmethod
+    def predict(self, texts: Sequence[str]) -> Predictions:
+        """Computes the answer for each of at least one raw text."""
+
+    @abstractmethod
+    def columns(self, predictions: Predictions) -> list[pa.Array]:
+        """Returns one array for each field of `schema`, which is null where a text was skipped."""
+
+    @abstractmethod
+    def _results(self, texts: Sequence[str], values: np.ndarray) -> list[Result]:
+        """Makes the results of texts that were not skipped, from their `Predictions.values`."""
+
+    def results(self, texts: Sequence[str], predictions: Predictions) -> list[Result]:
+        """Returns the objects that Python callers and --json get, one for each text."""
+        answered = np.flatnonzero(~predictions.is_skipped)
+        answers = iter(self._results([texts[i] for i in answered], predictions.values[answered]))
+        results: list[Result] = []
+        for index, text in enumerate(texts):
+            if reason := predictions.skipped[index]:
+                results.append(Skipped(text, predictions.details[index], skipped=reason))
+            elif predictions.truncated[index]:
+                results.append(replace(next(answers), truncated=True))
+            else:
+                results.append(next(answers))
+        return results
+
+    def blank_predictions(self, count: int, skipped: str | None = None) -> Predictions:
+        """Returns predictions for `count` texts, whose values are still to be filled in."""
+        return Predictions(
+            values=self._blank_values(count),
+            truncated=np.zeros(count, bool),
+            skipped=np.full(count, skipped, object),
+            details=np.full(count, None, object),
+        )
+
+    def _blank_values(self, count: int) -> np.ndarray:
+        return np.full(count, None, object)
+
+    @classmethod  # noqa: B027
+    def check_text(cls, text: str) -> None:
+        """Raises a UserError, with a code, if it makes no sense to ask about just this text."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Builds the graphs for single texts now, where that is quick, so that no call waits."""
+
+    def printed(self, result: Result, is_row: bool) -> str | None:
+        """Returns what is printed for a result without --json, or None to print nothing.
+
+        For a row of --input, it is one line of tab-separated cells that a table reader loads.
+        """
+        if not is_row:
+            return str(result)
+        line = self._skipped_line(result) if result.skipped else str(result)
+        return "\t".join(map(_quote_cell, line.split("\t"))) or '""'
+
+    def _skipped_line(self, result: Result) -> str:
+        """Returns a line that has as many cells as an answer's line has."""
+        return ""
+
+
+class PackedPredictor(Predictor):
+    """A predictor that needs one forward pass over packed texts, which a runner computes."""
+
+    _batcher: Batcher
+
+    def _use_tensorflow(self, model: Any, forward: Callable[..., Any]) -> None:
+        """Makes the batcher, whose runner calls `forward` of `model` on packed texts."""
+        from trainer.prediction.tensorflow_runner import TensorFlowRunner
+
+        special = self.source.preprocessing.tokenizer.special
+        self._batcher = Batcher(TensorFlowRunner(forward), special, self.source.config.max_length)
+        self._is_quick_to_trace = len(model.weights()) <= _MAX_TENSORS_TO_WARM_UP
 
     def warm_up(self) -> None:
-        """Builds the graphs for single texts now, where that is quick, so that no call waits."""
-        if self._graphs and self._is_shallow:
-            self._graphs.warm_up(self.most_tokens)
+        if self._is_quick_to_trace:
+            self._batcher.warm_up(self.max_tokens)
 
-    def __call__(self, texts: Iterable[Any]) -> list[Result]:
-        """One result for each text of a list or a pandas column, in order."""
-        is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping)
-        if not is_many or len(getattr(texts, "shape", [0])) != 1:
-            raise UserError('Call the model on a list or a column of texts: model(["a text"]).')
-        with remembering(_REMEMBERED_WORDS):  # A service's memory must not creep up.
-            return self.results(list(map(_as_text, getattr(texts, "to_pylist", lambda: texts)())))
-
-    def results(self, given: list[str]) -> list[Result]:
-        wanted = [text for text in given if text.strip()]
-        computed = wanted if self.is_random else list(dict.fromkeys(wanted))
-        results: list[Result] = []
-        for first in range(0, len(computed), self.batch_size):
-            results += self.answer(computed[first : first + self.batch_size])
-        by_text = dict(zip(computed, results, strict=True))
-        answers = iter(results if self.is_random else map(by_text.__getitem__, wanted))
-        return [next(answers) if text.strip() else Skipped(text, skipped=NO_TEXT) for text in given]
-
-    def _answerer(
-        self, model: Any, source: Pretrained, options: ModelOptions, show: Show
-    ) -> Callable[[list[str]], Iterable[Result]]:
-        match self.task:
-            case "embed" | "classify":
-                whole = (Embedding if options.embed else Classifying)(model, source)
-                self._graphs = whole.graphs
-                return whole
-            case "fill":
-                fill = MaskFiller(model, source.preprocessing)
-                self._graphs = fill.graphs
-                return partial(fill, top_k=options.top_k or defaults.CANDIDATES)
-            case "infill":
-                write = Infiller(model, source.preprocessing)
-                return partial(write, beams=options.num_beams, most_tokens=options.max_new_tokens)
-        settings = Generation(
-            Sampling(options.temperature, options.top_k, options.top_p),
-            options.max_new_tokens or defaults.NEW_TOKENS,
-            options.num_samples,
-            self.batch_size,
-            options.random_seed,
-            options.precision,
+    def _whole_text_predictions(self, ids: Sequences, values: np.ndarray) -> Predictions:
+        """Marks the texts that were cut, and skips those that had only invisible characters."""
+        return Predictions(
+            values=values,
+            truncated=ids.lengths + 2 > self.max_tokens,
+            skipped=np.where(ids.lengths == 0, np.array(NO_TEXT, object), np.array(None)),
+            details=np.full(len(ids), None, object),
         )
-        generate = Generator(model, source.preprocessing, settings)
-        return lambda texts: (generate(text, show) for text in texts)
 
 
-def for_normalized(source: Pretrained, done: NormalizerSettings) -> Pretrained:
-    """For a dataset's corpus, which does not keep the raw texts."""
-    own, untouched = source.preprocessing.settings, NormalizerSettings("none", "none", False)
-    if (own.profile, own.lowercase) == (done.profile, done.lowercase):
-        return replace(source, preprocessing=replace(source.preprocessing, settings=untouched))
-    if done.profile != "none" or (done.lowercase and not own.lowercase):
-        say(
-            f"The dataset holds only normalized texts ({_named(done)}), and the model was trained "
-            f"on others ({_named(own)}). The raw posts would get better answers."
-        )
-    return source
+def _quote_cell(cell: str) -> str:
+    """A reader takes an opening quote for the start of a cell that runs on to the next quote."""
+    return '"' + cell.replace('"', '""') + '"' if cell.startswith('"') else cell
 
 
-def _named(settings: NormalizerSettings) -> str:
-    return f"{settings.profile}, {'lower-cased' if settings.lowercase else 'cased'}"
+def LoadedModel(source: Pretrained, options: ModelOptions) -> Any:
+    import pkgutil
 
-
-def _as_text(value: object) -> str:
-    """pandas makes a number of a post like "2024", and has several ways to say missing."""
-    if isinstance(value, str):
-        return showable(value)
-    if type(value).__name__ in ("NoneType", "NAType", "NaTType"):
-        return ""
-    if isinstance(value, numbers.Real):
-        return as_text(value if isinstance(value, numbers.Integral) else float(value))
-    raise UserError(f"A text must be a string, and this is a {type(value).__name__}: {value!r:.60}")
+    return pkgutil.resolve_name("trainer.workflows.predicting:load_source")(source, options)

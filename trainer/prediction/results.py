@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Self
 
 SAMPLE_BREAK = "\n---\n"
 NO_TEXT, TOO_LONG = "no_text", "too_long"
@@ -27,12 +26,6 @@ class Skipped(Result):
 
     detail: str | None = None
     label = probabilities = masks = embedding = outputs = None
-
-    @classmethod
-    def too_long(cls, text: str, tokens: int, limit: int) -> Self:
-        """For a model that cannot cut a text, as the part to fill may lie past the cut."""
-        detail = f"it has {tokens:,} tokens, and the model reads at most {limit:,}"
-        return cls(text, detail, skipped=TOO_LONG)
 
     def __str__(self) -> str:
         return shown(f"No answer: {self.why}.")

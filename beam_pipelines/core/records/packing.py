@@ -1,6 +1,7 @@
 """Lays posts out in rows, packed or as sentence pairs, ready for masking."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,30 +77,19 @@ def _packed(
     for first in range(0, rows.max(initial=-1) + 1, step):
         start, end = np.searchsorted(rows, [first, first + step])
         batch = posts.take(np.arange(start, end))
-        yield _fill_packed(batch, rows[start:end] - first, length, vocabulary.special)
+        yield _packed_features(batch, rows[start:end] - first, length, vocabulary.special)
 
 
-def _fill_packed(posts: Sequences, rows: np.ndarray, length: int, special: SpecialIds) -> Features:
-    sizes = posts.lengths + 2
-    before = np.cumsum(sizes) - sizes
-    row_opener = np.searchsorted(rows, rows)
-    starts = rows * length + before - before[row_opener]  # Into the flattened batch.
-    shape = (int(rows[-1]) + 1, length)
-
-    input_ids = np.full(shape, special.padding, np.int32)
-    ids = input_ids.reshape(-1)
-    ids[starts], ids[starts + sizes - 1] = special.start, special.end
-    ids[ranges(starts + 1, posts.lengths)] = posts.values
-    openings = np.zeros(shape, np.int32)
-    openings.reshape(-1)[starts] = 1
-    is_used = np.arange(length) < np.bincount(rows, sizes).astype(np.int64)[:, None]
-    sequence_ids = openings.cumsum(axis=1, dtype=np.int32) * is_used
+def _packed_features(
+    posts: Sequences, rows: np.ndarray, length: int, special: SpecialIds
+) -> Features:
+    input_ids, sequence_ids, _ = _fill_rows(posts, rows, length, special)
     return {
         "input_ids": input_ids,
-        "input_mask": is_used.view(np.uint8),
-        "segment_ids": np.zeros(shape, np.uint8),
+        "input_mask": (sequence_ids > 0).view(np.uint8),
+        "segment_ids": np.zeros(input_ids.shape, np.uint8),
         "sequence_ids": sequence_ids,
-        "next_sentence_labels": np.zeros((shape[0], 1), np.uint8),
+        "next_sentence_labels": np.zeros((len(input_ids), 1), np.uint8),
     }
 
 
@@ -203,3 +193,72 @@ class PackedTexts(NamedTuple):
     sequence_ids: Any  # [rows, length]: a token's text, from 1 in each row; 0 for padding.
     starts: Any  # [rows, slots]: where each text of the row starts; 0 in an empty slot.
     ends: Any  # [rows, slots]: where its end token is.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Packed texts as NumPy arrays, with the place that each text was given."""
+
+    texts: PackedTexts
+    rows: np.ndarray  # [texts]: each text's row.
+    slots: np.ndarray  # [texts]: its number within that row, from 0.
+
+    def by_slot(self, values: Sequence | np.ndarray, empty: int) -> np.ndarray:
+        """Moves one value for each text to its slot: [texts, …] -> [rows, slots, …]."""
+        values = np.asarray(values)
+        slotted = np.full((*self.texts.starts.shape, *values.shape[1:]), empty, values.dtype)
+        slotted[self.rows, self.slots] = values
+        return slotted
+
+
+def lay_out(
+    ids: Sequences,
+    sizes: np.ndarray,
+    rows: np.ndarray,
+    length: int,
+    special: SpecialIds,
+    min_slots: int = 1,
+) -> Packing:
+    """Writes each text into the row that `rows` gives it, in rows of `length` tokens.
+
+    A text is cut to its entry of `sizes`, which counts its start and end tokens.
+    """
+    order = np.argsort(rows, kind="stable")
+    sorted_rows, kept = rows[order], sizes[order] - 2
+    texts = Sequences.from_lengths(ids.values[ranges(ids.offsets[order], kept)], kept)
+    input_ids, sequence_ids, sorted_starts = _fill_rows(texts, sorted_rows, length, special)
+
+    sorted_slots = sequence_ids[sorted_rows, sorted_starts] - 1
+    starts, ends = np.zeros((2, len(input_ids), max(sorted_slots.max() + 1, min_slots)), np.int32)
+    starts[sorted_rows, sorted_slots] = sorted_starts
+    ends[sorted_rows, sorted_slots] = sorted_starts + kept + 1
+    slots = np.empty_like(sorted_slots)
+    slots[order] = sorted_slots
+    return Packing(PackedTexts(input_ids, sequence_ids, starts, ends), rows, slots)
+
+
+def _fill_rows(
+    texts: Sequences, rows: np.ndarray, length: int, special: SpecialIds
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Writes texts, which are sorted by their `rows`, one after another into those rows.
+
+    Returns `input_ids` and `sequence_ids`, both [rows, length], and each text's start in its row.
+    """
+    sizes = texts.lengths + 2
+    tokens_before = np.cumsum(sizes) - sizes
+    first_of_row = np.searchsorted(rows, rows)
+    starts = tokens_before - tokens_before[first_of_row]
+    flat_starts = rows * length + starts
+    shape = (int(rows[-1]) + 1, length)
+
+    input_ids = np.full(shape, special.padding, np.int32)
+    flat_ids = input_ids.reshape(-1)
+    flat_ids[flat_starts] = special.start
+    flat_ids[flat_starts + sizes - 1] = special.end
+    flat_ids[ranges(flat_starts + 1, texts.lengths)] = texts.values
+
+    is_start = np.zeros(shape, np.int32)
+    is_start.reshape(-1)[flat_starts] = 1
+    is_used = np.arange(length) < np.bincount(rows, sizes).astype(np.int64)[:, None]
+    sequence_ids = is_start.cumsum(axis=1, dtype=np.int32) * is_used
+    return input_ids, sequence_ids, starts

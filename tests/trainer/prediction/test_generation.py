@@ -16,13 +16,16 @@ from beam_pipelines.core.tokenizers.building import from_alphabet, from_json
 from tests.trainer import toy_families, toys
 from trainer import predict as command
 from trainer.exchange.opening import open_pretrained
+from trainer.model_folder.pretrained import Pretrained
 from trainer.models.layers import CachedPast, Dropout
 from trainer.models.model import load_model
 from trainer.predict import PredictOptions, predict
 from trainer.prediction.generation.bart import Infiller
 from trainer.prediction.generation.decoding import BeamSearch, Sampling, Speller
 from trainer.prediction.generation.gpt import Generation, Generator
+from trainer.prediction.options import ModelOptions
 from trainer.prediction.results import Continued
+from trainer.workflows.predicting import load_source
 
 START, END, FIRST_LETTER = 2, 3, 5
 LETTERS = Preprocessing.plain(from_alphabet("abcdefghijklmnopqrstu"))
@@ -33,6 +36,11 @@ def run(monkeypatch, capsys, *arguments):
     with pytest.raises(SystemExit, match=r"^0$"):
         command.main()
     return capsys.readouterr()
+
+
+def loaded(model, preprocessing=LETTERS, **flags):
+    source = Pretrained("toy", model.config, preprocessing, model.arrays)
+    return load_source(source, ModelOptions(**flags))
 
 
 def likeliest(logits):
@@ -104,7 +112,7 @@ def test_cached_generation_equals_reading_everything_again(gpt):
     ids = [7, 9, 8]
     for _ in range(8):
         ids.append(likeliest(toy_families.logits(gpt, [ids])[-1]))
-    result = Generator(gpt, LETTERS, Generation(Sampling(0), 8))("ced", lambda piece: None)
+    result = Generator(gpt, LETTERS, Generation(Sampling(0), 8)).generate("ced")
     assert result.outputs == [LETTERS.tokenizer.decode(ids[3:])]
     assert len(set(ids[3:])) > 1
 
@@ -121,7 +129,7 @@ def test_bfloat16_rounds_the_logits_a_little_and_leaves_the_model_alone(gpt):
 def test_a_seed_decides_the_samples_and_text_is_shown_as_it_comes(gpt):
     def generate(seed, at_once):
         pieces, settings = [], Generation(Sampling(3), 10, 4, at_once, seed)
-        result = Generator(gpt, LETTERS, settings)("ab", pieces.append)
+        result = Generator(gpt, LETTERS, settings).generate("ab", pieces.append)
         assert "".join(pieces) == "\n---\n".join(f"ab{output}" for output in result.outputs)
         assert pieces[: len(result.outputs[0]) + 1] == ["ab", *result.outputs[0]]
         return result
@@ -129,6 +137,21 @@ def test_a_seed_decides_the_samples_and_text_is_shown_as_it_comes(gpt):
     together = generate(0, 4)
     assert len(set(together.outputs)) == 4 and len(together.outputs[0]) > 1
     assert generate(0, 2) == together != generate(1, 4)
+
+
+def test_a_loaded_gpt_streams_with_other_options_and_can_be_stopped(gpt):
+    flags = {"num_samples": 3, "max_new_tokens": 6, "temperature": 3.0, "random_seed": 0}
+    predictor, steps = loaded(gpt).predictor, []
+
+    def stop_at_the_second(pieces):
+        steps.append(pieces)
+        return len(steps) == 2
+
+    (expected,) = loaded(gpt, **flags)(["ab"])
+    assert predictor.stream("ab", ModelOptions(**flags), lambda pieces: False) == expected
+    stopped = predictor.stream("ab", ModelOptions(**flags), stop_at_the_second)
+    assert stopped.outputs == [output[:2] for output in expected.outputs] != expected.outputs
+    assert stopped.outputs == list(map("".join, zip(*steps, strict=True)))
 
 
 def test_generated_text_keeps_its_lines_but_cannot_drive_the_terminal():
@@ -187,8 +210,8 @@ def test_a_space_after_the_prompt_does_not_change_what_follows(by_bytes):
         stored["model"]["merges"].append(["Ġ", letter])
     preprocessing = Preprocessing.plain(from_json(json.dumps(stored).encode()))
     model = toy_families.random_model("gpt2", preprocessing.tokenizer.vocab_size)
-    generate = Generator(model, preprocessing, Generation(Sampling(), 8, seed=0))
-    bare, spaced = (generate(text, lambda piece: None) for text in ("c b a", "c b a "))
+    generate = loaded(model, preprocessing, max_new_tokens=8, random_seed=0)
+    bare, spaced = generate(["c b a", "c b a "])
     assert (spaced.text, spaced.outputs) == ("c b a ", bare.outputs)
     assert bare.outputs != [""]
 
@@ -241,7 +264,7 @@ def test_bart_fills_a_span_from_its_context(bart):
 
 
 def test_bart_says_when_a_text_is_too_long_or_an_output_is_cut(capsys):
-    fill = Infiller(toy_families.random_model("bart"), LETTERS)
-    assert "has 32 tokens, and the model reads at most 24" in fill(["a" * 30], 1, None)[0].detail
-    assert len(fill(["c[MASK]ed"], 1, 1)[0].outputs[0]) == 1
+    fill = loaded(toy_families.random_model("bart"), max_new_tokens=1)
+    assert "has 32 tokens, and the model reads at most 24" in fill(["a" * 30])[0].detail
+    assert len(fill(["c[MASK]ed"])[0].outputs[0]) == 1
     assert "cut off at 1 tokens" in capsys.readouterr().err

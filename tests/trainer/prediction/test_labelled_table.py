@@ -26,8 +26,8 @@ from trainer import predict as command
 from trainer.exchange.opening import open_pretrained
 from trainer.predict import PredictOptions, predict
 from trainer.prediction.options import ModelOptions
-from trainer.prediction.predictor import LoadedModel, for_normalized
 from trainer.prediction.table_files import WRITERS
+from trainer.workflows import predicting
 
 ROWS = [
     {"id": "1700000000000000001", "text": '"gol palla,\ngol" 😍', "zip": "00184"},
@@ -40,7 +40,7 @@ ADDED = ["label", *(f"probability_{x}" for x in sorted(topic[0] for topic in toy
 @pytest.fixture(scope="module")
 def loaded(classifier):
     source = open_pretrained(classifier.model_dir)
-    return LoadedModel(
+    return predicting.load_source(
         source.with_labels(source.config.label_columns[:1]), ModelOptions(batch_size=2)
     )
 
@@ -48,7 +48,7 @@ def loaded(classifier):
 @pytest.fixture
 def model(loaded, monkeypatch):
     """Stands in for every --model_dir, so that it is traced only once."""
-    monkeypatch.setattr(command, "_load", lambda *arguments, **more: loaded)
+    monkeypatch.setattr(predicting, "load_folder", lambda *arguments, **more: loaded)
     return loaded
 
 
@@ -206,14 +206,14 @@ def test_a_dataset_gives_its_corpus(model, tmp_path, part):
 def test_a_corpus_is_not_normalized_twice(classifier, capsys):
     source = open_pretrained(classifier.model_dir)
     own = source.preprocessing.settings
-    assert for_normalized(source, own).preprocessing.normalize("A 12") == "A 12"
-    assert for_normalized(source, replace(own, profile="light")) == source
+    assert predicting.for_normalized_texts(source, own).preprocessing.normalize("A 12") == "A 12"
+    assert predicting.for_normalized_texts(source, replace(own, profile="light")) == source
     assert "raw posts" in capsys.readouterr().err
 
 
 def test_a_repeated_text_is_computed_once(model, tmp_path):
     (tmp_path / "a.txt").write_text("gol\ngol\nsole\npasta\ngol\nsole\n")
-    with mock.patch.object(model, "answer", wraps=model.answer) as answer:
+    with mock.patch.object(model.predictor, "predict", wraps=model.predictor.predict) as answer:
         rows = label(tmp_path / "a.txt", tmp_path / "b.jsonl")
     assert [text for call in answer.call_args_list for text in call.args[0]] == [
         "gol",
@@ -238,7 +238,9 @@ def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
     with pytest.raises(UserError, match="must end in"):
         label(source, tmp_path / "b.xlsx")
     with (
-        mock.patch.object(model, "answer", side_effect=[model(["gol"]), KeyboardInterrupt]),
+        mock.patch.object(
+            model.predictor, "predict", side_effect=[model.predict(["gol"]), KeyboardInterrupt]
+        ),
         pytest.raises(KeyboardInterrupt),
     ):
         label(source, output)

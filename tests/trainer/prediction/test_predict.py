@@ -6,11 +6,8 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
@@ -19,7 +16,6 @@ from beam_pipelines.errors import UserError
 from tests.trainer import toy_families, toys
 from trainer import predict as command
 from trainer.predict import PredictOptions, load, predict
-from trainer.prediction.runner import Graphs
 
 
 def test_a_copied_folder_fills_raw_text_from_its_context(trained, tmp_path, capsys):
@@ -132,29 +128,6 @@ def test_the_models_whole_length_is_read_and_a_cut_is_marked(trained):
     assert not np.allclose(whole.embedding, other.embedding, atol=1e-4)
     assert np.allclose(cut.embedding, same.embedding, atol=1e-6)
     assert [x.truncated for x in (whole, other, cut, same)] == [False, False, True, True]
-
-
-@pytest.fixture(scope="module")
-def echo():
-    shapes = []
-
-    def compute(texts):
-        shapes.append(texts.input_ids.shape)
-        return texts.input_ids
-
-    return Graphs(compute, toys.TOKENIZER.special, positions=600), shapes
-
-
-@settings(max_examples=40)
-@given(st.lists(st.integers(0, 40) | st.integers(0, 700), max_size=90), st.integers(3, 700))
-def test_any_texts_pass_whole_through_a_few_graphs(echo, lengths, most):
-    (graphs, shapes), special = echo, toys.TOKENIZER.special
-    texts = [[10 + number] * length for number, length in enumerate(lengths)]
-    places = graphs(Sequences.from_lists(texts), most)
-    found = sorted((place.text, row[place.tokens].tolist()) for place, row in places)
-    framed = [[special.start, *ids[: min(most, 600) - 2], special.end] for ids in texts]
-    assert found == list(enumerate(framed))
-    assert len(shapes) <= 9
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from trainer.prediction.generation.decoding import (
     traced,
     whole_characters,
 )
-from trainer.prediction.results import Result, Skipped, Written
 
 _EXTRA_TOKENS = 200  # By default, an output may be this much longer than its input.
 
@@ -36,26 +35,16 @@ class Infiller:
         self._forbidden = forbidden_ids(self._tokenizer, self._tokenizer.special.unknown)
         self._step = traced(self._next)
 
-    def __call__(self, texts: Sequence[str], beams: int, most_tokens: int | None) -> list[Result]:
-        sources, limit = list(map(self.encode, texts)), self._model.config.max_length
-        fitting = [ids for ids in sources if len(ids) <= limit]
-        outputs = iter(self.tokens(fitting, beams, most_tokens) if fitting else ())
-        return [
-            self._written(text, next(outputs))
-            if len(ids) <= limit
-            else Skipped.too_long(text, len(ids), limit)
-            for text, ids in zip(texts, sources, strict=True)
-        ]
-
-    def _written(self, text: str, ids: list[int]) -> Written:
+    def decode(self, ids: list[int], source_text: str) -> str:
+        """Returns an output as text, and says so if it was cut off before its end token."""
         if ids[-1] == self._tokenizer.special.end:
-            ids.pop()
+            ids = ids[:-1]
         else:
             say(
-                f"The output for {text[:30]!r} was cut off at {len(ids)} tokens. "
+                f"The output for {source_text[:30]!r} was cut off at {len(ids)} tokens. "
                 "See --max_new_tokens."
             )
-        return Written(text, [whole_characters(self._tokenizer.decode(ids))])
+        return whole_characters(self._tokenizer.decode(ids))
 
     def encode(self, text: str) -> list[int]:
         preprocessing, special = self._preprocessing, self._tokenizer.special

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 import xxhash
+from more_itertools import chunked
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.preprocessing import Preprocessing
@@ -33,11 +34,17 @@ _KEPT_SHARE = 0.75
 @dataclass(frozen=True)
 class Generation:
     sampling: Sampling
-    most_tokens: int
+    max_new_tokens: int
     samples: int = 1
-    samples_at_once: int = 1
+    batch_size: int = 1  # The samples that are generated together.
     seed: int | None = None
     precision: str = "float32"
+    samples_at_once: int = 1
+
+
+class Samples(NamedTuple):
+    outputs: list[str]
+    truncated: bool  # True if the model read only the end of the prompt.
 
 
 class Generator:
@@ -58,30 +65,66 @@ class Generator:
         self._step = traced(lambda ids, cache: self.read(ids[:, None], cache))
         self._read_again = tf.function(self.read, autograph=False)
 
+    def with_settings(self, settings: Generation) -> Self:
+        """Returns a generator that shares this one's weights and graphs, and so its precision."""
+        twin = copy.copy(self)
+        twin._settings = settings
+        return twin
+
     def __call__(self, text: str, show: Callable[[str], object]) -> Continued:
-        """`show` is given the result's text piece by piece, as early as its order allows."""
-        # Where a piece holds the space before its word, training never showed one on its own.
-        given, text = text, text if self._tokenizer.word_starts.all() else text.rstrip(" ")
-        settings, prompt = self._settings, self.encode(text)
+        samples = self.generate(text, show)
+        return Continued(text, samples.outputs, truncated=samples.truncated)
+
+    def generate(
+        self,
+        text: str,
+        on_text: Callable[[str], object] | None = None,
+        on_step: Callable[[list[str]], bool] | None = None,
+    ) -> Samples:
+        """Samples continuations of a raw text.
+
+        `on_text` is given the prompt and the samples, one after another, in pieces that come as
+        early as that order allows. `on_step` is given, after each step, the new text of every
+        sample in the batch, and stops the generation by returning True.
+        """
+        show = on_text or (lambda piece: None)
+        if not self._tokenizer.word_starts.all():
+            # A piece holds the space before its word, so training never showed one on its own.
+            text = text.rstrip(" ")
+        settings = self._settings
+        prompt, is_truncated = self._encode_prompt(text)
         # A sample depends on the seed, its prompt and its number, and not on those made with it.
         key = xxhash.xxh64_intdigest(text.encode())
         seeds = np.random.SeedSequence(settings.seed, spawn_key=[key]).spawn(settings.samples)
-        before = [token for token in prompt if token != self._tokenizer.special.start]
+        prefix = [token for token in prompt if token != self._tokenizer.special.start]
+
         outputs: list[str] = []
-        for first in range(0, len(seeds), settings.samples_at_once):
-            randoms = list(map(np.random.default_rng, seeds[first:][: settings.samples_at_once]))
-            spellers = [Speller(self._tokenizer, before) for _ in randoms]
-            show(SAMPLE_BREAK + text if first else text)
-            for tokens in self.tokens(prompt, randoms):
-                gained = [each.add(token) for each, token in zip(spellers, tokens, strict=True)]
-                show(gained[0])
-            rests = [speller.finish() for speller in spellers]
-            show(rests[0] + "".join(SAMPLE_BREAK + text + each.text for each in spellers[1:]))
-            outputs += [speller.text for speller in spellers]
-        return Continued(given, outputs, truncated=self._was_cut)
+        is_stopped = False
+        for batch_seeds in chunked(seeds, max(settings.batch_size, settings.samples_at_once)):
+            rngs = list(map(np.random.default_rng, batch_seeds))
+            decoders = [Speller(self._tokenizer, prefix) for _ in rngs]
+            show(SAMPLE_BREAK + text if outputs else text)
+            for tokens in self.tokens(prompt, rngs):
+                pieces = list(map(Speller.add, decoders, tokens))
+                show(pieces[0])
+                if on_step and on_step(pieces):
+                    is_stopped = True
+                    break
+            endings = [decoder.finish() for decoder in decoders]
+            later_samples = "".join(SAMPLE_BREAK + text + other.text for other in decoders[1:])
+            show(endings[0] + later_samples)
+            outputs += [decoder.text for decoder in decoders]
+            if is_stopped:
+                break
+        return Samples(outputs, is_truncated)
 
     def encode(self, text: str) -> list[int]:
-        """The prompt as the model reads it: never empty, and never longer than the context."""
+        """Returns the prompt as the model reads it: never empty, nor longer than the context."""
+        ids, _ = self._encode_prompt(text)
+        return ids
+
+    def _encode_prompt(self, text: str) -> tuple[list[int], bool]:
+        """Returns the prompt's ids, and whether they were cut to fit the context."""
         tokenizer, config = self._tokenizer, self._model.config
         normalized = self._preprocessing.normalize(text)
         ids = tokenizer.encode([normalized])[0].tolist()
@@ -91,13 +134,13 @@ class Generator:
             ids = [token for token in ids if token != tokenizer.special.unknown]
         if config.add_bos_token:
             ids = [tokenizer.special.start, *ids]
-        self._was_cut = len(ids) > config.max_length
-        if self._was_cut:
+        is_truncated = len(ids) > config.max_length
+        if is_truncated:
             say(
                 f"The prompt has {len(ids):,} tokens, and the model's context is "
                 f"{config.max_length:,}. It reads only the last {config.max_length:,}."
             )
-        return ids[-config.max_length :] or [self._opening()]
+        return ids[-config.max_length :] or [self._opening()], is_truncated
 
     def tokens(
         self, prompt: Sequence[int], randoms: Sequence[np.random.Generator]
@@ -110,7 +153,7 @@ class Generator:
         logits, cache = tf.nest.map_structure(lambda x: tf.repeat(x, samples, axis=0), read_once)
         cached = np.array([prompt] * samples, np.int32)  # [samples, tokens in the cache]
         ended = np.zeros(samples, bool)
-        for remaining in reversed(range(self._settings.most_tokens)):
+        for remaining in reversed(range(self._settings.max_new_tokens)):
             scores = np.array(logits)
             scores[:, self._forbidden] = -np.inf
             picked = np.array(list(map(self._settings.sampling.pick, scores, randoms)), np.int32)

@@ -1,0 +1,66 @@
+"""Embeds texts as their pooled final states. At length 1, a dot product is a cosine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from beam_pipelines.errors import UserError
+from trainer.prediction.predictor import PackedPredictor, Predictions
+from trainer.prediction.results import Embedded, Result
+
+_DECIMALS = 7
+
+# Each takes one text's states, [tokens, width]. The names are those of sentence-transformers.
+_POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": lambda states: states.mean(axis=0),
+    "mean_sqrt_len": lambda states: states.mean(axis=0),  # At length 1, it equals the mean.
+    "max": lambda states: states.max(axis=0),
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+}
+
+
+class EmbeddingPredictor(PackedPredictor):
+    """Its values are the embeddings, float64 [texts, width]. It takes a model of any family."""
+
+    answer_keys = ("embedding",)
+    schema = pa.schema([("embedding", pa.list_(pa.float32()))])
+
+    def _load(self) -> None:
+        from trainer.models.model import load_model
+
+        pooling = self.source.state.details.pooling or "mean"
+        if pooling not in _POOLINGS:
+            raise UserError(
+                f"{self.source.name} makes its embeddings by {pooling}, which is not supported. "
+                f"These are: {', '.join(_POOLINGS)}."
+            )
+        self._pool = _POOLINGS[pooling]
+        model: Any = load_model(self.source)
+        self._use_tensorflow(model, model.token_states)
+
+    def predict(self, texts: Sequence[str]) -> Predictions:
+        ids = self.source.preprocessing.encode(texts)
+        embeddings = self._blank_values(len(ids))
+        for index, states in self._batcher.token_outputs(ids, self.max_tokens):
+            embeddings[index] = self._pool(states)
+        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+        return self._whole_text_predictions(ids, embeddings.round(_DECIMALS))
+
+    def columns(self, predictions: Predictions) -> list[pa.Array]:
+        is_skipped = predictions.is_skipped
+        lengths = np.where(is_skipped, 0, self.source.config.width)
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+        numbers = predictions.values[~is_skipped].astype(np.float32).ravel()
+        return [pa.ListArray.from_arrays(offsets, numbers, mask=pa.array(is_skipped))]
+
+    def _results(self, texts: Sequence[str], values: np.ndarray) -> list[Result]:
+        return list(map(Embedded, texts, values.tolist()))
+
+    def _blank_values(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.source.config.width))
+
+    def _skipped_line(self, result: Result) -> str:
+        return " ".join(["nan"] * self.source.config.width)

@@ -1,0 +1,164 @@
+"""Runs a trained model on one text or on the rows of a table: the body of rondine-predict."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import orjson
+
+from beam_pipelines.core.base.console import say
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
+from trainer.families import family_of
+from trainer.families.config import ModelConfig
+from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, Kind
+from trainer.families.shape import check_flags_apply
+from trainer.model_folder.pretrained import Pretrained
+from trainer.models.backend import load_tensorflow
+from trainer.prediction import labelling
+from trainer.prediction.classifier import ClassifierPredictor
+from trainer.prediction.embedder import EmbeddingPredictor
+from trainer.prediction.generation.predictors import BartPredictor, GptPredictor
+from trainer.prediction.loaded_model import LoadedModel
+from trainer.prediction.mask_filler import FillMaskPredictor
+from trainer.prediction.options import ModelOptions, PredictOptions
+from trainer.prediction.predictor import OnText, Predictor
+from trainer.prediction.results import Result, shown, shown_in_lines
+from trainer.prediction.rows import Rows
+
+_LANGUAGE_MODEL_PREDICTORS: dict[Kind, type[Predictor]] = {
+    ENCODER: FillMaskPredictor,
+    ENCODER_DECODER: BartPredictor,
+    DECODER: GptPredictor,
+}
+
+
+def predictor_class(config: ModelConfig) -> type[Predictor]:
+    """Returns the predictor for what a model was trained to do. It needs no TensorFlow."""
+    if config.is_classifier:
+        return ClassifierPredictor
+    return _LANGUAGE_MODEL_PREDICTORS[family_of(config).kind]
+
+
+def load_folder(
+    folder: str,
+    options: ModelOptions,
+    on_text: OnText | None = None,
+    normalized_by: NormalizerSettings | None = None,
+) -> LoadedModel:
+    """Loads a model. `normalized_by` is what its texts will already have been through."""
+    load_tensorflow()
+    from trainer.exchange.opening import open_pretrained
+
+    source = open_pretrained(folder)
+    if normalized_by:
+        source = for_normalized_texts(source, normalized_by)
+    return load_source(source, options, on_text)
+
+
+def load_source(
+    source: Pretrained, options: ModelOptions, on_text: OnText | None = None
+) -> LoadedModel:
+    """Loads a model that is already open, with the predictor that it and the options call for."""
+    flags = {kind: predictor.flags for kind, predictor in _LANGUAGE_MODEL_PREDICTORS.items()}
+    check_flags_apply(options, flags, source.config)
+    predictor = EmbeddingPredictor if options.embed else predictor_class(source.config)
+    return LoadedModel(predictor(source, options, on_text))
+
+
+def for_normalized_texts(source: Pretrained, applied: NormalizerSettings) -> Pretrained:
+    """Fits a model to a dataset's corpus, which keeps only normalized texts.
+
+    If those have been through the model's own profile, they are not normalized again.
+    """
+    trained = source.preprocessing.settings
+    if (trained.profile, trained.lowercase) == (applied.profile, applied.lowercase):
+        untouched = NormalizerSettings("none", "none", lowercase=False)
+        return replace(source, preprocessing=replace(source.preprocessing, settings=untouched))
+    if applied.profile != "none" or (applied.lowercase and not trained.lowercase):
+        say(
+            f"The dataset holds only normalized texts ({_describe(applied)}), and the model was "
+            f"trained on others ({_describe(trained)}). The raw posts would get better answers."
+        )
+    return source
+
+
+def _describe(settings: NormalizerSettings) -> str:
+    return f"{settings.profile}, {'lower-cased' if settings.lowercase else 'cased'}"
+
+
+def predict(options: PredictOptions, on_text: OnText | None = None) -> Iterator[Result]:
+    """Returns one result for each post, in order, or writes --output and returns none."""
+    if options.output is not None:
+        _label_table(options, options.output)
+        return iter(())
+    return (answer.result for answer in _answers(options, on_text) if answer.is_post)
+
+
+def print_predictions(options: PredictOptions) -> None:
+    """Prints the results, as JSON or as plain lines, or writes --output."""
+    if options.output is not None:
+        _label_table(options, options.output)
+        return
+    has_warned = False
+    for predictor, result, is_post in _answers(options, None if options.json else _print_piece):
+        # A GPT says itself where it cuts a prompt.
+        if result.truncated and not has_warned and not predictor.is_generative:
+            say(f"The model reads only the first {predictor.max_tokens} tokens of a longer text.")
+            has_warned = True
+        if not options.json:  # Plain lines have no id, so even a row that is no post gets one.
+            printed = predictor.printed(result, is_row=options.input is not None)
+            if printed is not None:
+                print(printed)
+        elif is_post:
+            print(_as_json(predictor, result), flush=predictor.is_generative)
+
+
+def _print_piece(piece: str) -> None:
+    print(shown_in_lines(piece), end="", flush=True)
+
+
+def _as_json(predictor: Predictor, result: Result) -> str:
+    """A skipped text has null for each key of an answer. Other unset fields are left out."""
+    keys = {
+        name: value
+        for name, value in vars(result).items()
+        if value is not None and value is not False
+    }
+    if result.skipped:
+        keys |= dict.fromkeys(predictor.answer_keys)
+    return orjson.dumps(keys).decode()
+
+
+class _Answer(NamedTuple):
+    predictor: Predictor
+    result: Result
+    is_post: bool  # False for a row of --input that could not be read, or is a notice.
+
+
+def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answer]:
+    if options.text is not None:
+        model = load_folder(options.model_dir, options, on_text)
+        yield _Answer(model.predictor, model.predict_one(options.text), is_post=True)
+        return
+    rows = _open_input(options)
+    model = load_folder(options.model_dir, options, on_text, rows.normalizer)
+    for batch, predictions in labelling.predict_rows(model, rows):
+        results = model.predictor.results([row.record.text for row in batch], predictions)
+        for row, result in zip(batch, results, strict=True):
+            if result.skipped:
+                say(shown(f"Skipped {row.place}: {result.why}"))
+            yield _Answer(model.predictor, replace(result, id=row.id), row.is_post)
+
+
+def _label_table(options: PredictOptions, output: str) -> None:
+    rows = _open_input(options)
+    labelling.check_output(output, rows)
+    model = load_folder(options.model_dir, options, normalized_by=rows.normalizer)
+    labelling.write_labelled(model, rows, output)
+
+
+def _open_input(options: PredictOptions) -> Rows:
+    assert options.input is not None
+    names = Fields(options.text_field, time=NO_FIELD, author=NO_FIELD)
+    return Rows.find(options.input, ReadSettings(names, options.encoding))
