@@ -96,7 +96,7 @@ class Predictor(ABC):
 
     def results(self, texts: Sequence[str], predictions: Predictions) -> list[Result]:
         """Returns the objects that Python callers and --json get, one for each text."""
-        answered = np.flatnonzero(~predictions.is_skipped)
+        answered = np.flatnonzero(~predictions.is_skipped).tolist()
         answers = iter(self._results([texts[i] for i in answered], predictions.values[answered]))
         results: list[Result] = []
         for index, text in enumerate(texts):
