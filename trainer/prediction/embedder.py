@@ -26,7 +26,9 @@ class EmbeddingPredictor(PackedPredictor):
     """Its values are the embeddings, float64 [texts, width]. It takes a model of any family."""
 
     answer_keys = ("embedding",)
-    schema = pa.schema([("embedding", pa.list_(pa.float32()))])
+    # As text, a float32 would gain digits that mean nothing. Stored, it holds all the decimals.
+    schema = pa.schema([("embedding", pa.list_(pa.float64()))])
+    parquet_schema = pa.schema([("embedding", pa.list_(pa.float32()))])
 
     def _load(self) -> None:
         from trainer.models.model import load_model
@@ -53,7 +55,7 @@ class EmbeddingPredictor(PackedPredictor):
         is_skipped = predictions.is_skipped
         lengths = np.where(is_skipped, 0, self.source.config.width)
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        numbers = predictions.values[~is_skipped].astype(np.float32).ravel()
+        numbers = predictions.values[~is_skipped].ravel()
         return [pa.ListArray.from_arrays(offsets, numbers, mask=pa.array(is_skipped))]
 
     def _results(self, texts: Sequence[str], values: np.ndarray) -> list[Result]:

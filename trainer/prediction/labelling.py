@@ -1,98 +1,143 @@
-"""Answers every row of some files, in order and in constant memory, and writes them as a table."""
+"""Answers every row of --input, in order and in constant memory, and writes the labelled table."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say, with_progress
 from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
+from beam_pipelines.core.reading.find_files import find_files
+from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
+from beam_pipelines.core.reading.table import Table, TableBatch, open_table
+from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
-from trainer.prediction.cells import column_type
 from trainer.prediction.loaded_model import LoadedModel, PredictionCache
-from trainer.prediction.predictor import Predictions
+from trainer.prediction.predictor import Predictions, Predictor
 from trainer.prediction.results import shown
-from trainer.prediction.rows import Row, Rows, dataset_of
-from trainer.prediction.table_files import WRITERS, for_pandas
 
-_BATCH_CHARACTERS = 4 << 20
-_MOST_SHARES_SHOWN = 20
+_MAX_LABELS_IN_SUMMARY = 20
 
 
-def predict_rows(
-    model: LoadedModel, rows: Iterable[Row]
-) -> Iterator[tuple[list[Row], Predictions]]:
-    """A repeated text is computed once, unless hundreds of thousands of others came between."""
-    cache, predictor = PredictionCache(), model.predictor
-    for batch in _batches(rows, 1 if predictor.is_generative else predictor.batch_size):
-        predictions = model.predict([x.record.text if x.is_post else "" for x in batch], cache)
-        for index, row in enumerate(batch):
-            if not row.is_post:
-                record: Any = row.record
-                predictions.skipped[index] = record.reason
-                predictions.details[index] = record.detail or None
+class LabellingInput(NamedTuple):
+    """The rows to label, and the normalizer that their texts have been through, if any."""
+
+    table: Table
+    normalized_by: NormalizerSettings | None
+
+
+def open_input(pattern: str, text_field: str | None, encoding: str) -> LabellingInput:
+    """Opens --input, which may be a dataset: that stands for the committed files of its corpus."""
+    settings = ReadSettings(Fields(text_field, time=NO_FIELD, author=NO_FIELD), encoding)
+    dataset = _dataset_at(pattern)
+    if dataset and files.absolute(pattern) in (dataset.folder.path, dataset.folder.join("corpus")):
+        dataset.check()
+        paths = [dataset.folder.join(shard.path) for shard in dataset.shards("corpus")]
+        shards = [file for path in paths for file in find_files(path).files]
+        table = open_table(shards, settings, typed_as=pattern)
+    else:
+        table = open_table(pattern, settings)
+    if dataset and text_field in (None, "text"):
+        return LabellingInput(table, dataset.preprocessing().settings)
+    return LabellingInput(table, None)
+
+
+def _dataset_at(path: str) -> Dataset | None:
+    """Returns the dataset that is at this path, or whose corpus is or holds it."""
+    folder = Folder(re.sub(r"/corpus(/[^/]*)?$", "", files.absolute(path)))
+    return Dataset.read(folder) if Dataset.exists(folder) else None
+
+
+def check_output(output: str, table: Table) -> None:
+    """Refuses an --output that cannot be written, or that would spoil the input or a dataset."""
+    path = files.absolute(output)
+    if os.path.dirname(path).endswith("/corpus") and _dataset_at(path):
+        raise UserError(f"--output={output} is inside the dataset's corpus. Name another folder.")
+    check_table_output(output, table.files)
+
+
+def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch, Predictions]]:
+    """Yields each batch of rows with its predictions. A row that is no post is skipped.
+
+    A repeated text is computed once, unless hundreds of thousands of others came between.
+    """
+    cache = PredictionCache()
+    # Samples are printed as they grow, so each row's line must end before the next row's begins.
+    batch_size = 1 if model.predictor.is_generative else model.predictor.batch_size
+    for batch in table.batches(batch_size):
+        texts = batch.rows["text"].to_pylist()
+        reasons = batch.rows["reason"].to_pylist()
+        rejects = [index for index, reason in enumerate(reasons) if reason]
+        for index in rejects:
+            texts[index] = ""
+        predictions = model.predict(texts, cache)
+        for index in rejects:
+            predictions.skipped[index] = reasons[index]
+            predictions.details[index] = batch.rows["detail"][index].as_py()
         yield batch, predictions
 
 
-def check_output(output: str, rows: Rows) -> None:
-    if os.path.splitext(output)[1].lower() not in WRITERS:
-        raise UserError(f"--output={output} must end in one of: {', '.join(WRITERS)}.")
-    path = files.absolute(output)
-    exists = files.is_local(path) and os.path.exists(path)
-    if exists and os.path.isdir(path):
-        raise UserError(f"--output={output} is a folder. Name a file.")
-    if os.path.dirname(path).endswith("/corpus") and dataset_of(path):
-        raise UserError(f"--output={output} is inside the dataset's corpus. Name another folder.")
-    for each in (file.stored_path for file in rows.inputs.values()):
-        if each == path or (exists and files.is_local(each) and os.path.samefile(each, path)):
-            raise UserError(f"--output={output} is a file of --input. Name another.")
-
-
-def write_labelled(model: LoadedModel, rows: Rows, output: str) -> None:
+def write_labelled(model: LoadedModel, table: Table, output: str) -> None:
+    """Writes the table's own columns followed by the answers, and then prints a summary."""
     predictor = model.predictor
-    marks = {"truncated": pa.bool_(), "skipped": pa.string()}
-    marks |= {"source_file": pa.string()} if len(rows.inputs) > 1 else {}
-    wanted = {column.name: column.type for column in predictor.schema} | marks
-    names = _free_names(wanted, rows.columns)
-    schema = pa.schema(
-        [(name, column_type(kinds)) for name, kinds in rows.columns.items()]
-        + list(zip(names, wanted.values(), strict=True))
-    )
-    schema = for_pandas(schema, rows.declared)
-    tally = _Tally(predictor.label_names)
+    answer_schema = predictor.schema
+    if output.lower().endswith(".parquet"):
+        answer_schema = predictor.parquet_schema
+    origin_columns = _origin_columns(table)
+    added = [
+        *answer_schema,
+        pa.field("truncated", pa.bool_()),
+        pa.field("skipped", pa.string()),
+        *(pa.field(name, pa.string()) for name in origin_columns),
+    ]
+    names = _free_names([field.name for field in added], table.schema.names)
+    renamed = [field.with_name(name) for field, name in zip(added, names, strict=True)]
+    schema = pa.schema([*table.schema, *renamed], table.schema.metadata)
+    summary = _Summary(predictor)
 
-    def batches() -> Iterator[list[dict[str, Any]]]:
-        say(f"Labelling {rows.count:,} rows.")
-        answers = with_progress(predict_rows(model, rows), lambda x: len(x[0]), rows.count, "rows")
-        for batch, predictions in answers:
-            columns = [array.to_pylist() for array in predictor.columns(predictions)]
-            cells = []
-            for index, row in enumerate(batch):
-                values = [column[index] for column in columns]
-                skipped, detail = predictions.skipped[index], predictions.details[index]
-                truncated = bool(predictions.truncated[index])
-                tally.add(truncated, skipped, values)
-                values += [truncated, f"{skipped}: {detail}" if detail else skipped, row.file]
-                cells.append(row.cells | dict(zip(names, values, strict=False)))
-            yield cells
-        if tally.rows != rows.count:
-            raise UserError("--input changed while it was read. Run the command again.")
+    def labelled_batches() -> Iterator[pa.Table]:
+        for batch, predictions in predict_rows(model, table):
+            answers = predictor.columns(predictions)
+            summary.add(predictions, answers)
+            columns = [
+                *batch.cells.columns,
+                *answers,
+                pa.array(predictions.truncated),
+                _skipped_column(predictions),
+                *(batch.rows[source] for source in origin_columns.values()),
+            ]
+            yield pa.table(columns, schema=schema)
 
-    folder, _, name = files.absolute(output).rpartition("/")
-    with Folder(folder).create(name, durable=True) as file:
-        WRITERS[os.path.splitext(name)[1].lower()](file, schema, batches())
-    for own, free in zip(wanted, names, strict=True):
-        if own != free:
-            say(shown(f"The input has a column {own}, so the new one is called {free}."))
-    say("\n".join(tally.lines(output, predictor.max_tokens)))
+    say(f"Labelling {table.row_count:,} rows.")
+    write_table(output, schema, with_progress(labelled_batches(), len, table.row_count, "rows"))
+    for field, name in zip(added, names, strict=True):
+        if name != field.name:
+            say(shown(f"The input has a column {field.name}, so the new one is called {name}."))
+    say("\n".join(summary.lines(output)))
+
+
+def _origin_columns(table: Table) -> dict[str, str]:
+    """Maps each added column that says where a row came from to its name in `TableBatch.rows`."""
+    columns = {}
+    if len(table.files) > 1:
+        columns["source_file"] = "file"
+    if not any(plain_name(name) in ID_NAMES for name in table.schema.names):
+        columns["id"] = "id"  # By it, labels can be joined to a corpus of the same input.
+    return columns
 
 
 def _free_names(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
-    """Databases and spreadsheets do not tell Label from label."""
-    used, names = {name.strip().casefold() for name in taken}, []
+    """Prefixes each name that is taken. Databases and spreadsheets do not tell Label from label."""
+    used = {name.strip().casefold() for name in taken}
+    names = []
     for name in wanted:
         while name.casefold() in used:
             name = f"predicted_{name}"
@@ -101,44 +146,45 @@ def _free_names(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
     return names
 
 
-def _batches(rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += len(row.record.text)
-        if len(batch) == most or size > _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _skipped_column(predictions: Predictions) -> pa.Array:
+    cells = predictions.skipped.copy()
+    for index in np.flatnonzero(predictions.details):
+        cells[index] = f"{cells[index]}: {predictions.details[index]}"
+    return pa.array(cells, pa.string())
 
 
-class _Tally:
-    def __init__(self, names: Iterable[str]) -> None:
-        self._labels = dict(enumerate(names))
-        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
+class _Summary:
+    """Counts the rows, those that were skipped or cut, and a classifier's labels."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._rows = 0
+        self._truncated = 0
         self._skipped: Counter[str] = Counter()
-        self.rows = self._truncated = 0
+        self._labels: dict[str, Counter[str]] = defaultdict(Counter)
 
-    def add(self, truncated: bool, skipped: str | None, values: list[Any]) -> None:
-        self.rows += 1
-        self._truncated += truncated
-        if skipped:
-            self._skipped[skipped.replace("_", " ")] += 1
-            return
-        for index, name in self._labels.items():
-            self._counts[name][values[index]] += 1
+    def add(self, predictions: Predictions, answers: list[pa.Array]) -> None:
+        self._rows += len(predictions)
+        self._truncated += int(predictions.truncated.sum())
+        self._skipped.update(predictions.skipped[predictions.is_skipped])
+        for name, column in zip(self._predictor.schema.names, answers, strict=True):
+            if name in self._predictor.label_names and column.null_count < len(column):
+                self._labels[name].update(column.drop_null().to_pylist())
 
-    def lines(self, output: str, most_tokens: int) -> Iterator[str]:
-        yield f"Wrote {self.rows:,} rows to {output}."
+    def lines(self, output: str) -> Iterator[str]:
+        yield f"Wrote {self._rows:,} rows to {output}."
         if self._skipped:
-            reasons = ", ".join(f"{n:,} {reason}" for reason, n in self._skipped.most_common())
+            reasons = ", ".join(
+                f"{count:,} {reason.replace('_', ' ')}"
+                for reason, count in self._skipped.most_common()
+            )
             yield f"{self._skipped.total():,} have no answer: {reasons}."
         if self._truncated:
-            yield f"{self._truncated:,} were cut at {most_tokens} tokens, and are marked truncated."
-        for name, counts in self._counts.items():
+            limit = self._predictor.max_tokens
+            yield f"{self._truncated:,} were cut at {limit} tokens, and are marked truncated."
+        for name, counts in self._labels.items():
             yield shown(f"{name}:")
-            for label, count in counts.most_common(_MOST_SHARES_SHOWN):
+            for label, count in counts.most_common(_MAX_LABELS_IN_SUMMARY):
                 yield f"  {count / counts.total():6.1%}  {shown(label)} ({count:,})"
-            if (others := len(counts) - _MOST_SHARES_SHOWN) > 0:
-                yield f"  and {others:,} rarer labels"
+            if len(counts) > _MAX_LABELS_IN_SUMMARY:
+                yield f"  and {len(counts) - _MAX_LABELS_IN_SUMMARY:,} rarer labels"

@@ -78,6 +78,11 @@ class Predictor(ABC):
         self._on_text = on_text
         self._load()
 
+    @property
+    def parquet_schema(self) -> pa.Schema:
+        """The types that its columns are cast to in a Parquet file."""
+        return self.schema
+
     @abstractmethod
     def _load(self) -> None:
         """Builds the model from `self.source`, and sets `self.schema`."""

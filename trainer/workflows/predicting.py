@@ -8,7 +8,7 @@ import orjson
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
+from beam_pipelines.core.reading.table import Table
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, Kind
@@ -24,7 +24,6 @@ from trainer.prediction.mask_filler import FillMaskPredictor
 from trainer.prediction.options import ModelOptions, PredictOptions
 from trainer.prediction.predictor import OnText, Predictor
 from trainer.prediction.results import Result, shown, shown_in_lines
-from trainer.prediction.rows import Rows
 
 _LANGUAGE_MODEL_PREDICTORS: dict[Kind, type[Predictor]] = {
     ENCODER: FillMaskPredictor,
@@ -141,24 +140,27 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
         model = load_folder(options.model_dir, options, on_text)
         yield _Answer(model.predictor, model.predict_one(options.text), is_post=True)
         return
-    rows = _open_input(options)
-    model = load_folder(options.model_dir, options, on_text, rows.normalizer)
-    for batch, predictions in labelling.predict_rows(model, rows):
-        results = model.predictor.results([row.record.text for row in batch], predictions)
-        for row, result in zip(batch, results, strict=True):
+    model, table = _load_for_input(options, on_text)
+    for batch, predictions in labelling.predict_rows(model, table):
+        rows = batch.rows.to_pydict()
+        results = model.predictor.results(rows["text"], predictions)
+        for index, result in enumerate(results):
             if result.skipped:
-                say(shown(f"Skipped {row.place}: {result.why}"))
-            yield _Answer(model.predictor, replace(result, id=row.id), row.is_post)
+                say(shown(f"Skipped {rows['file'][index]}:{rows['position'][index]}: {result.why}"))
+            is_post = rows["reason"][index] is None
+            yield _Answer(model.predictor, replace(result, id=rows["id"][index]), is_post)
 
 
 def _label_table(options: PredictOptions, output: str) -> None:
-    rows = _open_input(options)
-    labelling.check_output(output, rows)
-    model = load_folder(options.model_dir, options, normalized_by=rows.normalizer)
-    labelling.write_labelled(model, rows, output)
+    model, table = _load_for_input(options, on_text=None)
+    labelling.write_labelled(model, table, output)
 
 
-def _open_input(options: PredictOptions) -> Rows:
+def _load_for_input(options: PredictOptions, on_text: OnText | None) -> tuple[LoadedModel, Table]:
+    """Loads the model last, so that a bad --input or --output fails at once."""
     assert options.input is not None
-    names = Fields(options.text_field, time=NO_FIELD, author=NO_FIELD)
-    return Rows.find(options.input, ReadSettings(names, options.encoding))
+    table, normalized_by = labelling.open_input(options.input, options.text_field, options.encoding)
+    if options.output is not None:
+        labelling.check_output(options.output, table)
+    _ = table.row_count  # Counting reads every file through.
+    return load_folder(options.model_dir, options, on_text, normalized_by), table

@@ -20,13 +20,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_pipelines.core.base.files import read_file
+from beam_pipelines.core.reading.write_table import write_table
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer import predict as command
 from trainer.exchange.opening import open_pretrained
 from trainer.predict import PredictOptions, predict
+from trainer.prediction import loaded_model
 from trainer.prediction.options import ModelOptions
-from trainer.prediction.table_files import WRITERS
 from trainer.workflows import predicting
 
 ROWS = [
@@ -105,10 +106,11 @@ def test_a_formula_stays_text_in_a_csv_file(model, tmp_path, bucket):
 
 
 @given(st.lists(st.text("=+-@\t\r\n '\",1a\u2028😍", min_size=1), min_size=1, max_size=5))
-def test_any_text_comes_back_from_each_format(texts):
+def test_any_text_comes_back_from_each_format(tmp_path_factory, texts):
     def written(suffix):
-        WRITERS[suffix](file := io.BytesIO(), pa.schema([("=x", pa.string())]), [rows])
-        return file.getvalue()
+        path, table = tmp_path_factory.getbasetemp() / f"texts{suffix}", pa.table({"=x": texts})
+        write_table(str(path), table.schema, [table])
+        return path.read_bytes()
 
     rows = [{"=x": text} for text in texts]
     assert pq.read_table(io.BytesIO(written(".parquet"))).to_pylist() == rows
@@ -223,6 +225,32 @@ def test_a_repeated_text_is_computed_once(model, tmp_path):
     assert [row["label"] for row in rows] == [row["text"] for row in rows]
 
 
+def test_old_answers_are_forgotten_to_bound_the_memory(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(loaded_model, "_CACHE_BYTES", 2000)
+    others = [f"sole {'mare ' * count}" for count in range(9)]
+    (tmp_path / "a.txt").write_text("\n".join(["gol", *others, "gol"]))
+    with mock.patch.object(model.predictor, "predict", wraps=model.predictor.predict) as answer:
+        label(tmp_path / "a.txt", tmp_path / "b.jsonl")
+    assert [text for call in answer.call_args_list for text in call.args[0]].count("gol") == 2
+
+
+def test_a_post_without_an_id_gets_the_one_that_prepare_gives_it(
+    model, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (folder := Path("in/sub")).mkdir(parents=True)
+    (folder / "t.csv").write_text("text,likes\ngol palla,1\nsole mare,2\n")
+    expected = ["t.csv:2", "t.csv:3"]
+    assert [row["id"] for row in label(folder, "b.parquet")] == expected
+    assert [x.id for x in predict(PredictOptions(model_dir="m", input=folder))] == expected
+    toys.run(command, "--model_dir=m", "--input=in", "--json")
+    printed = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [row["id"] for row in printed] == ["sub/t.csv:2", "sub/t.csv:3"]
+
+    (folder / "t.csv").write_text("Tweet ID,text\n7,gol palla\n")
+    assert "id" not in label(folder, "b.parquet")[0]
+
+
 def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
     source, output = save(tmp_path / "a.csv"), tmp_path / "b.csv"
     (tmp_path / "link.csv").symlink_to(source)
@@ -273,6 +301,11 @@ def test_each_row_has_its_line_of_embedding(trained, tmp_path, capsys):
     predict(PredictOptions(model_dir=trained, input=source, output=output, embed=True))
     _, empty, last = pq.read_table(output)["embedding"].to_pylist()
     assert empty is None and last == pytest.approx(vectors[2], abs=1e-5)
+    assert pq.read_schema(output).field("embedding").type == pa.list_(pa.float32())
+    output = tmp_path / "b.jsonl"
+    predict(PredictOptions(model_dir=trained, input=source, output=output, embed=True))
+    as_text = json.loads(output.read_text().splitlines()[2])["embedding"]
+    assert as_text == [round(number, 7) for number in last]
 
 
 def test_several_label_columns_and_masks_have_columns_too(classifier, tmp_path):

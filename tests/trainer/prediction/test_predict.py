@@ -38,7 +38,7 @@ def test_a_file_gives_what_its_texts_give_alone(trained, bucket):
     Folder(bucket).write("posts.jsonl.gz", gzip.compress(lines.encode()))
     results = list(predict(PredictOptions(model_dir=trained, input=path, batch_size=3)))
     assert [(r.text, len(r.masks)) for r in results] == list(zip(texts, [1, 0, 1, 1], strict=True))
-    assert [r.id for r in results] == [f"{path}:{line}" for line in (1, 2, 3, 4)]
+    assert [r.id for r in results] == [f"posts.jsonl.gz:{line}" for line in (1, 2, 3, 4)]
     (alone,) = predict(PredictOptions(model_dir=trained, text=texts[0]))
     for batched, single in zip(results[0].masks[0], alone.masks[0], strict=True):
         assert (batched.token, batched.probability) == (
