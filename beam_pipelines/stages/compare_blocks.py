@@ -10,7 +10,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset import post_files
 from beam_pipelines.core.dataset.commits import Shard
 from beam_pipelines.core.dedup.partitions import read_judged
-from beam_pipelines.core.dedup.rule import ranked_as_stored
+from beam_pipelines.core.dedup.rule import rank_stored
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.stages.clean import Extent
 from beam_pipelines.stages.dedup import FindDuplicates
@@ -42,7 +42,7 @@ class CompareBlocks(beam.PTransform):
 def _fetch(index: int, stored: Shard | None, dataset: Folder, store: Folder) -> int:
     if stored:
         table = post_files.read_parquet(dataset, stored)
-        table = ranked_as_stored(table, post_files.is_exclusion(stored))
+        table = rank_stored(table, post_files.is_exclusion(stored))
         blocks.write_table(store, blocks.block_name("fingerprints", index), table)
     return index
 

@@ -1,4 +1,9 @@
-"""Applies the copy rule to one block, in memory: its posts against each other and an index."""
+"""Deduplicates one block in memory, against itself and against the stored posts in an index.
+
+The stream does this for each batch, and a commit for the posts that another writer added meanwhile.
+As in partitions.py, exact duplicates are found first, and near duplicates among what is left.
+Fine-tuning finds the near duplicates among labelled texts here too.
+"""
 
 from collections.abc import Mapping
 
@@ -7,67 +12,87 @@ import pyarrow as pa
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.dedup import fingerprint, rule
-from beam_pipelines.core.dedup import index as signatures
-from beam_pipelines.core.dedup.index import Index
-from beam_pipelines.core.dedup.rule import Verdict
+from beam_pipelines.core.dedup.index import Index, distinct_pairs
+from beam_pipelines.core.dedup.rule import Pairs, Priority, Verdict
 from beam_pipelines.core.settings import Dedup
 
 
 def judge(fingerprints: pa.Table, index: Index, dedup: Dedup) -> dict[int, Verdict]:
-    """By place in `fingerprints`. `dedup` says how they are compared with each other."""
+    """Returns the verdict of each duplicate, by its position in the ranked `fingerprints`.
+
+    `dedup` says how the new posts are compared with each other. They are compared with the posts
+    in the index whatever it is.
+    """
     new = fingerprints.drop_columns("row")
-    posts = _joined(new, index.with_keys(new))
-    copies, sources = rule.exact_copies(posts, "exact")
-    counts = (sources >= len(new)) | (dedup != "none")
-    found = _by_place(copies[counts], posts.take(sources[counts]), "duplicate")
-
-    places, bands = fingerprint.bands(new, ~np.isin(np.arange(len(new)), copies[counts]))
-    if not len(places):
-        return found
-    rows, sources, held = index.resembling(bands)
-    suspects, sources, posts = places[rows], sources + len(new), _joined(new, held)
-    if dedup == "near":
-        later, earlier = _candidates(new, places, bands)
-        suspects, sources = np.append(suspects, later), np.append(sources, earlier)
-    copies, sources = rule.near_copies(new, suspects, posts, sources)
-    return found | _by_place(copies, posts.take(sources), "near_duplicate")
-
-
-def near_pairs(fingerprints: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-    """The places of texts that are so alike that one may not be learnt and the other tested."""
-    keys = fingerprints["key"].to_numpy()
-    posts, tests = (
-        rule.ranked(fingerprints, each, keys) for each in (rule.ORIGINAL, rule.EXCLUDED)
-    )
-    ones, others = _candidates(posts, *fingerprint.bands(posts))
-    near = rule.are_near(posts, ones, tests, others)
-    return ones[near], others[near]
+    exact = _exact_verdicts(new, index, dedup)
+    is_left = np.ones(len(new), bool)
+    is_left[list(exact)] = False
+    return exact | _near_verdicts(new, is_left, index, dedup)
 
 
 def apply(block: pa.Table, fingerprints: pa.Table, verdicts: Mapping[int, Verdict]) -> pa.Table:
+    """Returns the block with these verdicts, which are keyed by position in its `fingerprints`."""
     rows = fingerprints["row"].to_pylist()
     for column in Verdict._fields:
         values = block[column].to_pylist()
-        for place, verdict in verdicts.items():
-            values[rows[place]] = getattr(verdict, column)
+        for position, verdict in verdicts.items():
+            values[rows[position]] = getattr(verdict, column)
         block = blocks.with_column(block, column, pa.array(values, pa.string()))
     return block
 
 
-def _candidates(
-    posts: pa.Table, places: np.ndarray, bands: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Suspects and their sources among ranked posts, from what `fingerprint.bands` gave."""
-    owners = places.repeat(fingerprint.BANDS)
-    ranks, hashes = (posts[name].to_numpy()[owners] for name in ("rank", "hash"))
-    suspects, sources = rule.candidates(bands.ravel(), ranks, hashes, "near")
-    return signatures.distinct(owners[suspects], owners[sources])
+def near_pairs(fingerprints: pa.Table) -> Pairs:
+    """Returns the pairs of texts that are too alike to train on one and test on the other.
+
+    Each is matched as a test post would be, so other emoji or signs do not tell two texts apart.
+    """
+    keys = fingerprints["key"].to_numpy()
+    as_new_posts = rule.ranked(fingerprints, Priority.ORIGINAL, keys)
+    as_test_posts = rule.ranked(fingerprints, Priority.EXCLUDED, keys)
+    candidates = _candidates_within(as_new_posts, *fingerprint.lsh_bands(as_new_posts))
+    return candidates.select(rule.is_near_duplicate(as_new_posts, as_test_posts, candidates))
 
 
-def _joined(new: pa.Table, held: pa.Table) -> pa.Table:
-    return pa.concat_tables([new, held.select(new.column_names)])
+def _exact_verdicts(new: pa.Table, index: Index, dedup: Dedup) -> dict[int, Verdict]:
+    posts = _concatenate(new, index.exact_matches(new))
+    duplicates = rule.exact_duplicates(posts, "exact")
+    if dedup == "none":
+        source_is_stored = duplicates.sources >= len(new)
+        duplicates = duplicates.select(source_is_stored)
+    return _verdicts(duplicates, posts, "duplicate")
 
 
-def _by_place(places: np.ndarray, sources: pa.Table, reason: str) -> dict[int, Verdict]:
-    columns = rule.verdicts(sources, reason).to_pydict().values()
-    return dict(zip(places.tolist(), map(Verdict, *columns), strict=True))
+def _near_verdicts(
+    new: pa.Table, is_left: np.ndarray, index: Index, dedup: Dedup
+) -> dict[int, Verdict]:
+    positions, bands = fingerprint.lsh_bands(new, is_left)
+    if not len(positions):
+        return {}
+    with_stored, stored = index.candidate_pairs(bands)
+    posts = _concatenate(new, stored)
+    suspects, sources = positions[with_stored.suspects], len(new) + with_stored.sources
+    if dedup == "near":
+        within_block = _candidates_within(new, positions, bands)
+        suspects = np.append(suspects, within_block.suspects)
+        sources = np.append(sources, within_block.sources)
+    duplicates = rule.near_duplicates(new, posts, Pairs(suspects, sources))
+    return _verdicts(duplicates, posts, "near_duplicate")
+
+
+def _candidates_within(posts: pa.Table, positions: np.ndarray, bands: np.ndarray) -> Pairs:
+    """Returns the candidate pairs among ranked posts, given the result of `lsh_bands` for them."""
+    post_of_band = positions.repeat(fingerprint.BANDS)
+    ranks = posts["rank"].to_numpy()[post_of_band]
+    hashes = posts["hash"].to_numpy()[post_of_band]
+    pairs = rule.candidate_pairs(bands.ravel(), ranks, hashes, "near")
+    return distinct_pairs(post_of_band[pairs.suspects], post_of_band[pairs.sources])
+
+
+def _concatenate(new: pa.Table, stored: pa.Table) -> pa.Table:
+    return pa.concat_tables([new, stored.select(new.column_names)])
+
+
+def _verdicts(duplicates: Pairs, posts: pa.Table, reason: str) -> dict[int, Verdict]:
+    table = rule.verdict_table(posts.take(duplicates.sources), reason)
+    verdicts = map(Verdict, table["reason"].to_pylist(), table["duplicate_of"].to_pylist())
+    return dict(zip(duplicates.suspects.tolist(), verdicts, strict=True))

@@ -85,8 +85,8 @@ def test_a_test_set_with_no_post_is_refused(run, tmp_path, name, content):
 
 def test_a_bucket_costs_two_comparisons_a_post_at_most():
     count = 5000
-    ranks = np.arange(count, dtype=np.uint64) | rule.ORIGINAL << 61
-    suspects, _ = rule.candidates(np.full(count, 8, np.uint64), ranks, ranks, "near")
+    ranks = np.arange(count, dtype=np.uint64) | rule.Priority.ORIGINAL << 61
+    suspects, _ = rule.candidate_pairs(np.full(count, 8, np.uint64), ranks, ranks, "near")
     assert count - 1 <= len(suspects) < 2 * count
 
 

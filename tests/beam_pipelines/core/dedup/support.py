@@ -1,4 +1,4 @@
-"""Judges posts in memory: as the stream does, and by prepare's steps with a plain shuffle."""
+"""Deduplicates posts in memory: as the stream does, and by prepare's steps with a plain shuffle."""
 
 import tempfile
 
@@ -10,7 +10,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dedup import fingerprint, rule, verdicts
 from beam_pipelines.core.dedup.index import Index
-from beam_pipelines.core.dedup.partitions import Search, read_judged
+from beam_pipelines.core.dedup.partitions import DedupSteps, read_judged
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.core.reading.raw_blocks import to_blocks
@@ -23,7 +23,7 @@ def cleaner(profile="social", language="none", **choices):
 
 
 def raw_block(posts):
-    """A text's id is its place."""
+    """A text's id is its position."""
     records = (Post(n, str(n), p) if isinstance(p, str) else p for n, p in enumerate(posts))
     return next(to_blocks(("in", record) for record in records))
 
@@ -48,16 +48,16 @@ def by_prepare(cleaner, posts, held=None, excluded=False):
     raw = raw_block(posts)
     clean = [cleaner.clean(part) for part in (raw[: len(raw) // 2], raw[len(raw) // 2 :])]
     tables = [*map(cleaner.fingerprints, clean)]
-    tables += [rule.ranked_as_stored(held, excluded)] if held else []
+    tables += [rule.rank_stored(held, excluded)] if held else []
     with tempfile.TemporaryDirectory() as folder:
         store = Folder(folder)
         for kind, parts in {"clean": clean, "fingerprints": tables}.items():
             for index, part in enumerate(parts):
                 blocks.write_table(store, blocks.block_name(kind, index), part)
-        search, indices = Search(store, cleaner.settings.dedup, len(raw)), range(len(tables))
+        dedup, indices = DedupSteps(store, cleaner.settings.dedup, len(raw)), range(len(tables))
         for first, *steps in (
-            (search.by_key, search.exact_copies, search.save_exact),
-            (search.by_band, search.candidates, search.attach_sources, search.save_near),
+            (dedup.by_key, dedup.exact_copies, dedup.save_exact),
+            (dedup.by_band, dedup.candidates, dedup.attach_sources, dedup.save_near),
         ):
             rows = list(map(first, indices))
             for step in steps:

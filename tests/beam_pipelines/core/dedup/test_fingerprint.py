@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_pipelines.core.dedup import rule
-from beam_pipelines.core.dedup.fingerprint import bands, fingerprint
+from beam_pipelines.core.dedup.fingerprint import fingerprint, lsh_bands
 from beam_pipelines.core.dedup.terms import terms_of
 from tests.posts import made_up
 
@@ -48,15 +48,16 @@ words = st.lists(st.sampled_from("abc"), min_size=8, max_size=14)
 @given(words, words)
 def test_similarity_is_jaccard_on_word_bigrams(one, other):
     posts = fingerprint([" ".join(one), " ".join(other)])
-    posts = rule.ranked(posts, rule.ORIGINAL, np.zeros(2, np.uint64))
+    posts = rule.ranked(posts, rule.Priority.ORIGINAL, np.zeros(2, np.uint64))
     ours, theirs = set(pairwise(one)), set(pairwise(other))
     expected = len(ours & theirs) / len(ours | theirs) >= 0.7
-    assert rule.are_near(posts, np.array([0]), posts, np.array([1])).tolist() == [expected]
+    pair = rule.Pairs(np.array([0]), np.array([1]))
+    assert rule.is_near_duplicate(posts, posts, pair).tolist() == [expected]
 
 
 def test_similar_posts_share_a_band_and_others_do_not():
     posts = made_up(1000, shortest=16, longest=16)
     edited = [f"{post} proprio così davvero" for post in posts]  # 15 of 18 bigrams: 0.83.
-    ours, theirs = (bands(fingerprint(texts))[1][:, 2:] for texts in (posts, edited))
+    ours, theirs = (lsh_bands(fingerprint(texts))[1][:, 2:] for texts in (posts, edited))
     assert (ours == theirs).any(axis=1).mean() > 0.998
     assert (ours == np.roll(theirs, 1, axis=0)).any(axis=1).mean() < 0.002

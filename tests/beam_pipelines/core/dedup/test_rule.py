@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
-from beam_pipelines.core.dedup import fingerprint
+from beam_pipelines.core.dedup import fingerprint, rule
 from beam_pipelines.core.reading.posts import Post
 from tests.beam_pipelines.core.dataset import support
 from tests.beam_pipelines.core.dedup.support import (
@@ -39,7 +40,7 @@ def cut(text, end="…", at=140):
 
 
 @pytest.fixture(params=[by_prepare, by_stream])
-def judge(request):
+def deduplicate(request):
     return request.param
 
 
@@ -72,31 +73,31 @@ def judge(request):
         (f"{LONG}...", LONGER, None),
     ],
 )
-def test_what_is_a_copy(judge, one, other, reason):
-    found = drops(judge(cleaner(), [one, other])).values()
+def test_what_is_a_copy(deduplicate, one, other, reason):
+    found = drops(deduplicate(cleaner(), [one, other])).values()
     assert [each for each, _ in found] == [reason] * bool(reason)
-    later = drops(judge(cleaner(), ["altro", other], stored(cleaner(), [one])))
+    later = drops(deduplicate(cleaner(), ["altro", other], stored(cleaner(), [one])))
     assert later == ({"1": (reason, "0")} if reason else {})
 
 
 @pytest.mark.parametrize("profile", ["light", "none"])
-def test_numbers_count_where_they_stay_in_the_text(judge, profile):
+def test_numbers_count_where_they_stay_in_the_text(deduplicate, profile):
     posts = ["Finita 2 a 1", "Finita 1 a 2", f"{LONG} nel 1998", f"{LONG} nel 2004"]
     posts += ["RT @ada77: finita 2 a 1 https://example.org/99", f"{LONG} nel 1998, 2 volte"]
-    found = drops(judge(cleaner(profile), posts))
+    found = drops(deduplicate(cleaner(profile), posts))
     assert found.pop("4") == ("duplicate", "0")
     assert found in ({"5": ("near_duplicate", "2")}, {"2": ("near_duplicate", "5")})
 
 
-def test_turkish_capitals(judge):
+def test_turkish_capitals(deduplicate):
     posts = ["IŞIKLAR İÇİN", "ışıklar için"]
-    assert drops(judge(cleaner(language="tr"), posts)) == {"1": ("duplicate", "0")}
+    assert drops(deduplicate(cleaner(language="tr"), posts)) == {"1": ("duplicate", "0")}
 
 
-def test_long_thai_texts_do_not_resemble_each_other_by_their_letters(judge):
+def test_long_thai_texts_do_not_resemble_each_other_by_their_letters(deduplicate):
     chance = random.Random(0)
     words = ["".join(chance.choices(THAI, k=4)) for _ in range(2000)]
-    assert not drops(judge(cleaner(), ["".join(chance.choices(words, k=2000)) for _ in "ab"]))
+    assert not drops(deduplicate(cleaner(), ["".join(chance.choices(words, k=2000)) for _ in "ab"]))
 
 
 @pytest.mark.parametrize(
@@ -115,9 +116,11 @@ def test_long_thai_texts_do_not_resemble_each_other_by_their_letters(judge):
         LONGER[:120] + "…",
     ],
 )
-def test_the_original_stays_even_if_it_is_dated_later(judge, copy):
+def test_the_original_stays_even_if_it_is_dated_later(deduplicate, copy):
     posts = [Post(1, "1", copy.format(LONGER), created_at=5), Post(2, "2", LONGER, created_at=9)]
-    assert [(id, of) for id, (_, of) in drops(judge(cleaner(), posts)).items()] == [("1", "2")]
+    assert [(id, of) for id, (_, of) in drops(deduplicate(cleaner(), posts)).items()] == [
+        ("1", "2")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -135,30 +138,42 @@ def test_the_original_stays_even_if_it_is_dated_later(judge, copy):
         ({"id": None, "author": "ada"}, {"id": None, "author": "bea"}),
     ],
 )
-def test_which_copy_stays_in_either_order(judge, better, worse):
+def test_which_copy_stays_in_either_order(deduplicate, better, worse):
     posts = [{"id": "b", "text": LONG, "author": "ada"} | better]
     posts += [{"id": "a", "text": LONG, "author": "bea"} | worse]
     for order in (posts, posts[::-1]):
-        judged = judge(cleaner(), [Post(n, **post) for n, post in enumerate(order)])
-        assert blocks.kept(judged)["author"].to_pylist() == ["ada"]
+        block = deduplicate(cleaner(), [Post(n, **post) for n, post in enumerate(order)])
+        assert blocks.kept(block)["author"].to_pylist() == ["ada"]
 
 
-def test_what_the_dataset_holds_comes_first(judge):
+def test_a_rank_has_the_documented_bits():
+    posts = fingerprint.fingerprint(["uno", "rt <user> : due …"])
+    priorities = np.array([rule.Priority.ORIGINAL, rule.Priority.RETWEET])
+    hashes = np.array([0, 2**64 - 1], np.uint64)
+    created_at = pa.chunked_array([[5, None]], pa.int64())
+    dated, undated = rule.ranked(posts, priorities, hashes, created_at)["rank"].to_pylist()
+    assert f"{dated:064b}" == "010" + "0" + "0" + f"{2**58 + 5:059b}"
+    assert f"{undated:064b}" == "100" + "1" + "1" + "1" * 59
+
+
+def test_what_the_dataset_holds_comes_first(deduplicate):
     held = stored(cleaner(), [cut(LONGER), "RT @ada: evviva"])
-    found = drops(judge(cleaner(), ["evviva", LONGER], held))
+    found = drops(deduplicate(cleaner(), ["evviva", LONGER], held))
     assert found == {"0": ("duplicate", "1"), "1": ("near_duplicate", "0")}
 
 
 @pytest.mark.parametrize("dedup", ["near", "exact", "none"])
-def test_nothing_lets_a_test_post_slip_by(judge, dedup):
+def test_nothing_lets_a_test_post_slip_by(deduplicate, dedup):
     tests = [LONGER, "$ENI +3%", f"{CHINESE} 😍", "RT @ada: so what", cut(made_up(1, 0, 60, 60)[0])]
     strict = cleaner(dedup=dedup, min_words=99, keep_languages=("fi",), drop_retweets=True)
     posts = [cut(LONGER), "$ENI -3%", f"{CHINESE} 🤮", "so what", made_up(1, 0, 60, 60)[0], "altro"]
-    found = drops(judge(cleaner(dedup=dedup), posts, stored(strict, tests, True), excluded=True))
+    found = drops(
+        deduplicate(cleaner(dedup=dedup), posts, stored(strict, tests, True), excluded=True)
+    )
     assert found == {str(n): ("excluded", str(n)) for n in range(5)}
 
 
-def test_a_test_set_of_the_first_release_still_excludes(judge):
+def test_a_test_set_of_the_first_release_still_excludes(deduplicate):
     old = {  # As that release stored "uno due tre quattro cinque sei sette otto 😂".
         "id": ["test:1"],
         "key": pa.array([15768861706388707914], pa.uint64()),
@@ -168,7 +183,7 @@ def test_a_test_set_of_the_first_release_still_excludes(judge):
         ),
     }
     posts = [f"uno due tre quattro cinque sei sette otto {end}" for end in ("😂 +", "nove")]
-    found = drops(judge(cleaner(), [*posts, LONG], pa.table(old), excluded=True))
+    found = drops(deduplicate(cleaner(), [*posts, LONG], pa.table(old), excluded=True))
     assert found == dict.fromkeys("01", ("excluded", "test:1"))
 
 
