@@ -1,4 +1,8 @@
-"""Languages: a tag's ISO 639 code, the language of an untagged post, and that of a corpus."""
+"""Tells languages: a tag's ISO 639 code, the language of an untagged post, and that of a corpus.
+
+A post's own tag is believed. A post with no tag is identified by py3langid's naive Bayes model,
+which runs here on a whole block at once.
+"""
 
 import functools
 import re
@@ -15,113 +19,181 @@ from langcodes.registry_parser import parse_registry
 
 from beam_pipelines.core.base.processes import cached_until_release
 
-# What platforms and tables write for no language. Twitter's qme, qht and the like are private use.
+SAMPLE_POSTS = 4000  # So many are enough to tell the language of a corpus.
+
+# Platforms and tables write these for no language. Twitter's qme, qht and the like are private use.
 _NO_LANGUAGE = re.compile("und|mis|mul|zxx|art|q[a-t][a-z]|nan?|nil|unk")
 _USUAL_CODES = {"fil": "tl", "nb": "no"}
 _OTHER_NAMES = {"greek": "el", "farsi": "fa", "filipino": "tl", "mandarin": "zh"}
+_MAX_TAG_CHARACTERS = 1000
 
-# An expected language wins unless another is e^MARGIN times as likely. See docs/dedup.md.
-MARGIN = 1.0
-FEWEST_BYTES = 16  # About three words. Below that the model's first choice is a guess.
-
-_MOST_CHARACTERS = 300
-_NO_WORDS = r"https?:\S*|\bhttp\b|www\.\S+|\S*@\S+|\brt\b|&\w+;|\$[a-z]+"
+# An expected language wins unless another is e^_MARGIN times as likely. See docs/dedup.md.
+_MARGIN = 1.0
+_MIN_BYTES = 16  # This is about three words. Below that, the model's first choice is a guess.
+_MAX_CHARACTERS = 300
+_NOT_WORDS = r"https?:\S*|\bhttp\b|www\.\S+|\S*@\S+|\brt\b|&\w+;|\$[a-z]+"
 _BETWEEN_WORDS = r"(?:[^\pL\pM'’]|\x{fe0f})+"
-# The model tells these apart, and the platforms do not.
-_VARIETIES = {"ary": "ar", "arz": "ar", "wuu": "zh", "yue": "zh", "uzs": "uz"}
-_VARIETIES |= {"grc": "el", "hbo": "he"}
+# The model tells these varieties from their languages, and the platforms do not.
+_VARIETIES = {
+    "ary": "ar",
+    "arz": "ar",
+    "grc": "el",
+    "hbo": "he",
+    "uzs": "uz",
+    "wuu": "zh",
+    "yue": "zh",
+}
 
 
-SAMPLE_POSTS = 4000  # Enough to tell the language of a corpus.
+def languages_of(block: pa.Table, wanted: Collection[str]) -> pa.Array:
+    """Returns the language code of each record of a raw block, or null where it is not known.
+
+    `wanted` are the codes of --keep_languages. Untagged posts are identified only if there are any.
+    """
+    tags = block["language"].unique().drop_null()
+    codes = pa.array([_choose_code(tag, wanted) for tag in tags.to_pylist()], pa.string())
+    languages = codes.take(pc.index_in(block["language"], tags)).combine_chunks()
+    is_untagged = pc.and_(block["reason"].is_null(), languages.is_null()).combine_chunks()
+    if not wanted or is_untagged.true_count == 0:
+        return languages
+    identified = _identify(block["raw"].filter(is_untagged).combine_chunks(), wanted)
+    return pc.replace_with_mask(languages, is_untagged, pa.array(identified, pa.string()))
+
+
+def main_language(posts: Sequence[Sequence[str | None]], wanted: Collection[str] = ()) -> str:
+    """Returns the value for --language that fits a sample of (raw text, tags).
+
+    It is the commonest language, or `none` if that has no word list. If any languages are
+    `wanted`, only those count.
+    """
+    import wordfreq  # It is slow to import, and only this needs it.
+
+    word_lists = {code: name for name in wordfreq.available_languages() for code in codes_in(name)}
+    if len(wanted) == 1:
+        (only_wanted,) = wanted
+        return word_lists.get(only_wanted, "none")
+    codes = [_choose_code(tags or "", wanted) for _, tags in posts]
+    untagged = [raw for (raw, _), code in zip(posts, codes, strict=True) if code is None]
+    if untagged:
+        codes += _identify(pa.array(untagged, pa.string()), wanted or word_lists)
+    votes = Counter(code for code in codes if code and (code in wanted or not wanted))
+    # The sorting settles a tie in the same way, whatever the order of the posts.
+    commonest = max(sorted(votes), key=votes.__getitem__, default="")
+    return word_lists.get(commonest, "none")
 
 
 @functools.lru_cache(maxsize=4096)
 def codes_in(tags: str) -> tuple[str, ...]:
-    """For one tag or a list, such as `it-IT`, `ita`, `Italian`, `en,it` or `['en', 'it']`."""
-    found = (code_of(tag.strip(" []'\"")) for tag in re.split("[,;|]", tags[:1000]))
-    return tuple(dict.fromkeys(filter(None, found)))
+    """Returns the distinct codes in a tag or a list of them, such as `it-IT` or `['en', 'ita']`."""
+    parts = re.split("[,;|]", tags[:_MAX_TAG_CHARACTERS])
+    codes = (code_of(part.strip(" []'\"")) for part in parts)
+    return tuple(dict.fromkeys(filter(None, codes)))
 
 
 def code_of(tag: str) -> str | None:
-    """Two letters where the language has them. None for what names no language."""
-    name = _without_remark(tag)
+    """Returns the ISO 639 code for a tag or an English name, or None if it names no language.
+
+    The code has two letters where the language has such a code.
+    """
+    name = _plain_name(tag)
     language = re.sub(r"[-_]\S*$", "", name)
     if not (re.fullmatch("[a-z]{2,3}", language) and langcodes.tag_is_valid(language)):
-        return _names().get(name)
+        return _codes_by_name().get(name)
     if _NO_LANGUAGE.fullmatch(language):
         return None
     code = langcodes.standardize_tag(language, macro=True).partition("-")[0]
     return _USUAL_CODES.get(code, code)
 
 
+def _choose_code(tags: str, wanted: Collection[str]) -> str | None:
+    """Returns the first wanted code in a post's tags, or else the first of any."""
+    codes = codes_in(tags)
+    for code in codes:
+        if code in wanted:
+            return code
+    return codes[0] if codes else None
+
+
 @functools.cache
-def _names() -> dict[str, str | None]:
-    entries = (each for each in parse_registry() if each["Type"] == "language")
-    names = {
-        _without_remark(name): code_of(entry["Subtag"])
-        for entry in entries
-        if len(entry["Subtag"]) == 2
+def _codes_by_name() -> dict[str, str | None]:
+    """Maps the English names of the languages that have a two-letter code."""
+    codes = {
+        _plain_name(name): code_of(entry["Subtag"])
+        for entry in parse_registry()
+        if entry["Type"] == "language" and len(entry["Subtag"]) == 2
         for name in entry["Description"]
     }
-    return names | _OTHER_NAMES
+    return codes | _OTHER_NAMES
 
 
-def _without_remark(name: str) -> str:
+def _plain_name(name: str) -> str:
+    """Returns the name in lower case, without a remark in brackets."""
     return name.partition("(")[0].strip().lower()
 
 
-class _Model(NamedTuple):
-    """Naive Bayes on byte n-grams, which an automaton finds."""
+class _NaiveBayes(NamedTuple):
+    """py3langid's classifier. Its features are byte n-grams, which a finite automaton finds."""
 
     codes: list[str | None]  # [classes]
     priors: np.ndarray  # [classes]
     weights: np.ndarray  # [features, classes]
-    moves: np.ndarray  # The next state, at a state's row plus a byte.
-    rows: np.ndarray  # [states]
-    features: np.ndarray  # [states]; -1 where no n-gram ends.
+    transitions: np.ndarray  # The next state is at `row_starts[state] + byte`.
+    row_starts: np.ndarray  # [states]
+    features: np.ndarray  # [states]: the n-gram that ends in each, or -1 where none does.
 
 
-def identify(raws: pa.Array, expected: Collection[str]) -> list[str | None]:
-    """Each raw post's language. None if it is too short to tell, and may be an expected one."""
-    words, model = words_of(raws), _model()
+def _identify(raw_texts: pa.Array, expected: Collection[str]) -> list[str | None]:
+    """Returns each post's language, giving the `expected` ones the benefit of the doubt.
+
+    It is None for a post with no words, and for a very short one that may be in an expected one.
+    """
+    words = words_of(raw_texts)
     sizes = pc.binary_length(words).to_numpy()
-    likelihoods = scores(words) / np.sqrt(np.maximum(sizes, 1))[:, None]  # As py3langid calibrates.
-    codes = [each if each in expected else _VARIETIES.get(each or "", each) for each in model.codes]
+    # py3langid calibrates its scores in this way.
+    scores = log_likelihoods(words) / np.sqrt(np.maximum(sizes, 1))[:, None]
+    codes = [
+        code if code in expected else _VARIETIES.get(code or "", code) for code in _model().codes
+    ]
     is_expected = np.array([code in expected for code in codes])
-    best = (likelihoods + MARGIN * is_expected).argmax(axis=1)
-    is_unknown = (sizes == 0) | (sizes < FEWEST_BYTES) & is_expected[best]
-    found = np.array(codes, object)[best]
-    found[is_unknown] = None
-    return found.tolist()
+    best = (scores + _MARGIN * is_expected).argmax(axis=1)
+    is_unknown = (sizes == 0) | ((sizes < _MIN_BYTES) & is_expected[best])
+    languages = np.array(codes, object)[best]
+    languages[is_unknown] = None
+    return languages.tolist()
 
 
-def words_of(raws: pa.Array) -> pa.Array:
-    """The start of each post, in lower case, with no link, handle, number or emoji."""
-    starts = pc.utf8_slice_codeunits(raws, 0, 4 * _MOST_CHARACTERS).to_pylist()
+def words_of(raw_texts: pa.Array) -> pa.Array:
+    """Returns the start of each post, in lower case, with no link, handle, number or emoji."""
+    starts = pc.utf8_slice_codeunits(raw_texts, 0, 4 * _MAX_CHARACTERS).to_pylist()
     # Arrow's own NFKC leaves accents apart from their letters.
     texts = pa.array([unicodedata.normalize("NFKC", text) for text in starts], pa.string())
-    for pattern in (_NO_WORDS, _BETWEEN_WORDS):
+    for pattern in (_NOT_WORDS, _BETWEEN_WORDS):
         texts = pc.replace_substring_regex(pc.utf8_lower(texts), pattern, " ")
-    return pc.utf8_slice_codeunits(pc.utf8_trim(texts, " '’"), 0, _MOST_CHARACTERS)
+    return pc.utf8_slice_codeunits(pc.utf8_trim(texts, " '’"), 0, _MAX_CHARACTERS)
 
 
-def scores(texts: pa.Array) -> np.ndarray:
-    """[texts, classes]: log-likelihoods. All texts take each step of the automaton together."""
+def log_likelihoods(texts: pa.Array) -> np.ndarray:
+    """Returns the model's [texts, classes] scores."""
     from scipy.sparse import csr_array  # It is slow to import, and most runs identify nothing.
 
     model, sizes = _model(), pc.binary_length(texts).to_numpy()
     content = np.frombuffer("".join(texts.to_pylist()).encode(), np.uint8)
     offsets = np.append(0, sizes.cumsum())
-    longest_first = np.argsort(-sizes)
-    starts, states = offsets[longest_first], np.zeros(len(texts), np.int64)
-    features = np.empty(len(content), np.int32)
-    for step, unfinished in enumerate(len(texts) - np.bincount(sizes).cumsum()[:-1]):
-        places = starts[:unfinished] + step
-        states = model.moves[model.rows[states[:unfinished]] + content[places]]
-        features[places] = model.features[states]
-    found = np.flatnonzero(features >= 0)
+
+    # All texts take each step of the automaton together. The longest come first, so those that
+    # have not yet ended are always at the front.
+    starts = offsets[np.argsort(-sizes)]
+    unfinished_by_step = len(texts) - np.bincount(sizes).cumsum()[:-1]
+    states = np.zeros(len(texts), np.int64)
+    features = np.empty(len(content), np.int32)  # The n-gram that ends at each byte.
+    for step, unfinished in enumerate(unfinished_by_step):
+        positions = starts[:unfinished] + step
+        states = model.transitions[model.row_starts[states[:unfinished]] + content[positions]]
+        features[positions] = model.features[states]
+
+    ends = np.flatnonzero(features >= 0)
     counts = csr_array(
-        (np.ones(len(found), np.float32), features[found], np.searchsorted(found, offsets)),
+        (np.ones(len(ends), np.float32), features[ends], np.searchsorted(ends, offsets)),
         shape=(len(texts), len(model.weights)),
     )
     counts.sum_duplicates()
@@ -129,51 +201,16 @@ def scores(texts: pa.Array) -> np.ndarray:
 
 
 @cached_until_release
-def _model() -> _Model:
-    from py3langid.langid import MODEL_DIR, MODEL_FILE  # The trainer runs without it.
+def _model() -> _NaiveBayes:
+    from py3langid.langid import MODEL_DIR, MODEL_FILE  # The trainer runs without py3langid.
     from py3langid.modelio import load_model
 
-    weights, priors, classes, moves, rows, features = load_model(MODEL_DIR / MODEL_FILE)
-    return _Model(
-        [code_of(name) for name in classes],
-        priors,
-        weights.astype(np.float32),
-        np.asarray(moves),
-        np.asarray(rows).astype(np.int64) << 8,
-        np.array(features, np.int32),
+    weights, priors, classes, transitions, rows, features = load_model(MODEL_DIR / MODEL_FILE)
+    return _NaiveBayes(
+        codes=[code_of(name) for name in classes],
+        priors=priors,
+        weights=weights.astype(np.float32),
+        transitions=np.asarray(transitions),
+        row_starts=np.asarray(rows).astype(np.int64) * 256,  # A row has an entry for each byte.
+        features=np.array(features, np.int32),
     )
-
-
-def languages_of(block: pa.Table, wanted: Collection[str]) -> pa.Array:
-    """A code for each record of a raw block. If some are `wanted`, the untagged are identified."""
-    tags = block["language"].unique().drop_null()
-    codes = pa.array([_one_of(each, wanted) for each in tags.to_pylist()], pa.string())
-    languages = codes.take(pc.index_in(block["language"], tags)).combine_chunks()
-    untagged = pc.and_(block["reason"].is_null(), languages.is_null()).combine_chunks()
-    if not (wanted and untagged.true_count):
-        return languages
-    found = identify(block["raw"].filter(untagged).combine_chunks(), wanted)
-    return pc.replace_with_mask(languages, untagged, pa.array(found, pa.string()))
-
-
-def main_language(posts: Sequence[Sequence[str | None]], wanted: Collection[str] = ()) -> str:
-    """What --language should be for a sample of (raw text, tags), and for --keep_languages.
-
-    It is the commonest language, or `none` if that has no word list.
-    """
-    import wordfreq
-
-    listed = {code: name for name in wordfreq.available_languages() for code in codes_in(name)}
-    if len(wanted) == 1:
-        return listed.get(min(wanted), "none")
-    codes = [_one_of(tags or "", wanted) for _, tags in posts]
-    if len(untagged := np.flatnonzero([code is None for code in codes])):
-        raws = pa.array([raw for raw, _ in posts], pa.string()).take(untagged)
-        codes += identify(raws, wanted or listed)
-    votes = Counter(code for code in codes if code and (code in wanted or not wanted))
-    return listed.get(max(sorted(votes), key=votes.__getitem__, default=""), "none")
-
-
-def _one_of(tags: str, wanted: Collection[str]) -> str | None:
-    codes = codes_in(tags)
-    return next((code for code in codes if code in wanted), codes[0] if codes else None)

@@ -89,7 +89,7 @@ def test_the_flag_takes_any_spelling_and_refuses_what_is_no_language():
 
 def test_a_block_is_scored_as_py3langid_scores_each_post():
     texts = languages.words_of(pa.array([*SAMPLE[:60], ENGLISH, ARABIC, "ありがとう", ""]))
-    for text, scores in zip(texts.to_pylist(), languages.scores(texts), strict=True):
+    for text, scores in zip(texts.to_pylist(), languages.log_likelihoods(texts), strict=True):
         if text:
             np.testing.assert_allclose(scores.max(), py3langid.classify(text)[1], rtol=1e-4)
 

@@ -1,6 +1,11 @@
-"""report.html: one self-contained page on what happened to the posts."""
+"""Writes the two files that describe a dataset and are no part of it.
+
+report.html is one self-contained page on what happened to the posts. .huggingface.yaml lets Hugging
+Face's `load_dataset` open the folder.
+"""
 
 import heapq
+import math
 from collections import Counter
 from dataclasses import dataclass
 from importlib import resources
@@ -11,12 +16,13 @@ import numpy as np
 
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import REPORT, SPLITS, Log
-from beam_pipelines.core.dataset.report.statistics import LONGEST_LENGTH, Statistics
+from beam_pipelines.core.dataset.report.statistics import MAX_LENGTH, Statistics
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
 
-_BARS, _MOST_PERIODS = 32, 100
-_MEANINGS = {
+_MAX_BARS = 32
+_MAX_PERIODS = 100
+_REASON_DESCRIPTIONS = {
     "duplicate": "The same words as another post",
     "near_duplicate": "Nearly the same words as another post",
     "excluded": "Matches a post given with --exclude",
@@ -37,6 +43,8 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Report:
+    """The figures of a whole dataset, for report.html and for the summary that prepare prints."""
+
     dataset: Dataset
     preprocessing: Preprocessing
     statistics: Statistics
@@ -52,60 +60,104 @@ class Report:
         return self.dataset.settings
 
     def rows(self, kind: str) -> int:
+        """Returns the number of rows in the files of one kind, such as `train`."""
         return sum(shard.rows for shard in self.dataset.shards(kind))
 
     @property
     def fill(self) -> float:
-        """The share of the records that is not padding."""
-        places = (self.rows("train") + self.rows("eval")) * self.settings.records.max_seq_length
+        """The share of the records' positions that hold a token, and not padding."""
+        capacity = (self.rows("train") + self.rows("eval")) * self.settings.records.max_seq_length
         shards = self.dataset.shards("train") + self.dataset.shards("eval")
-        return sum(shard.tokens for shard in shards) / max(1, places)
+        return sum(shard.tokens for shard in shards) / max(1, capacity)
 
     @property
     def unknown_share(self) -> float:
+        """The share of all tokens that are the tokenizer's unknown token."""
         uses, unknown = self.statistics.uses, self.preprocessing.tokenizer.special.unknown
-        return float(uses[unknown:][:1].sum() / max(1, uses.sum())) if unknown is not None else 0.0
+        if unknown is None or unknown >= len(uses):
+            return 0.0
+        return float(uses[unknown] / max(1, uses.sum()))
 
     def html(self) -> bytes:
-        statistics, tokenizer = self.statistics, self.preprocessing.tokenizer
+        statistics = self.statistics
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
         environment.filters["number"] = "{:,}".format
         environment.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
         template = (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
-        pieces = tokenizer.encode([text for _, _, text, _ in statistics.samples])
-        samples = [
-            (raw, text, [tokenizer.pieces[index] for index in ids])
-            for (_, raw, text, _), ids in zip(statistics.samples, pieces, strict=True)
-        ]
+        longest_length = _longest_usual_length(statistics.lengths)
         page = environment.from_string(template).render(
             report=self,
             counts=self.dataset.counts,
-            periods=_periods(statistics.days),
-            languages=_languages(statistics.languages, self.dataset.counts.kept),
-            authors=_busiest(statistics.authors),
+            periods=_posts_by_period(statistics.days),
+            languages=_top_languages(statistics.languages, self.dataset.counts.kept),
+            authors=_posts_of_top_authors(statistics.authors),
             repairs=statistics.repairs,
-            meanings=_MEANINGS,
-            samples=samples,
+            meanings=_REASON_DESCRIPTIONS,
+            samples=self._tokenized_samples(),
             clusters=heapq.nlargest(10, statistics.clusters.items(), key=lambda item: item[1][0]),
             hashtags=heapq.nlargest(30, statistics.hashtags.items(), key=lambda item: item[1]),
-            lengths=_bars(statistics.lengths, _longest_usual(statistics.lengths), open_ended=True),
+            lengths=_bars(statistics.lengths, longest_length, open_ended=True),
             fills=_bars(statistics.fills, self.settings.records.max_seq_length),
             tokens=int(statistics.uses.sum()),
             used_pieces=int(np.count_nonzero(statistics.uses)),
-            coverage=_coverage(statistics.uses),
+            coverage=_vocabulary_coverage(statistics.uses),
         )
         return page.encode()
 
+    def _tokenized_samples(self) -> list[tuple[str, str, list[str]]]:
+        """Returns each sample's raw text, its normalized text, and the pieces of that."""
+        samples, tokenizer = self.statistics.samples, self.preprocessing.tokenizer
+        token_ids = tokenizer.encode([text for _, _, text, _ in samples])
+        return [
+            (raw, text, [tokenizer.pieces[token_id] for token_id in ids])
+            for (_, raw, text, _), ids in zip(samples, token_ids, strict=True)
+        ]
 
-def _longest_usual(lengths: np.ndarray) -> int:
-    """The length that all but one post in a thousand stay within."""
-    within = int(np.searchsorted(np.cumsum(lengths), 0.999 * lengths.sum()))
-    return min(max(within, _BARS), LONGEST_LENGTH)
+
+def write_views(log: Log) -> None:
+    """Writes report.html and .huggingface.yaml for the dataset's latest commit.
+
+    If posts are removed meanwhile, it writes them again, since the report quotes some posts.
+    """
+    while True:
+        dataset = log.refresh()
+        is_written = False
+        with log.unless_overtaken(), log.run() as run:
+            contents = {REPORT: Report.of(dataset).html(), SPLITS: splits(dataset)}
+            for name, content in contents.items():
+                # A draft goes in the run's own folder, so a kill leaves no file that is on no list.
+                run.work.write(name, content)
+                log.folder.move(f"{run.work_name}/{name}", name)
+            is_written = True
+        if is_written and log.refresh().rebuilt_at == dataset.rebuilt_at:
+            return
+
+
+def splits(dataset: Dataset) -> bytes:
+    """Returns the YAML that tells Hugging Face's `load_dataset` which files are in which split.
+
+    A split that has no file is left out, because `load_dataset` would refuse it.
+    """
+    endings = {shard.path.rpartition("-")[2] for shard in dataset.shards("corpus")}
+    lines = ["configs:", "- config_name: default", "  data_files:"]
+    for name in ("train", "eval"):
+        if f"{name}.parquet" in endings:
+            lines += [f"  - split: {name}", f"    path: corpus/*-{name}.parquet"]
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _longest_usual_length(lengths: np.ndarray) -> int:
+    """Returns the length that all but one post in a thousand stay within, given the histogram."""
+    length = int(np.searchsorted(np.cumsum(lengths), 0.999 * lengths.sum()))
+    return min(max(length, _MAX_BARS), MAX_LENGTH)
 
 
 def _bars(histogram: np.ndarray, top: int, open_ended: bool = False) -> list[tuple[str, int]]:
-    """Labels and counts, over the values from 1 to `top`. The last bar takes all that are left."""
-    width = -(-top // _BARS)
+    """Returns the label and the count of each bar, over the values from 1 to `top`.
+
+    If `open_ended`, the last bar takes the values above `top` too.
+    """
+    width = math.ceil(top / _MAX_BARS)
     bars = []
     for low in range(1, top + 1, width):
         high = min(low + width - 1, top)
@@ -116,55 +168,38 @@ def _bars(histogram: np.ndarray, top: int, open_ended: bool = False) -> list[tup
     return bars
 
 
-def _periods(days: dict[str, int]) -> list[tuple[str, int]]:
-    """Posts by day, month or year: the finest that fits. Periods with no post have a bar too."""
+def _posts_by_period(days: dict[str, int]) -> list[tuple[str, int]]:
+    """Counts posts by day, month or year, whichever is the finest that fits the plot.
+
+    A period with no post has a bar too.
+    """
     if not days:
         return []
-    for unit in "DMY":
+    for unit in ("D", "M", "Y"):
         dates = np.array(list(days), "datetime64[D]").astype(f"datetime64[{unit}]")
-        places = (dates - dates.min()).astype(np.int64)
-        if places.max() < _MOST_PERIODS:
+        offsets = (dates - dates.min()).astype(np.int64)
+        if offsets.max() < _MAX_PERIODS:
             break
-    counts = np.bincount(places, list(days.values())).astype(np.int64).tolist()
-    return [(str(dates.min() + place), count) for place, count in enumerate(counts)]
+    counts = np.bincount(offsets, list(days.values())).astype(np.int64).tolist()
+    return [(str(dates.min() + offset), count) for offset, count in enumerate(counts)]
 
 
-def _languages(known: dict[str, int], kept: int) -> list[tuple[str, int]]:
-    unknown = kept - sum(known.values())
-    return Counter(known).most_common(10) + [("not known", unknown)] * bool(known and unknown)
+def _top_languages(languages: dict[str, int], kept: int) -> list[tuple[str, int]]:
+    rows = Counter(languages).most_common(10)
+    unknown = kept - sum(languages.values())
+    if rows and unknown:
+        rows.append(("not known", unknown))
+    return rows
 
 
-def _busiest(authors: dict[str, int]) -> list[tuple[int, int]]:
-    """How many posts the busiest 1, 10, … authors wrote. It names nobody."""
+def _posts_of_top_authors(authors: dict[str, int]) -> list[tuple[int, int]]:
+    """Returns how many posts the busiest 1, 10, 100 and 1,000 authors wrote. It names nobody."""
     written = np.cumsum(sorted(authors.values(), reverse=True))
     return [(size, int(written[size - 1])) for size in (1, 10, 100, 1000) if size <= len(written)]
 
 
-def _coverage(uses: np.ndarray) -> list[tuple[int, float]]:
-    """How much of the text the commonest 10, 100, … pieces make up."""
+def _vocabulary_coverage(uses: np.ndarray) -> list[tuple[int, float]]:
+    """Returns the share of all tokens that the commonest 10, 100, … pieces make up."""
     covered = np.cumsum(np.sort(uses)[::-1]) / max(1, uses.sum())
     sizes = [size for size in (10, 100, 1000, 3000, 10_000, 30_000) if size < len(uses)]
     return [(size, float(covered[size - 1])) for size in sizes]
-
-
-def write_views(log: Log) -> None:
-    """Again if posts were removed meanwhile, since the report quotes some."""
-    while True:
-        shown, is_written = log.refresh(), False
-        with log.unless_overtaken(), log.run() as run:
-            for name, content in {REPORT: Report.of(shown).html(), SPLITS: splits(shown)}.items():
-                run.work.write(name, content)  # So that a kill leaves no draft that no list names.
-                log.folder.move(f"{run.work_name}/{name}", name)
-            is_written = True
-        if is_written and log.refresh().rebuilt_at == shown.rebuilt_at:
-            return
-
-
-def splits(dataset: Dataset) -> bytes:
-    """For Hugging Face's `load_dataset`, which refuses a split that has no file."""
-    held = {shard.path.rpartition("-")[2] for shard in dataset.shards("corpus")}
-    lines = ["configs:", "- config_name: default", "  data_files:"]
-    for name in ("train", "eval"):
-        if f"{name}.parquet" in held:
-            lines += [f"  - split: {name}", f"    path: corpus/*-{name}.parquet"]
-    return "\n".join([*lines, ""]).encode()

@@ -1,14 +1,17 @@
-"""What the report shows, gathered block by block, stored with each increment, and summed."""
+"""The numbers and examples that the report shows.
+
+They are gathered block by block, stored with each increment, and summed when the report is made.
+"""
 
 import gzip
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from operator import itemgetter
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 import orjson
 import pyarrow as pa
@@ -18,117 +21,136 @@ from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.dataset.post_files import Reject
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 
-LONGEST_LENGTH = 1024  # Longer posts share the last bin.
-SHOWN_CHARACTERS = 400
+MAX_LENGTH = 1024  # In tokens. Longer posts share the last bin.
 
-_SAMPLES = 12
-_REMEMBERED = 20_000  # Hashtags, authors and clusters: beyond this many, the rarest are forgotten.
-_LONGEST_HASHTAG = 100
+_SAMPLE_COUNT = 12
+_QUOTED_CHARACTERS = 400
+_REMEMBERED = 20_000  # Beyond this many hashtags, authors or clusters, the rarest are left out.
+_MAX_HASHTAG_CHARACTERS = 100
 _HASHTAG = re.compile(rb"<hashtag> ([^<]+) </hashtag>")
+
+# The names of the fields that are summed in the same way.
 _HISTOGRAMS = ("lengths", "fills", "uses")
-_TALLIES = ("hashtags", "days", "languages", "authors", "repairs")
+_COUNTERS = ("hashtags", "days", "languages", "authors", "repairs")
 
-_no_counts = partial(np.zeros, 0, np.int64)
+# A post to quote: a hash that picks it, its masked raw text, its normalized text, and its id.
+Sample = tuple[int, str, str, str]
+# By the id of a post: how many duplicates of it were dropped, and the text of one of them.
+Clusters = dict[str, tuple[int, str]]
 
-Sample = tuple[int, str, str, str]  # A hash, the masked raw text, the normalized one, and the id.
+
+def _empty_histogram() -> np.ndarray:
+    return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
 class Statistics:
-    lengths: np.ndarray = field(default_factory=_no_counts)  # Posts, by their number of tokens.
-    fills: np.ndarray = field(default_factory=_no_counts)  # Rows, by their number of tokens.
-    uses: np.ndarray = field(default_factory=_no_counts)  # By token id.
-    hashtags: dict[str, int] = field(default_factory=dict)  # By their words.
+    """The statistics of any part of a dataset. The fields' names are keys of the stored JSON."""
+
+    lengths: np.ndarray = field(default_factory=_empty_histogram)  # Posts, by number of tokens.
+    fills: np.ndarray = field(default_factory=_empty_histogram)  # Rows, by number of tokens.
+    uses: np.ndarray = field(default_factory=_empty_histogram)  # Occurrences, by token id.
+    hashtags: dict[str, int] = field(default_factory=dict)  # By the words that they were split in.
     days: dict[str, int] = field(default_factory=dict)
     languages: dict[str, int] = field(default_factory=dict)
     authors: dict[str, int] = field(default_factory=dict)
     repairs: dict[str, int] = field(default_factory=dict)  # By the tool whose escapes were undone.
-    clusters: dict[str, tuple[int, str]] = field(default_factory=dict)  # Id: copies, and one text.
+    clusters: Clusters = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def of_corpus(cls, corpus: pa.Table, posts: Sequences) -> Self:
+    def of_corpus(cls, corpus: pa.Table, token_ids: Sequences) -> Self:
         return cls(
-            lengths=np.bincount(posts.lengths.clip(max=LONGEST_LENGTH)),
-            uses=np.bincount(posts.values),
-            hashtags=_hashtags(corpus["text"]),
-            days=_tally(corpus["created_at"].cast(pa.date32()).cast(pa.string())),
-            languages=_tally(corpus["language"]),
-            authors=_tally(corpus["author"]),
+            lengths=np.bincount(token_ids.lengths.clip(max=MAX_LENGTH)),
+            uses=np.bincount(token_ids.values),
+            hashtags=_count_hashtags(corpus["text"]),
+            days=_value_counts(corpus["created_at"].cast(pa.date32()).cast(pa.string())),
+            languages=_value_counts(corpus["language"]),
+            authors=_value_counts(corpus["author"]),
         )
 
     @classmethod
     def of_raw_posts(cls, posts: pa.Table) -> Self:
-        """What the corpus cannot tell later."""
-        texts, samples = posts["text"], []
-        hashes = text_hashes(texts, seed=1)
-        for row in np.argsort(hashes)[:_SAMPLES]:
-            raw = mask_identifiers(posts["raw"][row].as_py()[: 2 * SHOWN_CHARACTERS])
-            shown = raw[:SHOWN_CHARACTERS], mask_identifiers(texts[row].as_py()[:SHOWN_CHARACTERS])
-            samples.append((int(hashes[row]), *shown, posts["id"][row].as_py()))
-        return cls(repairs=_tally(posts["detail"]), samples=samples)
+        """Gathers the repairs and the samples, which need the raw text that the corpus lacks."""
+        hashes = text_hashes(posts["text"], seed=1)
+        samples = []
+        for row in np.argsort(hashes)[:_SAMPLE_COUNT]:
+            # It is masked before its last cut, which could leave half an identifier unrecognized.
+            raw = mask_identifiers(posts["raw"][row].as_py()[: 2 * _QUOTED_CHARACTERS])
+            raw = raw[:_QUOTED_CHARACTERS]
+            text = mask_identifiers(posts["text"][row].as_py()[:_QUOTED_CHARACTERS])
+            samples.append((int(hashes[row]), raw, text, posts["id"][row].as_py()))
+        return cls(repairs=_value_counts(posts["detail"]), samples=samples)
 
     @classmethod
     def of_rejects(cls, rejects: Sequence[Reject]) -> Self:
-        clusters: dict[str, tuple[int, str]] = {}
+        clusters: Clusters = {}
         for reject in rejects:
             if source := reject.get("duplicate_of"):
-                _add_copies(clusters, source, 1, reject["text"][:SHOWN_CHARACTERS])
+                _add_to_cluster(clusters, source, 1, reject["text"][:_QUOTED_CHARACTERS])
         return cls(clusters=clusters)
 
     @classmethod
     def total(cls, parts: Iterable[Self]) -> Self:
-        histograms: dict[str, Any] = {name: _no_counts() for name in _HISTOGRAMS}
-        tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
-        clusters: dict[str, tuple[int, str]] = {}
+        """Sums the parts. Of the samples, those with the lowest hashes stay."""
+        histograms: dict[str, Any] = {name: _empty_histogram() for name in _HISTOGRAMS}
+        counters: dict[str, Counter[str]] = {name: Counter() for name in _COUNTERS}
+        clusters: Clusters = {}
         samples: list[Sample] = []
         for part in parts:
             for name in _HISTOGRAMS:
-                histograms[name] = _sum(histograms[name], getattr(part, name))
-            for name in _TALLIES:
-                tallies[name].update(getattr(part, name))
+                histograms[name] = _add_histograms(histograms[name], getattr(part, name))
+            for name in _COUNTERS:
+                counters[name].update(getattr(part, name))
             for source, (copies, text) in part.clusters.items():
-                _add_copies(clusters, source, copies, text)
-            samples = sorted([*samples, *part.samples])[:_SAMPLES]
-        summed: dict[str, Any] = {
-            name: dict(tally.most_common()[:_REMEMBERED] if len(tally) > _REMEMBERED else tally)
-            for name, tally in tallies.items()
-        }
-        if len(clusters) > _REMEMBERED:
-            clusters = dict(sorted(clusters.items(), key=itemgetter(1), reverse=True)[:_REMEMBERED])
-        return cls(**histograms | summed, clusters=clusters, samples=samples)
+                _add_to_cluster(clusters, source, copies, text)
+            samples = sorted([*samples, *part.samples])[:_SAMPLE_COUNT]
+        counts: dict[str, Any] = {name: _without_rarest(counters[name]) for name in _COUNTERS}
+        return cls(**histograms, **counts, clusters=_without_rarest(clusters), samples=samples)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        parsed: dict[str, Any] = {name: np.array(content[name], np.int64) for name in _HISTOGRAMS}
-        parsed["samples"] = list(map(tuple, content["samples"]))
-        return cls(**content | parsed)
+        return msgspec.convert(content, cls, dec_hook=decode_histogram)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        return cls.from_json(orjson.loads(gzip.decompress(content)))
+        return msgspec.json.decode(gzip.decompress(content), type=cls, dec_hook=decode_histogram)
 
     def to_bytes(self) -> bytes:
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS
         return gzip.compress(orjson.dumps(self, option=options), compresslevel=1, mtime=0)
 
 
-def _hashtags(texts: pa.ChunkedArray) -> dict[str, int]:
+def decode_histogram(_type: type, counts: list[int]) -> np.ndarray:
+    """Makes an array of a JSON list. It is msgspec's `dec_hook` for whatever holds Statistics."""
+    return np.array(counts, np.int64)
+
+
+def _count_hashtags(texts: pa.ChunkedArray) -> dict[str, int]:
     counts = Counter(_HASHTAG.findall(b"\n".join(texts.cast(pa.large_binary()).to_pylist())))
     tags = zip(map(bytes.decode, counts), counts.values(), strict=True)
-    return {tag: count for tag, count in tags if len(tag) <= _LONGEST_HASHTAG}
+    return {tag: count for tag, count in tags if len(tag) <= _MAX_HASHTAG_CHARACTERS}
 
 
-def _tally(values: pa.ChunkedArray) -> dict[str, int]:
-    return {each["values"]: each["counts"] for each in values.drop_null().value_counts().tolist()}
+def _value_counts(values: pa.ChunkedArray) -> dict[str, int]:
+    return {row["values"]: row["counts"] for row in values.drop_null().value_counts().tolist()}
 
 
-def _add_copies(clusters: dict[str, tuple[int, str]], source: str, copies: int, text: str) -> None:
-    so_far, other = clusters.get(source, (0, text))
-    clusters[source] = so_far + copies, min(text, other)
+def _add_to_cluster(clusters: Clusters, source: str, copies: int, text: str) -> None:
+    """Keeps the text that sorts first, so that the order of adding makes no difference."""
+    earlier_copies, earlier_text = clusters.get(source, (0, text))
+    clusters[source] = earlier_copies + copies, min(text, earlier_text)
 
 
-def _sum(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    summed = np.pad(one, (0, max(0, len(other) - len(one))))
-    summed[: len(other)] += other
-    return summed
+def _add_histograms(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Adds two histograms that may differ in length."""
+    total = np.pad(left, (0, max(0, len(right) - len(left))))
+    total[: len(right)] += right
+    return total
+
+
+def _without_rarest(counts: dict[str, Any]) -> dict[str, Any]:
+    """Keeps the largest counts or clusters, if there are too many to store."""
+    if len(counts) <= _REMEMBERED:
+        return dict(counts)
+    return dict(sorted(counts.items(), key=itemgetter(1), reverse=True)[:_REMEMBERED])
