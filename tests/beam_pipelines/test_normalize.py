@@ -38,4 +38,6 @@ def test_the_language_is_taken_from_the_posts():
 def test_a_pipes_first_line_does_not_settle_the_language():
     lines = [["good morning to all of you"], *[["bu akşam deniz kenarında IŞIK vardı"]] * 3]
     options = command.NormalizeOptions(profile="light", lowercase=True)
-    assert list(command._normalized(options, lines))[-1] == ["bu akşam deniz kenarında ışık vardı"]
+    assert list(command._normalize_batches(options, lines))[-1] == [
+        "bu akşam deniz kenarında ışık vardı"
+    ]

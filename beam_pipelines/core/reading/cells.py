@@ -4,13 +4,13 @@ import json
 import re
 from typing import NamedTuple
 
-_NOBODY = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
-_ACCOUNT_IDS = ("id_str", "idstr", "did", "id", "rest_id", "uid", "pk")
-_ACCOUNT_NAMES = (
-    *("screen_name", "username", "userName", "handle", "uniqueId", "unique_id"),
-    *("name", "nickname"),
+from beam_pipelines.core.reading.columns import (
+    ACCOUNT_ID_KEYS,
+    ACCOUNT_NAME_KEYS,
+    ACCOUNT_PRIVACY_KEYS,
 )
-_ACCOUNT_LOCKS = ("protected", "is_private", "privateAccount")
+
+_NOBODY = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
 
 
 class Account(NamedTuple):
@@ -65,8 +65,8 @@ def as_account(id: object, name: object = None) -> Account:
     is_private = False
     for given in (name, id):
         if isinstance(given, dict):
-            is_private = any(given.get(key) is True for key in _ACCOUNT_LOCKS)
-            id = next(filter(None, map(given.get, _ACCOUNT_IDS)), id)
-            name = next(filter(None, map(given.get, _ACCOUNT_NAMES)), name)
+            is_private = any(given.get(key) is True for key in ACCOUNT_PRIVACY_KEYS)
+            id = next(filter(None, map(given.get, ACCOUNT_ID_KEYS)), id)
+            name = next(filter(None, map(given.get, ACCOUNT_NAME_KEYS)), name)
     author, handle = as_reference(id), as_reference(name)
     return Account(author or handle, author and handle, is_private)

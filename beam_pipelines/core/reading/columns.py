@@ -61,6 +61,29 @@ OTHER_NAMES = frozenset(
     (*ID_NAMES, *_LANGUAGE_NAMES, *f"{_TIME_NAMES} {_AUTHOR_ID_NAMES} {_AUTHOR_NAMES}".split())
 )
 
+# The columns of a list of posts or of authors to remove. They are plain names, best first.
+ID_LIST_NAMES = (*ID_NAMES, "ids", "tweetids", "postids")
+AUTHOR_LIST_NAMES = (
+    *("authorid", "useridstr", "userid", "did", "author", "authors", "user", "users"),
+    *("username", "screenname", "handle", "account", "autore", "utente"),
+)
+
+# The keys inside a JSON object that describes an account. They are spelt exactly, best first.
+ACCOUNT_ID_KEYS = ("id_str", "idstr", "did", "id", "rest_id", "uid", "pk")
+ACCOUNT_NAME_KEYS = (
+    *("screen_name", "username", "userName", "handle", "uniqueId", "unique_id"),
+    *("name", "nickname"),
+)
+ACCOUNT_PRIVACY_KEYS = ("protected", "is_private", "privateAccount")
+
+# The keys by which a post and its author are recognized in JSON that could not be parsed.
+POST_ID_KEYS = ("id", "id_str", "tweet_id")
+ACCOUNT_KEYS = (
+    *("screen_name", "username", "acct", "handle", "did"),
+    *("author", "author_id", "user_id", "user_id_str"),
+)
+ACCOUNT_OBJECT_KEYS = ("user", "author", "account")  # Their value is an object with an id.
+
 
 class Header(NamedTuple):
     """The columns of a table, as the start of its files shows them. Plain text has none."""

@@ -16,7 +16,7 @@ from beam_pipelines.errors import UserError
 ResultT = TypeVar("ResultT")
 
 _REQUESTS_AT_ONCE = 32
-_NAMES_SHOWN = 3
+_MAX_NAMES = 3  # For each reason in a message.
 
 
 def find_files(pattern: str, flag: str = "--input", output: str | None = None) -> Found:
@@ -44,15 +44,17 @@ def look_into(file: InputFile, is_named: bool = False) -> Found:
 
 
 def describe(skipped: Iterable[Skipped]) -> str:
-    by_reason = defaultdict(list)
-    for name, reason in skipped:
-        by_reason[reason.partition(":")[0]].append(name)
+    """Returns a sentence that counts the files passed over, and names a few for each reason."""
+    by_category = defaultdict(list)
+    for file in skipped:
+        by_category[file.category].append(file.name)
     parts = []
-    for reason, some in by_reason.items():
-        more = f" and {len(some) - _NAMES_SHOWN:,} more" * (len(some) > _NAMES_SHOWN)
-        shown = (name if name.isprintable() else ascii(name) for name in some[:_NAMES_SHOWN])
-        parts.append(f"{', '.join(shown)}{more} ({reason})")
-    return f"Passed over {sum(map(len, by_reason.values())):,}: {'; '.join(parts)}."
+    for category, names in by_category.items():
+        part = ", ".join(name if name.isprintable() else ascii(name) for name in names[:_MAX_NAMES])
+        if len(names) > _MAX_NAMES:
+            part += f" and {len(names) - _MAX_NAMES:,} more"
+        parts.append(f"{part} ({category})")
+    return f"Passed over {sum(map(len, by_category.values())):,}: {'; '.join(parts)}."
 
 
 def side_by_side(work: Callable[[InputFile], ResultT], some: Sequence[InputFile]) -> list[ResultT]:

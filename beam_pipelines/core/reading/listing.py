@@ -1,29 +1,37 @@
 """The files of a path, a folder or a glob, going by their names. No file is opened."""
 
 import os
-import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
 from beam_pipelines.core.base import files
-from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
 from beam_pipelines.core.reading import file_names
 from beam_pipelines.core.reading.input_file import InputFile, printable
 
 Exists = Callable[[str], bool]  # Whether there is a file of this name below the input.
 
-_DATASET_NAMES = {*DATA_FOLDERS, "commits", "preprocessing", "manifest.json", "schema.pbtxt"}
+# The folders in which a dataset keeps its data files.
+DATASET_FOLDERS = (
+    *("corpus", "eval", "fingerprints", "messages"),
+    *("rejects", "removed", "statistics", "train"),
+)
+_DATASET_NAMES = {*DATASET_FOLDERS, "commits", "preprocessing", "manifest.json", "schema.pbtxt"}
 _SETTINGS = "preprocessing/settings.json"
 _MODEL_MARKS = (_SETTINGS, "model.safetensors", "pytorch_model.bin", "tokenizer_config.json")
 
 
 class Skipped(NamedTuple):
-    name: str  # A folder's ends in a slash.
-    reason: str
+    """A file or folder below the input that is not read."""
+
+    name: str  # A folder's name ends in a slash.
+    reason: str  # Datasets store this. It is a category, or "category: particulars".
+
+    @property
+    def category(self) -> str:
+        return self.reason.partition(":")[0]
 
 
 @dataclass
@@ -91,7 +99,7 @@ def list_files(pattern: str, output: str | None = None) -> Found:
         return Found([file])
     is_folder = os.path.isdir(top) if is_local else _all_below(listed, top)
     # Folders above the first wildcard were named by the user, and may well be hidden.
-    root = (top if is_folder else _before_wildcard(top)).rstrip("/") + "/"
+    root = (top if is_folder else files.folder_before_wildcard(top)).rstrip("/") + "/"
     paths = {file.path for file in listed}
 
     def exists(name: str) -> bool:
@@ -101,7 +109,7 @@ def list_files(pattern: str, output: str | None = None) -> Found:
 
     sieve = Sieve(exists, _output_below(root, output))
     if is_local and os.path.isdir(root):
-        _walk(root, [] if is_folder else top.removeprefix(root).split("/"), sieve, found)
+        _walk(root, files.Glob.parse("" if is_folder else top.removeprefix(root)), sieve, found)
     for each in listed:
         if skipped := sieve.skips(name := each.path.removeprefix(root)):
             found.skip(*skipped)
@@ -125,47 +133,47 @@ def _all_below(listed: Sequence[files.FileInfo], folder: str) -> bool:
     return all(file.path.startswith(f"{folder}/") for file in listed)
 
 
-def _before_wildcard(pattern: str) -> str:
-    """A folder that exists is taken literally, whatever its name holds."""
-    for wildcard in re.finditer(r"/[^/]*[*?[][^/]*", pattern):
-        if not os.path.isdir(pattern[: wildcard.end()]):
-            return pattern[: wildcard.start()]
-    return pattern
-
-
 def _output_below(root: str, output: str | None) -> str | None:
     resolve = os.path.realpath if files.is_local(root) else str
     top, path = (resolve(each).rstrip("/") + "/" for each in (root, output or root))
     return path.removeprefix(top) if output and path.startswith(top) else None
 
 
-def _walk(root: str, pattern: Sequence[str], sieve: Sieve, found: Found) -> None:
-    """Links are followed, but not in circles. glob and os.walk hide what they cannot read."""
+def _walk(root: str, glob: files.Glob, sieve: Sieve, found: Found) -> None:
+    """Adds what matches below a local folder to `found`. Links are followed, but not in circles.
+
+    The glob module and os.walk will not do, since they hide the folders that they cannot read.
+    """
     visited = set()
-    waiting = [("", {tuple(pattern)})]  # Each folder, with what is left of the pattern there.
+    waiting = [("", glob)]  # Each folder comes with what is left of the glob there.
     while waiting:
-        folder, rests = waiting.pop()
+        folder, glob = waiting.pop()
         try:
             status = os.stat(root + folder)
-            if (identity := (status.st_dev, status.st_ino)) in visited:
+            identity = status.st_dev, status.st_ino
+            if identity in visited:
                 found.skip(folder, "a link to a folder that is read")
                 continue
             visited.add(identity)
             found.folders[root + folder] = status.st_mtime_ns
             children = sorted(os.listdir(root + folder), reverse=True)
+        except FileNotFoundError:
+            continue
         except OSError as error:
-            found.faults += [error] * (not isinstance(error, FileNotFoundError))
+            found.faults.append(error)
             continue
         for child in children:
-            if not (left := {each for rest in rests for each in _after(rest, child)}):
+            rest = glob.after(child)
+            if not rest.can_match:
                 continue
             try:
-                if _sort_out(root, folder + child, () in left, sieve, found):
-                    waiting.append((f"{folder}{child}/", left))
+                if _sort_out(root, folder + child, rest.is_match, sieve, found):
+                    waiting.append((f"{folder}{child}/", rest))
             except PermissionError as error:
                 found.faults.append(error)
-            except OSError:  # Else it has just gone: a watched folder changes as it is listed.
-                if () in left and os.path.islink(root + folder + child):
+            except OSError:
+                # If it is no broken link, it has just gone: a watched folder changes at any time.
+                if rest.is_match and os.path.islink(root + folder + child):
                     found.skip(folder + child, "a link to nothing")
 
 
@@ -182,14 +190,3 @@ def _sort_out(root: str, name: str, is_match: bool, sieve: Sieve, found: Found) 
     elif not is_folder:
         found.skip(name, "not a plain file")
     return is_folder and not skipped
-
-
-def _after(pattern: tuple[str, ...], name: str) -> Iterator[tuple[str, ...]]:
-    """What may be left of a glob after one name. All that lies below a match is a match."""
-    if pattern in ((), ("**",)):
-        yield ()
-    elif pattern[0] == "**":
-        yield pattern
-        yield from _after(pattern[1:], name)
-    elif name == pattern[0] or fnmatchcase(name, pattern[0]):
-        yield pattern[1:]

@@ -132,18 +132,20 @@ class Table:
         fields = replace(self.settings.fields, text=name)
         return replace(self, settings=replace(self.settings, fields=fields))
 
-    def rows(self, label_columns: Sequence[str] = ()) -> Iterator[Row]:
+    def rows(self, label_columns: Sequence[str] = (), *, check: bool = True) -> Iterator[Row]:
         """Yields each record, with a post's cells in `label_columns` as text.
 
         A label column is given by its name, its number or a dotted path of JSON keys. Every post
-        must have it, and it is never taken for the text.
+        must have it, and it is never taken for the text. With `check`, a file fails after its last
+        row if too many of its records were unreadable.
         """
         settings = self.settings
         if label_columns:
             fields = LabelFields(settings.fields.text, NO_FIELD, NO_FIELD, tuple(label_columns))
             settings = replace(settings, fields=fields)
         for file in self.files:
-            for record in self._checked(file, file.posts(settings)):
+            records = file.posts(settings)
+            for record in self._checked(file, records) if check else records:
                 yield self._row(file, record)
 
     @property

@@ -5,6 +5,7 @@ import pytest
 
 from beam_pipelines.core.reading.name_lists import read_authors, read_ids
 from beam_pipelines.errors import UserError
+from tests.beam_pipelines.core.reading.input_files import zip_of
 
 A, B = "1300000000000000001", "1300000000000000002"
 
@@ -78,3 +79,9 @@ def test_a_doubtful_list_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         read_ids(str(tmp_path / name))
+
+
+def test_a_list_may_be_several_files_in_an_archive(tmp_path):
+    members = {"a.csv": f"why,tweet_id\nasked,{A}\n", "b.txt": f"{B}\n"}
+    (tmp_path / "ids.zip").write_bytes(zip_of(members))
+    assert read_ids(str(tmp_path / "ids.zip")) == [A, B]
