@@ -34,7 +34,9 @@ def start_module(
 
     `options` go to `Popen`. Unless they say otherwise, the child reads from a pipe.
     """
-    environment = {**os.environ, **(variables or {}), "PYTHONPATH": os.pathsep.join(sys.path)}
+    # A relative entry would mean another folder to a child that is given a `cwd`.
+    python_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = {**os.environ, **(variables or {}), "PYTHONPATH": python_path}
     command = [sys.executable, "-P", "-c", _RUN_MODULE, module, *arguments]
     options.setdefault("stdin", subprocess.PIPE)
     return subprocess.Popen(command, env=environment, **options)
