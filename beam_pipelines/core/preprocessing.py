@@ -8,13 +8,11 @@ from typing import Self
 from beam_pipelines.core.base.files import Folder, checksum_of
 from beam_pipelines.core.base.json_files import read_versioned, to_json
 from beam_pipelines.core.base.sequences import Sequences
-from beam_pipelines.core.normalizers import normalizer
 from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES, Lexicon
 from beam_pipelines.core.normalizers.normalizer import (
     MASK,
     Normalizer,
     NormalizerSettings,
-    normalized_between_masks,
 )
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -94,13 +92,19 @@ class Preprocessing:
         mask = self.tokenizer.special.mask
         if mask is None:
             raise UserError(f"This tokenizer has no mask token, so {MASK} cannot be filled.")
-        parts = normalized_between_masks(raw_text, self.settings, self.normalize)
+        parts = self.normalize.between_masks(raw_text)
         first, *others = self.tokenizer.encode(self.tokenizer.around_masks(parts))
         return [*first.tolist(), *(index for ids in others for index in [mask, *ids.tolist()])]
 
 
 def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:
-    return normalizer.make_normalizer(settings, lexicon)
+    """Returns the normalizer for these settings, with the fastest code that there is for it."""
+    if settings.profile != "alberto":
+        return Normalizer(settings, lexicon)
+    # This compiles large patterns as it is imported.
+    from beam_pipelines.core.alberto_batches import BatchAlbertoNormalizer
+
+    return Normalizer(settings, lexicon, BatchAlbertoNormalizer(lexicon))
 
 
 def may_hold_single_posts(folder: Folder) -> bool:

@@ -42,6 +42,12 @@ def to_sequences(column: pa.ChunkedArray) -> Sequences:
     )
 
 
+def split_words(texts: pa.Array) -> pa.ListArray:
+    """Splits each text at Unicode white space."""
+    # Arrow reads past a text that ends in white space, and what lies there can change the split.
+    return pc.utf8_split_whitespace(pc.utf8_rtrim_whitespace(texts))
+
+
 def run_starts(values: np.ndarray) -> np.ndarray:
     """For each of some sorted values, the index of the first that equals it."""
     opens = np.ones(len(values), bool)

@@ -1,4 +1,4 @@
-"""ekphrasis' hashtag segmentation, a bigram Viterbi, for thousands of hashtags at once.
+"""ekphrasis' hashtag segmentation, a bigram Viterbi search, for thousands of hashtags at once.
 
 It sums the same floats from the right and breaks ties alike, so it finds the same words.
 """
@@ -9,188 +9,261 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_pipelines.core.base.hashing import mix
-from beam_pipelines.core.base.sequences import ranges
-from beam_pipelines.core.normalizers.code_points import spell, unspell
-from beam_pipelines.core.normalizers.lexicon import Lexicon
+from .lexicon import Lexicon
 
-_LONGEST = 20  # Letters in a word.
-_LETTERS_AT_ONCE = 50_000
+WORD_END = ord("\n")
+
+_MAX_WORD_LENGTH = 20
+_LETTERS_PER_BATCH = 50_000
+
+# Multiplying by 2^64 divided by the golden ratio spreads a value over a hash's top bits.
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+# Several numbers are packed into one int64, which sorts faster than their columns would.
+_ID_BITS, _LENGTH_BITS = 32, _MAX_WORD_LENGTH.bit_length()
+_ID_MASK, _LENGTH_MASK = (1 << _ID_BITS) - 1, (1 << _LENGTH_BITS) - 1
 
 
-class _Index:
-    """Finds where hashes stand in a list of them."""
+def to_code_points(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns all code points with WORD_END after each word, the words' lengths, and their ends."""
+    code_points = np.frombuffer("\n".join([*words, ""]).encode("utf-32-le"), "<u4")
+    ends = np.flatnonzero(code_points == WORD_END)
+    return code_points, np.diff(ends, prepend=-1) - 1, ends
+
+
+def from_code_points(code_points: np.ndarray) -> list[str]:
+    return code_points.tobytes().decode("utf-32-le").split("\n")[:-1]
+
+
+class _HashIndex:
+    """Looks up many hashes at once in a fixed list of them."""
+
+    _FILTER_BITS = 3
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self._places = np.argsort(hashes)
-        self._sorted = np.append(hashes[self._places], ~np.uint64(0))
+        self._order = np.argsort(hashes)
+        self._sorted = np.append(hashes[self._order], ~np.uint64(0))
         # A hash's top bits say where to start looking, which beats a binary search. Most hashes
-        # are not there, and a few more bits tell so at the first look.
+        # are not there, and a table over a few more bits tells so at the first look.
         bits = len(hashes).bit_length()
-        self._shift, self._finer_shift = 64 - bits, 64 - bits - 3
-        counts = np.bincount((hashes >> self._shift).view(np.int64), minlength=1 << bits)
-        self._starts = (counts.cumsum() - counts).astype(np.int32)
-        self._may_hold = np.zeros(8 << bits, bool)
-        self._may_hold[hashes >> self._finer_shift] = True
+        self._bucket_shift = 64 - bits
+        self._filter_shift = 64 - bits - self._FILTER_BITS
+        counts = np.bincount((hashes >> self._bucket_shift).view(np.int64), minlength=1 << bits)
+        self._bucket_starts = (counts.cumsum() - counts).astype(np.int32)
+        self._filter = np.zeros(1 << (bits + self._FILTER_BITS), bool)
+        self._filter[hashes >> self._filter_shift] = True
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `hashes` are in the list, and where."""
-        likely = np.flatnonzero(self._may_hold.take((hashes >> self._finer_shift).view(np.int64)))
+        """Returns the indices of those `hashes` that are in the list, and where they are in it."""
+        likely = np.flatnonzero(self._filter.take((hashes >> self._filter_shift).view(np.int64)))
         hashes = hashes[likely]
-        at = self._starts.take((hashes >> self._shift).view(np.int64))
-        behind = np.flatnonzero(self._sorted.take(at) < hashes)
+        slots = self._bucket_starts.take((hashes >> self._bucket_shift).view(np.int64))
+        behind = np.flatnonzero(self._sorted.take(slots) < hashes)
         while len(behind):
-            at[behind] += 1
-            behind = behind[self._sorted.take(at[behind]) < hashes[behind]]
-        is_found = self._sorted.take(at) == hashes
-        return likely[is_found], self._places.take(at[is_found])
+            slots[behind] += 1
+            behind = behind[self._sorted.take(slots[behind]) < hashes[behind]]
+        is_found = self._sorted.take(slots) == hashes
+        return likely[is_found], self._order.take(slots[is_found])
 
 
-class _Grid:
-    """The places in some tags, which come longest first, by the letters left and then by tag.
+class _Lattice:
+    """Numbers every position in some hashtags, which must come longest first.
 
-    The places with `n` letters left are `bounds[n]` to `bounds[n + 1]`: those of the first tags.
+    Positions are ordered by how many letters remain after them, and then by hashtag. Those with `n`
+    letters remaining are `bounds[n]` to `bounds[n + 1]`, and belong to the first few hashtags.
     """
 
     def __init__(self, tags: Sequence[str]) -> None:
-        self._text, sizes, self._ends = spell(tags)
-        counts = np.bincount(sizes)[::-1].cumsum()[::-1]
+        self._code_points, lengths, self._ends = to_code_points(tags)
+        counts = np.bincount(lengths)[::-1].cumsum()[::-1]
         self.bounds = np.append(0, counts.cumsum())
-        self.left = np.repeat(np.arange(len(counts)), counts)
-        self.tags = np.arange(len(self.left)) - self.bounds[self.left]
-        self.letters = self._text[self._ends[self.tags] - self.left].astype(np.uint64)
-        self.following = self.bounds[self.left - 1] + self.tags
-        self.openings = self.bounds[sizes] + np.arange(len(tags))
+        # These four have a value for each position.
+        self.remaining = np.repeat(np.arange(len(counts)), counts)
+        self.tags = np.arange(len(self.remaining)) - self.bounds[self.remaining]
+        self.letters = self._code_points[self._ends[self.tags] - self.remaining].astype(np.uint64)
+        self.next_positions = self.bounds[self.remaining - 1] + self.tags
+        self.first_positions = self.bounds[lengths] + np.arange(len(tags))  # [hashtags]
 
-    def spaced(self, cuts: np.ndarray) -> list[str]:
-        """The tags, with a space at each of these places."""
-        places = self._ends[self.tags[cuts]] - self.left[cuts]
-        return unspell(np.insert(self._text, places, ord(" ")))
+    def advance(self, positions: np.ndarray, letters: np.ndarray) -> np.ndarray:
+        """Returns the positions that lie so many letters further on in the same hashtags."""
+        return self.bounds[self.remaining[positions] - letters] + self.tags[positions]
+
+    def with_spaces(self, cuts: np.ndarray) -> list[str]:
+        """Returns the hashtags, with a space at each of the positions in `cuts`."""
+        indices = self._ends[self.tags[cuts]] - self.remaining[cuts]
+        return from_code_points(np.insert(self._code_points, indices, ord(" ")))
 
 
-class _Words(NamedTuple):
-    """Where the lexicon's words stand in a grid."""
+class _WordMatches(NamedTuple):
+    """Every occurrence of a lexicon word in a lattice, ordered by start and then by length."""
 
     starts: np.ndarray
     lengths: np.ndarray
     ends: np.ndarray
-    ids: np.ndarray
+    ids: np.ndarray  # These are indices into the lexicon's words.
 
 
-class Segmenter:
+class _BigramMatches(NamedTuple):
+    """Every occurrence of a lexicon bigram, ordered by the position between its two words."""
+
+    firsts: np.ndarray  # These two are indices into the word matches.
+    seconds: np.ndarray
+    scores: np.ndarray
+
+
+class HashtagSegmenter:
+    """Splits lower-case hashtags into their likeliest words. Scores are log10 probabilities."""
+
     def __init__(self, lexicon: Lexicon) -> None:
         counts, total = lexicon.words, float(lexicon.total)
-        self._words = _Index(_hash_words(list(counts)))
-        distinct, uses = np.unique(np.fromiter(counts.values(), float), return_inverse=True)
-        self._word_scores = np.array([log10(count / total) for count in distinct.tolist()])[uses]
-        unknown = [log10(10.0 / (total * 10**n)) for n in range(1, _LONGEST + 1)]
-        self._unknown_scores = np.array(unknown)[:, None]
+        self._words = _HashIndex(_hash_words(list(counts)))
+        distinct, inverse = np.unique(np.fromiter(counts.values(), float), return_inverse=True)
+        self._word_scores = np.array([log10(n / total) for n in distinct.tolist()])[inverse]
+        unknown = [log10(10.0 / (total * 10**n)) for n in range(1, _MAX_WORD_LENGTH + 1)]
+        self._unknown_scores = np.array(unknown)[:, None]  # [length - 1, 1]
         bigrams = [
             (first, second, log10(count / counts[first]))
             for first, followers in lexicon.followers.items()
             for second, count in followers.items()
-            if max(len(first), len(second)) <= _LONGEST
+            if max(len(first), len(second)) <= _MAX_WORD_LENGTH
         ]
         _, firsts = self._words.find(_hash_words([first for first, _, _ in bigrams]))
         _, seconds = self._words.find(_hash_words([second for _, second, _ in bigrams]))
-        self._bigrams = _Index(_pairs(firsts, seconds))
+        self._bigrams = _HashIndex(_hash_pairs(firsts, seconds))
         self._bigram_scores = np.array([score for _, _, score in bigrams])
-        self._may_lead = np.bincount(firsts, minlength=len(counts)) > 0
-        self._may_follow = np.bincount(seconds, minlength=len(counts)) > 0
+        self._starts_bigram = np.bincount(firsts, minlength=len(counts)) > 0
+        self._ends_bigram = np.bincount(seconds, minlength=len(counts)) > 0
 
     def __call__(self, tags: Sequence[str]) -> dict[str, str]:
-        """Each tag, with spaces between its words."""
-        tags, spaced = sorted(tags, key=len, reverse=True), []
-        first = letters = 0
+        """Returns each hashtag, given without its `#`, with spaces between its words."""
+        tags, segmented = sorted(tags, key=len, reverse=True), []
+        start = letters = 0
         for end, tag in enumerate(tags, 1):
             letters += len(tag)
-            if letters > _LETTERS_AT_ONCE or end == len(tags):
-                spaced += self._segment(_Grid(tags[first:end]))
-                first, letters = end, 0
-        return dict(zip(tags, spaced, strict=True))
+            if letters > _LETTERS_PER_BATCH or end == len(tags):
+                segmented += self._segment(_Lattice(tags[start:end]))
+                start, letters = end, 0
+        return dict(zip(tags, segmented, strict=True))
 
-    def _segment(self, grid: _Grid) -> list[str]:
-        words = self._known_words(grid)
-        leaders, followers, bigram_scores = self._known_pairs(words, grid)
-        # Words that lead a known pair, in the order of their ends, and each pair's among them.
-        is_new = np.diff(leaders, prepend=-1) != 0
-        leading, leader_of = leaders[is_new], is_new.cumsum() - 1
-        word_bounds, leading_bounds, pair_bounds = (
-            np.searchsorted(places, grid.bounds).tolist()
-            for places in (words.starts, words.ends[leading], words.ends[leaders])
+    def _segment(self, lattice: _Lattice) -> list[str]:
+        words = self._match_words(lattice)
+        lengths, next_lengths = self._search(lattice, words, self._match_bigrams(lattice, words))
+        return lattice.with_spaces(_trace_cuts(lattice, words, lengths, next_lengths))
+
+    def _search(
+        self, lattice: _Lattice, words: _WordMatches, bigrams: _BigramMatches
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Runs Viterbi from the ends of the hashtags, and returns two arrays of word lengths.
+
+        The first has, for each position, the length of the best word to start there if the word
+        before starts no bigram. The second has, for each word match that does start a bigram, the
+        length of the best word to follow it, and 0 for the other matches.
+        """
+        # A leader is a word match that starts a bigram. They come in the order of their ends.
+        is_new = np.diff(bigrams.firsts, prepend=-1) != 0
+        leaders, leader_of_bigram = bigrams.firsts[is_new], is_new.cumsum() - 1
+        word_bounds, leader_bounds, bigram_bounds = (
+            np.searchsorted(positions, lattice.bounds).tolist()
+            for positions in (words.starts, words.ends[leaders], words.ends[bigrams.firsts])
         )
-        scores, tags = self._word_scores[words.ids], grid.tags[words.starts]
+        scores, tags = self._word_scores[words.ids], lattice.tags[words.starts]
 
-        # The best score of all that follows, and the length of the first word in that. `best` and
-        # `lengths` are for a place, after a word that leads no pair there; the others for a word.
-        best = np.zeros((len(grid.bounds) - 1, grid.bounds[1]))  # [letters left, tags]
-        lengths = np.zeros(grid.bounds[-1], np.int64)
-        rest, next_lengths = np.zeros(len(scores)), np.zeros(len(scores), np.int64)
-        for left in range(1, len(best)):
-            width, (first, end) = min(left, _LONGEST), grid.bounds[left : left + 2]
-            # [width, tags]: from this place on, for each length of the first word, longest first.
-            totals = self._unknown_scores[:width][::-1] + best[left - width : left, : end - first]
-            own = slice(*word_bounds[left : left + 2])
-            usual = best[left - words.lengths[own], tags[own]]
-            rest[own] = np.where(next_lengths[own], rest[own], usual)
-            totals[width - words.lengths[own], tags[own]] = scores[own] + rest[own]
-            best[left, : end - first] = totals.max(axis=0)
-            lengths[first:end] = width - totals.argmax(axis=0)
+        # `best` is the best score of all that follows a position, and `rest` of all that follows
+        # a word match.
+        best = np.zeros((len(lattice.bounds) - 1, lattice.bounds[1]))  # [remaining, hashtags]
+        rest = np.zeros(len(scores))
+        lengths = np.zeros(lattice.bounds[-1], np.int64)
+        next_lengths = np.zeros(len(scores), np.int64)
+        for remaining in range(1, len(best)):
+            width = min(remaining, _MAX_WORD_LENGTH)
+            start, end = lattice.bounds[remaining : remaining + 2]
+            # [width, hashtags]: the score from here on, for each first word, the longest first.
+            after_unknown = best[remaining - width : remaining, : end - start]
+            totals = self._unknown_scores[:width][::-1] + after_unknown
+            starting = slice(*word_bounds[remaining : remaining + 2])
+            without_bigram = best[remaining - words.lengths[starting], tags[starting]]
+            rest[starting] = np.where(next_lengths[starting], rest[starting], without_bigram)
+            rows = width - words.lengths[starting]
+            totals[rows, tags[starting]] = scores[starting] + rest[starting]
+            best[remaining, : end - start] = totals.max(axis=0)
+            lengths[start:end] = width - totals.argmax(axis=0)
 
-            before, pairs = (slice(*x[left : left + 2]) for x in (leading_bounds, pair_bounds))
-            after, seconds = totals.take(tags[leading[before]], axis=1), followers[pairs]
-            cells = width - words.lengths[seconds], leader_of[pairs] - before.start
-            after[cells] = bigram_scores[pairs] + rest[seconds]
-            rest[leading[before]] = after.max(axis=0)
-            next_lengths[leading[before]] = width - after.argmax(axis=0)
+            # [width, leaders]: the same after each leader that ends here, with its bigrams' scores.
+            ending = slice(*leader_bounds[remaining : remaining + 2])
+            joined = slice(*bigram_bounds[remaining : remaining + 2])
+            after_leader = totals.take(tags[leaders[ending]], axis=1)
+            seconds = bigrams.seconds[joined]
+            cells = width - words.lengths[seconds], leader_of_bigram[joined] - ending.start
+            after_leader[cells] = bigrams.scores[joined] + rest[seconds]
+            rest[leaders[ending]] = after_leader.max(axis=0)
+            next_lengths[leaders[ending]] = width - after_leader.argmax(axis=0)
+        return lengths, next_lengths
 
-        keys = np.append(words.starts * _LONGEST + words.lengths, np.iinfo(np.int64).max)
-        places, next_lengths = grid.openings, np.append(next_lengths, 0)
-        steps, cuts = lengths[places], []
-        while len(places):
-            found = np.searchsorted(keys, key := places * _LONGEST + steps)
-            after_pair = np.where(keys[found] == key, next_lengths[found], 0)
-            places = grid.bounds[grid.left[places] - steps] + grid.tags[places]
-            steps = np.where(after_pair, after_pair, lengths[places])
-            places, steps = places[steps > 0], steps[steps > 0]
-            cuts.append(places)
-        return grid.spaced(np.concatenate(cuts))
+    def _match_words(self, lattice: _Lattice) -> _WordMatches:
+        hashes, matches = np.zeros(lattice.bounds[-1], np.uint64), []
+        for length in range(1, min(_MAX_WORD_LENGTH, len(lattice.bounds) - 2) + 1):
+            first = lattice.bounds[length]
+            shorter = hashes.take(lattice.next_positions[first:])
+            hashes[first:] = _prepend_letters(lattice.letters[first:], shorter)
+            positions, ids = self._words.find(hashes[first:])
+            matches.append(((positions + first) << _LENGTH_BITS | length) << _ID_BITS | ids)
+        packed = np.sort(np.concatenate(matches))
+        starts = packed >> (_LENGTH_BITS + _ID_BITS)
+        lengths = (packed >> _ID_BITS) & _LENGTH_MASK
+        return _WordMatches(starts, lengths, lattice.advance(starts, lengths), packed & _ID_MASK)
 
-    def _known_words(self, grid: _Grid) -> _Words:
-        """In the order of their starts, then of their lengths."""
-        hashes, found = np.zeros(grid.bounds[-1], np.uint64), []
-        for length in range(1, min(_LONGEST, len(grid.bounds) - 2) + 1):
-            first = grid.bounds[length]
-            hashes[first:] = mix(hashes.take(grid.following[first:]) + grid.letters[first:])
-            places, ids = self._words.find(hashes[first:])
-            found.append((places + first) << 37 | length << 32 | ids)
-        rows = np.sort(np.concatenate(found))
-        starts, lengths = rows >> 37, rows >> 32 & 31
-        ends = grid.bounds[grid.left[starts] - lengths] + grid.tags[starts]
-        return _Words(starts, lengths, ends, rows & 0xFFFFFFFF)
+    def _match_bigrams(self, lattice: _Lattice, words: _WordMatches) -> _BigramMatches:
+        firsts = np.flatnonzero(self._starts_bigram[words.ids])
+        firsts = np.sort(words.ends[firsts] << _ID_BITS | firsts) & _ID_MASK  # Now by their ends.
+        seconds = np.flatnonzero(self._ends_bigram[words.ids])
 
-    def _known_pairs(self, words: _Words, grid: _Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The two words of each bigram, and its score. In the order of the places between them."""
-        leaders = np.flatnonzero(self._may_lead[words.ids])
-        leaders = np.sort(words.ends[leaders] << 32 | leaders) & 0xFFFFFFFF
-        followers = np.flatnonzero(self._may_follow[words.ids])
-        counts = np.bincount(words.starts[followers], minlength=grid.bounds[-1])
-        joints = words.ends[leaders]
-        followers = followers[ranges((counts.cumsum() - counts)[joints], counts[joints])]
-        leaders = np.repeat(leaders, counts[joints])
-        known, bigrams = self._bigrams.find(_pairs(words.ids[leaders], words.ids[followers]))
-        return leaders[known], followers[known], self._bigram_scores[bigrams]
+        # Each first word is paired with every second word that starts where it ends.
+        starting = np.bincount(words.starts[seconds], minlength=lattice.bounds[-1])  # [positions]
+        joints = words.ends[firsts]
+        pair_counts = starting[joints]
+        shifts = np.repeat(starting.cumsum()[joints] - pair_counts.cumsum(), pair_counts)
+        seconds = seconds[np.arange(len(shifts)) + shifts]
+        firsts = np.repeat(firsts, pair_counts)
+
+        known, ids = self._bigrams.find(_hash_pairs(words.ids[firsts], words.ids[seconds]))
+        return _BigramMatches(firsts[known], seconds[known], self._bigram_scores[ids])
+
+
+def _trace_cuts(
+    lattice: _Lattice, words: _WordMatches, lengths: np.ndarray, next_lengths: np.ndarray
+) -> np.ndarray:
+    """Follows the best words from the start of each hashtag, and returns the positions between."""
+    # A key finds the word match, if any, of a start and a length. The last one matches nothing.
+    keys = np.append(words.starts * _MAX_WORD_LENGTH + words.lengths, np.iinfo(np.int64).max)
+    next_lengths = np.append(next_lengths, 0)
+    positions, cuts = lattice.first_positions, []
+    steps = lengths[positions]
+    while len(positions):
+        wanted = positions * _MAX_WORD_LENGTH + steps
+        matches = np.searchsorted(keys, wanted)
+        by_bigram = np.where(keys[matches] == wanted, next_lengths[matches], 0)
+        positions = lattice.advance(positions, steps)
+        steps = np.where(by_bigram, by_bigram, lengths[positions])
+        positions, steps = positions[steps > 0], steps[steps > 0]
+        cuts.append(positions)
+    return np.concatenate(cuts)
+
+
+def _prepend_letters(letters: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Returns the hashes of words that have grown by a letter at the front."""
+    return (hashes + letters) * _HASH_MULTIPLIER
 
 
 def _hash_words(words: Sequence[str]) -> np.ndarray:
-    """From the last letter to the first."""
-    letters, sizes, ends = spell(words)
-    hashes, longer = np.zeros(len(words), np.uint64), np.arange(len(words))
-    for length in range(1, _LONGEST + 2):  # One more, so that a longer word matches nothing.
-        longer = longer[sizes[longer] >= length]
-        hashes[longer] = mix(hashes[longer] + letters[ends[longer] - length])
+    letters, lengths, ends = to_code_points(words)
+    hashes, unfinished = np.zeros(len(words), np.uint64), np.arange(len(words))
+    # One letter more than the limit is hashed, so that a longer word matches nothing.
+    for length in range(1, _MAX_WORD_LENGTH + 2):
+        unfinished = unfinished[lengths[unfinished] >= length]
+        earlier = letters[ends[unfinished] - length]
+        hashes[unfinished] = _prepend_letters(earlier, hashes[unfinished])
     return hashes
 
 
-def _pairs(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    return mix((firsts.astype(np.int64) << 32 | seconds).view(np.uint64))
+def _hash_pairs(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    return (firsts.astype(np.int64) << _ID_BITS | seconds).view(np.uint64) * _HASH_MULTIPLIER

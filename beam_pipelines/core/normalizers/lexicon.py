@@ -1,4 +1,4 @@
-"""The counts that hashtags are split with."""
+"""The lexicon: the counts of words, bigrams and spellings with which hashtags are split."""
 
 import json
 from collections import Counter
@@ -17,23 +17,27 @@ SPELLINGS_FILE = "hashtag_spellings.txt"
 MARGINS_FILE = "hashtag_margins.json"
 LEXICON_FILES = (WORDS_FILE, BIGRAMS_FILE, SPELLINGS_FILE, MARGINS_FILE)
 
-_SPELLING_SAMPLE = 30_000  # Words that show which letters go together.
-PRIOR_TOTAL = 10**8  # wordfreq's rarest words then count 1.
+_NGRAM_SAMPLE_WORDS = 30_000  # So many words are enough to show which letters go together.
+_ALPHABET_SIZE = 30  # This is for the add-one smoothing of letter counts.
+PRIOR_TOTAL = 10**8  # In a corpus of this size, wordfreq's rarest words would occur once.
 
 
 @dataclass(frozen=True)
 class Margins:
-    """What a split must win by, in powers of ten. A lexicon stored without them has none."""
+    """By how much a split must beat the whole hashtag, in powers of ten of probability.
+
+    A lexicon that was stored without margins gets these zeros.
+    """
 
     longest_tag: int = 0  # A longer one is seldom a single word.
-    name: float = 0.0  # If the only capital is the first, as in #Lacoste.
-    short_word: float = 0.0  # Words of one or two letters turn up by chance in any name ...
-    short_ending: float = 0.0  # ... and end few phrases.
+    name: float = 0.0  # This applies if the only capital is the first, as in #Lacoste.
+    short_word: float = 0.0  # Words of one or two letters turn up by chance in any name.
+    short_ending: float = 0.0  # Few phrases end in such a word.
 
 
 @dataclass(frozen=True)
 class Lexicon:
-    """Held as its files and parsed on first use, since many stages only pass it along."""
+    """A lexicon, held as its files and parsed on first use, since many stages only pass it on."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)
 
@@ -51,8 +55,9 @@ class Lexicon:
 
     @cached_property
     def words(self) -> dict[str, int]:
-        cells = self._cells(WORDS_FILE)
-        return dict(zip(cells[::2], map(int, cells[1::2]), strict=True))
+        """The count of each word."""
+        fields = self._fields(WORDS_FILE)
+        return dict(zip(fields[::2], map(int, fields[1::2]), strict=True))
 
     @cached_property
     def total(self) -> int:
@@ -61,29 +66,29 @@ class Lexicon:
     @cached_property
     def followers(self) -> dict[str, dict[str, int]]:
         """`followers[first][second]` is the bigram's count."""
-        cells = self._cells(BIGRAMS_FILE)
+        fields = self._fields(BIGRAMS_FILE)
         followers: dict[str, dict[str, int]] = {}
-        for first, second, count in zip(cells[::3], cells[1::3], cells[2::3], strict=True):
+        for first, second, count in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
             if first in self.words and second in self.words:
                 followers.setdefault(first, {})[second] = int(count)
         return followers
 
     @cached_property
     def spellings(self) -> dict[str, str]:
-        """How authors most often capitalize a hashtag: `labuonascuola` gives `LaBuonaScuola`."""
-        return {tag.lower(): tag for tag in self._cells(SPELLINGS_FILE)}
+        """The commonest capitalization of each hashtag: `labuonascuola` gives `LaBuonaScuola`."""
+        return {tag.lower(): tag for tag in self._fields(SPELLINGS_FILE)}
 
     def letter_cost(self, letters: str) -> float:
-        """How unlikely, in powers of ten, a word is to go on with the last of up to 3 letters."""
-        runs = self._letter_runs
-        return log10((runs[letters[:-1]] + 30) / (runs[letters] + 1))
+        """Returns -log10 of the chance of the last of up to three letters, given those before."""
+        counts = self._letter_ngrams
+        return log10((counts[letters[:-1]] + _ALPHABET_SIZE) / (counts[letters] + 1))
 
     @cached_property
-    def _letter_runs(self) -> Counter[str]:
-        text = " ".join(islice(self.words, 0, None, len(self.words) // _SPELLING_SAMPLE + 1))
-        runs = Counter(text[i : i + size] for size in (1, 2, 3) for i in range(len(text)))
-        runs[""] = len(text)
-        return runs
+    def _letter_ngrams(self) -> Counter[str]:
+        text = " ".join(islice(self.words, 0, None, len(self.words) // _NGRAM_SAMPLE_WORDS + 1))
+        counts = Counter(text[i : i + size] for size in (1, 2, 3) for i in range(len(text)))
+        counts[""] = len(text)
+        return counts
 
-    def _cells(self, name: str) -> list[str]:
+    def _fields(self, name: str) -> list[str]:
         return self.files.get(name, b"").decode().split()

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from beam_pipelines.core.normalizers.identifiers import MASKING_RULES, Rule, apply_rules
-from beam_pipelines.core.normalizers.scripts import WHITE_SPACE, capital_rules
+from .identifiers import MASKING_RULES, Rule, apply_rules
+from .scripts import WHITE_SPACE, capital_rules
 
 # White space goes first, so that a number reads the same however its groups were spaced.
 _RULES = (
@@ -15,9 +15,11 @@ _RULES = (
 
 
 class LightNormalizer:
+    """Masks identifiers, tidies white space, and leaves the rest as it was typed."""
+
     def __init__(self, lowercase: bool, language: str) -> None:
         self._lowercase = lowercase
-        # tokenizers lowers a letter at a time, so it knows no final sigma.
+        # The tokenizers library lowers a letter at a time, so it knows no final sigma.
         capitals = [("Σ", "σ"), *capital_rules(language)] if lowercase else []
         self.rules = (*_RULES, *(Rule(old, new, old) for old, new in capitals))
 
@@ -26,10 +28,11 @@ class LightNormalizer:
         return [text.lower() for text in masked] if self._lowercase else masked
 
     def to_json(self) -> dict[str, Any]:
-        """The same steps as the `normalizer` of a tokenizer.json."""
+        """Returns the same steps as the `normalizer` of a tokenizer.json."""
         steps: list[dict[str, Any]] = [
             {"type": "Replace", "pattern": {"Regex": rule.pattern}, "content": rule.replacement}
             for rule in self.rules
         ]
-        steps += [{"type": "Lowercase"}] if self._lowercase else []
+        if self._lowercase:
+            steps.append({"type": "Lowercase"})
         return {"type": "Sequence", "normalizers": steps}

@@ -1,17 +1,17 @@
-"""Chooses a normalization profile, and keeps its time and memory in step with the text."""
+"""Runs the chosen normalization profile, in time and memory that are linear in the text."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from beam_pipelines.core.normalizers.lexicon import Lexicon
-from beam_pipelines.core.normalizers.light import LightNormalizer
-from beam_pipelines.core.normalizers.patterns import PLACEHOLDERS
-from beam_pipelines.core.normalizers.words import LONGEST_WORD, break_overlong_words, chunks
+from .lexicon import Lexicon
+from .light import LightNormalizer
+from .patterns import PLACEHOLDERS, TAG_BY_EMOTICON
+from .words import MAX_WORD_LENGTH, break_overlong_words, split_into_chunks
 
 Profile = Literal["social", "light", "alberto", "none"]
-
+NormalizeBatch = Callable[[Sequence[str]], list[str]]
 
 MASK = "[MASK]"
 
@@ -20,74 +20,95 @@ _HASHTAG_WITH_MASK = re.compile(r"[#＃](\w*(?:\[MASK\]\w*)+)")
 
 @dataclass(frozen=True)
 class NormalizerSettings:
+    """How a text is normalized. These are stored with every dataset and model."""
+
     profile: Profile = "social"
     language: str = "it"
     lowercase: bool = True
 
     @property
     def splits_hashtags(self) -> bool:
-        """Only such a profile needs a lexicon."""
+        """True for the profiles that need a lexicon."""
         return self.profile in ("social", "alberto")
 
     @property
     def placeholders(self) -> tuple[str, ...]:
         """The tags that this profile writes, each of which should be one token."""
         if self.profile == "alberto":
-            from beam_pipelines.core.normalizers.alberto import EMOTICON_TAGS
-
-            return PLACEHOLDERS + EMOTICON_TAGS
+            return (*PLACEHOLDERS, *sorted(set(TAG_BY_EMOTICON.values())))
         return PLACEHOLDERS if self.profile == "social" else ()
 
 
-@dataclass(frozen=True)
 class Normalizer:
-    """Call it on one text, or give `many` a few thousand, which is faster."""
+    """Normalizes raw text. Call it on one text, or give `many` a few thousand, which is faster.
 
-    many: Callable[[Sequence[str]], list[str]]
+    `implementation` stands in for the profile's own code, and must give the same results. Rondine
+    itself makes normalizers with `core.preprocessing.make_normalizer`, which passes a faster one.
+    """
+
+    def __init__(
+        self,
+        settings: NormalizerSettings,
+        lexicon: Lexicon,
+        implementation: NormalizeBatch | None = None,
+    ) -> None:
+        self._settings = settings
+        self._normalize = implementation or _implementation(settings, lexicon)
 
     def __call__(self, text: str) -> str:
         return self.many([text])[0]
 
-
-def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:
-    profile: Callable[[Sequence[str]], list[str]]
-    if settings.profile == "none":
-        return Normalizer(lambda texts: list(map(str.lower if settings.lowercase else str, texts)))
-    if settings.profile == "light":
-        return Normalizer(LightNormalizer(settings.lowercase, settings.language))
-    # Imported here because each compiles large patterns.
-    if settings.profile == "alberto":
-        from beam_pipelines.core.normalizers.alberto import AlbertoNormalizer
-
-        profile = AlbertoNormalizer(lexicon)
-    else:
-        from beam_pipelines.core.normalizers.social import SocialNormalizer
-
-        profile = SocialNormalizer(lexicon, settings.lowercase, settings.language)
-
-    def bounded(texts: Sequence[str]) -> list[str]:
-        normalized = profile([text if len(text) <= LONGEST_WORD else "" for text in texts])
+    def many(self, texts: Sequence[str]) -> list[str]:
+        if self._settings.profile in ("light", "none"):  # These take linear time on any text.
+            return self._normalize(texts)
+        normalized = self._normalize([x if len(x) <= MAX_WORD_LENGTH else "" for x in texts])
         for index, text in enumerate(texts):
-            if len(text) > LONGEST_WORD:
-                parts = (profile([chunk])[0] for chunk in chunks(break_overlong_words(text)))
-                normalized[index] = " ".join(filter(None, parts))
+            if len(text) > MAX_WORD_LENGTH:
+                normalized[index] = self._normalize_long(text)
         return normalized
 
-    return Normalizer(bounded)
+    def between_masks(self, text: str) -> list[str]:
+        """Returns the normalized parts of a raw text that lie around each `[MASK]`."""
+        if not self._settings.splits_hashtags:
+            return self.many(text.split(MASK))
+        parts = [""]
+        for index, piece in enumerate(_HASHTAG_WITH_MASK.split(text)):
+            is_hashtag = index % 2 == 1
+            if is_hashtag:
+                first, *others = self._hashtag_with_masks(piece).split(MASK)
+            else:
+                first, *others = self.many(piece.split(MASK))
+            parts[-1] += f" {first}"
+            parts += others
+        return [" ".join(part.split()) for part in parts]
+
+    def _normalize_long(self, text: str) -> str:
+        chunks = split_into_chunks(break_overlong_words(text))
+        return " ".join(filter(None, (self._normalize([chunk])[0] for chunk in chunks)))
+
+    def _hashtag_with_masks(self, body: str) -> str:
+        """Splits the text around the masks as any hashtag is split, within one pair of tags."""
+        hashtags = self.many([f"#{part}" if part else "" for part in body.split(MASK)])
+        words = (x.removeprefix("<hashtag>").removesuffix("</hashtag>") for x in hashtags)
+        return f"<hashtag> {MASK.join(words)} </hashtag>"
 
 
-def normalized_between_masks(
-    raw_text: str, settings: NormalizerSettings, normalize: Normalizer
-) -> list[str]:
-    if not settings.splits_hashtags:
-        return normalize.many(raw_text.split(MASK))
-    parts = [""]
-    for number, piece in enumerate(_HASHTAG_WITH_MASK.split(raw_text)):
-        if number % 2:  # Its words are split as those of any hashtag, between one pair of tags.
-            tags = normalize.many([x and f"#{x}" for x in piece.split(MASK)])
-            words = (x.removeprefix("<hashtag>").removesuffix("</hashtag>") for x in tags)
-            first, *others = f"<hashtag> {MASK.join(words)} </hashtag>".split(MASK)
-        else:
-            first, *others = normalize.many(piece.split(MASK))
-        parts[-1:] = [f"{parts[-1]} {first}", *others]
-    return [" ".join(part.split()) for part in parts]
+def _implementation(settings: NormalizerSettings, lexicon: Lexicon) -> NormalizeBatch:
+    if settings.profile == "none":
+        return lambda texts: list(map(str.lower if settings.lowercase else str, texts))
+    if settings.profile == "light":
+        return LightNormalizer(settings.lowercase, settings.language)
+    # The other two compile large patterns as they are imported.
+    if settings.profile == "alberto":
+        from .alberto import AlbertoNormalizer
+
+        return AlbertoNormalizer(lexicon)
+    from .social import SocialNormalizer
+
+    return SocialNormalizer(lexicon, settings.lowercase, settings.language)
+
+
+def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:  # TRANSITIONAL
+    from importlib import import_module
+
+    return import_module("beam_pipelines.core.preprocessing").make_normalizer(settings, lexicon)

@@ -1,23 +1,39 @@
-"""ekphrasis' patterns and placeholders, which load without its downloaded word statistics."""
+"""The patterns and emoticons of ekphrasis, which load without its downloaded word statistics.
+
+ekphrasis installs much that these do not need, so an export gets this module as plain values.
+Every public name must therefore be a constant that `repr` can write, except for `token_pattern`.
+"""
+
+import warnings
 
 from ekphrasis.classes.exmanager import ExManager
 from ekphrasis.dicts.emoticons import emoticons
 
-# In the order that the AlBERTo recipe replaces them.
-ENTITIES = ("url", "email", "user", "percent", "money", "phone", "time", "date", "number")
-PLACEHOLDERS = (*(f"<{name}>" for name in ENTITIES), "<hashtag>", "</hashtag>")
 
-
-def without_backtracking(pattern: str) -> str:
-    """The same matches. In the pattern for times, two adjacent `\\d+` would take cubic time."""
+def _without_backtracking(pattern: str) -> str:
+    """Keeps the matches. In the pattern for times, two adjacent `\\d+` would take cubic time."""
     return pattern.replace(r"(?:\d+)?\.?\d+", r"(?:\d*+\.)?\d++")
 
 
+# These are in the order in which the AlBERTo recipe replaces them.
+ENTITIES = ("url", "email", "user", "percent", "money", "phone", "time", "date", "number")
+PLACEHOLDERS = (*(f"<{name}>" for name in ENTITIES), "<hashtag>", "</hashtag>")
+
 PATTERNS = {
-    name.lower(): without_backtracking(text) for name, text in ExManager.expressions.items()
+    name.lower(): _without_backtracking(text) for name, text in ExManager.expressions.items()
 }
 
-# Keys without a sign are words too (dx, xp); the two laughs are not.
+TAG_BY_EMOTICON: dict[str, str] = dict(emoticons)  # For example, `:)` gives `<happy>`.
+
+# `social` keeps these whole. Faces without a sign are also words (dx, xp), but for the two laughs.
 EMOTICONS = frozenset(
     {face for face in emoticons if not face.isalnum()} | {"xD", "XD", "^^", "^_^"}
 )
+
+
+def token_pattern() -> str:
+    """Returns the pattern of ekphrasis' SocialTokenizer, which is slow to build."""
+    from ekphrasis.classes.tokenizer import SocialTokenizer
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It has a stray `[[`.
+        return _without_backtracking(SocialTokenizer().tok.pattern)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import regex
 
-from beam_pipelines.core.normalizers.hashtags import split_hashtag
-from beam_pipelines.core.normalizers.identifiers import (
+from .hashtags import split_hashtag
+from .identifiers import (
     DIGIT_GROUPS,
     DIGIT_RUN,
     IBAN,
@@ -18,16 +18,17 @@ from beam_pipelines.core.normalizers.identifiers import (
     apply_rules,
     link_and_name_rules,
 )
-from beam_pipelines.core.normalizers.lexicon import Lexicon
-from beam_pipelines.core.normalizers.patterns import EMOTICONS, PATTERNS, PLACEHOLDERS
-from beam_pipelines.core.normalizers.scripts import HAN, STYLED, lower
-from beam_pipelines.core.normalizers.words import Memo
+from .lexicon import Lexicon
+from .patterns import EMOTICONS, PATTERNS, PLACEHOLDERS
+from .scripts import HAN, STYLED, lower
+from .words import Memo
 
-_LINKS_AND_NAMES = link_and_name_rules("<url>", "<email>", "<user>")
-_IN_A_WORD = "[A-Za-z_'\u00aa-\u20ab\u20ad-\U0010ffff]"  # Nearly all but digits, signs and €.
+_LINK_AND_NAME_RULES = link_and_name_rules("<url>", "<email>", "<user>")
+# This is nearly every character but digits, ASCII signs and €.
+_IN_A_WORD = "[A-Za-z_'\u00aa-\u20ab\u20ad-\U0010ffff]"
 _LONG_NUMBER = rf"(?=\d\d\d)(?:{DIGIT_GROUPS}|{DIGIT_RUN})"
 # Numbers may span words. One that stands alone is left for the finer placeholders below.
-_NUMBERS = (
+_NUMBER_RULES = (
     Rule(IBAN, " <number> "),
     Rule(PHONE, " <phone> "),
     Rule(
@@ -38,7 +39,7 @@ _has_many_digits = re.compile(MANY_DIGITS).search
 
 _LETTERS = r"[\p{L}\p{N}_][[\p{L}\p{M}\p{N}_\u200c\u200d]--[\ufe0e\ufe0f]]*"
 # The signs that Catalan, Hebrew, Tibetan and Japanese write inside a word do not end a hashtag.
-_TAG = rf"{_LETTERS}(?:[\u00b7\u05be\u05f3\u05f4\u0f0b\u30fb]{_LETTERS})*"
+_HASHTAG_BODY = rf"{_LETTERS}(?:[\u00b7\u05be\u05f3\u05f4\u0f0b\u30fb]{_LETTERS})*"
 _TOPIC = re.compile(r"#([\w《][^#<>]{0,39}(?<=[\w！？》]))#")
 _has_han, _has_kana = re.compile(f"[{HAN}]").search, re.compile("[\u3041-\u30fa]").search
 
@@ -52,10 +53,11 @@ def _emoticon_pattern() -> str:
     return rf"(?:{face})(?:(?<=\))\)*|(?<=\()\(*|(?!\w))"
 
 
-_KINDS = {
-    "user": PATTERNS["user"],  # What the rule for handles leaves, such as a name in a rare script.
+_TOKEN_KINDS = {
+    # This takes what the rule for handles leaves, such as a name in a rare script.
+    "user": PATTERNS["user"],
     "verbatim": "|".join([*PLACEHOLDERS, r"[#*\d]\ufe0f?\u20e3", _emoticon_pattern()]),
-    "hashtag": rf"[#＃](?!\d+(?!\w))(?=_*[^\W_]){_TAG}",
+    "hashtag": rf"[#＃](?!\d+(?!\w))(?=_*[^\W_]){_HASHTAG_BODY}",
     # The look-ahead keeps the slower patterns away from letters.
     **{
         name: rf"(?=[\d$€£¢(+])(?:{PATTERNS[name]})(?![\p{{L}}\d])"
@@ -67,14 +69,14 @@ _KINDS = {
     "sign": r"[!?]+|\.+|[!-~]|(?![\p{M}\u200c\u200d])\X",  # \X takes an emoji whole.
 }
 _TOKEN = regex.compile(
-    "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items()), regex.VERSION1
+    "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TOKEN_KINDS.items()), regex.VERSION1
 )
 
-_ENTITY = re.compile(r"&(?:amp;)*(#?\w{2,8};)")  # Tweets are often escaped more than once.
+_HTML_ENTITY = re.compile(r"&(?:amp;)*(#?\w{2,8};)")  # Tweets are often escaped more than once.
 _CONTROL = regex.compile(r"[\p{Cc}\p{Cs}\u200b▁]")  # SentencePiece reads ▁ as a space anyway.
 _INVISIBLE = re.compile("[\u00ad\u061c\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
-_STRETCHED = re.compile(r"(\D)\1\1\1+")
-# Also circled letters, and those that the mathematical alphabets borrow, such as ℎ and ℝ.
+_REPEATED = re.compile(r"(\D)\1\1\1+")
+# This adds circled letters, and those that the mathematical alphabets borrow, such as ℎ and ℝ.
 _STYLED = re.compile(
     f"[{STYLED}\u24b6-\u24c1\u24c3-\u24e9\u2102\u210a-\u210e\u2110-\u2112\u2115\u2119-\u211d"
     "\u2124\u2128\u212c\u212d\u212f-\u2131\u2133\u2134]+"
@@ -82,6 +84,8 @@ _STYLED = re.compile(
 
 
 class SocialNormalizer:
+    """Normalizes a word at a time, with a cache. Only long numbers are sought across words."""
+
     def __init__(self, lexicon: Lexicon, lowercase: bool, language: str) -> None:
         self._lowercase, self._language = lowercase, language
         self._words = Memo(self._normalize_word)
@@ -92,57 +96,66 @@ class SocialNormalizer:
 
     def _normalize(self, text: str) -> str:
         if _has_many_digits(text):
-            words = (apply_rules(_LINKS_AND_NAMES, _repair(word)) for word in text.split())
-            text = apply_rules(_NUMBERS, " ".join(words))
+            words = (
+                apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word)) for word in text.split()
+            )
+            text = apply_rules(_NUMBER_RULES, " ".join(words))
         return " ".join(filter(None, map(self._words.__getitem__, text.split())))
 
     def _normalize_word(self, word: str) -> str:
         if word.isalpha() and word not in EMOTICONS:
-            return self._plain(_unstyle(word))
-        word = apply_rules(_LINKS_AND_NAMES, _repair(word))
+            return self._finish_words(_to_plain_letters(word))
+        word = apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word))
         if word in PLACEHOLDERS:
             return word
         if "#" in word and _has_topics(word):
             word = _TOPIC.sub(r" <hashtag> \1 </hashtag> ", word)
         parts = word.split()
-        return " ".join([self._render(token) for part in parts for token in _TOKEN.finditer(part)])
+        return " ".join(
+            [self._rewrite_token(token) for part in parts for token in _TOKEN.finditer(part)]
+        )
 
-    def _render(self, token: regex.Match[str]) -> str:
+    def _rewrite_token(self, token: regex.Match[str]) -> str:
         match token.lastgroup:
             case "word":
-                return self._plain(token[0])
+                return self._finish_words(token[0])
             case "verbatim" | "sign":
-                return _unstretch(token[0])
+                return _shorten_repeats(token[0])
             case "hashtag":
-                return f"<hashtag> {self._plain(self._hashtags[token[0][1:]])} </hashtag>"
+                return f"<hashtag> {self._finish_words(self._hashtags[token[0][1:]])} </hashtag>"
             case entity:
                 return f"<{entity}>"
 
-    def _plain(self, text: str) -> str:
+    def _finish_words(self, text: str) -> str:
+        """Lower-cases words if asked to, composes their accents and shortens their repeats."""
         text = lower(text, self._language) if self._lowercase else text
-        return _unstretch(unicodedata.normalize("NFC", text))
+        return _shorten_repeats(unicodedata.normalize("NFC", text))
 
 
 def _has_topics(word: str) -> bool:
-    """Chinese platforms close a `#topic#`. Elsewhere each # of a chain opens a hashtag."""
+    """True if the word holds a `#topic#`, as Chinese platforms write it.
+
+    Elsewhere each # of a chain opens a hashtag.
+    """
     return word.count("#") % 2 == 0 and bool(_has_han(word)) and not _has_kana(word)
 
 
-def _unstyle(text: str) -> str:
+def _to_plain_letters(text: str) -> str:
     if text.isascii():
         return text
     return _STYLED.sub(lambda letters: unicodedata.normalize("NFKC", letters[0]), text)
 
 
-def _unstretch(text: str) -> str:
-    """Three of a letter or sign are enough to show emphasis."""
-    return _STRETCHED.sub(r"\1\1\1", text) if _STRETCHED.search(text) else text
+def _shorten_repeats(text: str) -> str:
+    """Cuts a run of one letter or sign down to three, which are enough to show emphasis."""
+    return _REPEATED.sub(r"\1\1\1", text) if _REPEATED.search(text) else text
 
 
-def _repair(word: str) -> str:
+def _clean_characters(word: str) -> str:
+    """Undoes HTML escapes and styled letters, and removes control and invisible characters."""
     if "&" in word:
-        word = _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]}"), word)
+        word = _HTML_ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]}"), word)
     if word.isascii() and word.isprintable():
         return word
-    word = _CONTROL.sub(" ", _INVISIBLE.sub("", _unstyle(word)))
+    word = _CONTROL.sub(" ", _INVISIBLE.sub("", _to_plain_letters(word)))
     return unicodedata.normalize("NFC", word.replace("’", "'"))

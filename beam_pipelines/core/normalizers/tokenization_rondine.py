@@ -1,6 +1,6 @@
 """A tokenizer for transformers that first normalizes text, as the model's training texts were.
 
-It runs in an export, beside copies of the modules that it imports. Rondine never imports it.
+It runs in an export, beside copies of the other modules of this folder. Rondine never imports it.
 """
 
 import json
@@ -10,15 +10,10 @@ from typing import Any
 import tokenizers
 import transformers
 
-from beam_pipelines.core.normalizers.lexicon import Lexicon
-from beam_pipelines.core.normalizers.normalizer import (
-    MASK,
-    NormalizerSettings,
-    make_normalizer,
-    normalized_between_masks,
-)
+from .lexicon import Lexicon
+from .normalizer import MASK, Normalizer, NormalizerSettings
 
-# Not tokenizer.json, which transformers would fall back on if it may not run this class.
+# It is not called tokenizer.json, which transformers would fall back on without trust_remote_code.
 _FILE = "rondine_tokenizer.json"
 
 if int(transformers.__version__.partition(".")[0]) < 5:
@@ -26,27 +21,29 @@ if int(transformers.__version__.partition(".")[0]) < 5:
 
 
 class RondineTokenizer(transformers.PreTrainedTokenizerFast):
+    """Reads one file, which holds the normalizer's settings, the lexicon and a tokenizer.json."""
+
     vocab_files_names = {"parts_file": _FILE}  # noqa: RUF012
 
     def __init__(self, parts_file: str, **settings: Any) -> None:
         with open(parts_file, encoding="utf-8") as file:
             self._parts = json.load(file)
-        self._normalize: Any = None
+        self._normalize: Normalizer | None = None
         backend = tokenizers.Tokenizer.from_str(self._parts.pop("tokenizer"))
         super().__init__(**settings | {"tokenizer_object": backend})
 
     def normalized(self, text: Any) -> Any:
-        """Of a text, or of each text in a list or a pair. A mask stays as it is."""
+        """Normalizes a text, or each text in a list or a pair. A mask stays as it is."""
         if not isinstance(text, str):
             return text and type(text)(map(self.normalized, text))
-        settings = NormalizerSettings(**self._parts["normalizer"])
         if self._normalize is None:
+            settings = NormalizerSettings(**self._parts["normalizer"])
             files = {name: lines.encode() for name, lines in self._parts["lexicon"].items()}
-            self._normalize = make_normalizer(settings, Lexicon(files))
+            self._normalize = Normalizer(settings, Lexicon(files))
         mask = None if self.split_special_tokens else self.special_tokens_map.get("mask_token")
         if not mask or mask not in text:
             return self._normalize(text)
-        parts = normalized_between_masks(text.replace(mask, MASK), settings, self._normalize)
+        parts = self._normalize.between_masks(text.replace(mask, MASK))
         return f" {mask} ".join(parts).strip()
 
     def _encode_plus(self, text: Any, text_pair: Any = None, **flags: Any) -> Any:
@@ -62,4 +59,5 @@ class RondineTokenizer(transformers.PreTrainedTokenizerFast):
         return (*file_names, path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_normalize": None}  # It cannot be pickled, and is soon made again.
+        """Leaves out the normalizer, which cannot be pickled and is soon made again."""
+        return vars(self) | {"_normalize": None}

@@ -1,4 +1,4 @@
-"""Working a word at a time: most words repeat, so each is processed once and remembered."""
+"""Helpers for working a word at a time: a cache of results, and limits on words and texts."""
 
 import contextlib
 import re
@@ -8,24 +8,27 @@ from typing import TypeVar
 
 ValueT = TypeVar("ValueT")
 
-LONGEST_WORD = 1000  # Some patterns take quadratic time in a run without white space.
-REMEMBERED_WORDS = 400_000
+MAX_WORD_LENGTH = 1000  # Some patterns take quadratic time in a run without white space.
+MAX_CACHED_WORDS = 400_000
 CHUNK_CHARACTERS = 50_000
 
-_OVERLONG_WORD = re.compile(rf"(?<!\S)\S{{{LONGEST_WORD + 1},}}")
+_OVERLONG_WORD = re.compile(rf"(?<!\S)\S{{{MAX_WORD_LENGTH + 1},}}")
 _LAST_SINGLE_SPACE = re.compile(r".*\S( )\S", re.DOTALL)
 
-_remembered: ContextVar[int] = ContextVar("remembered_words")
+_cache_limit: ContextVar[int] = ContextVar("word_cache_limit")
 
 
 class Memo(dict[str, ValueT]):
-    """`memo[word]` is `compute(word)`. A hit costs one dict look-up, half an lru_cache call."""
+    """`cache[word]` is `compute(word)`, computed once. The cache is emptied when it is full.
+
+    Most words repeat, and a hit costs one dict look-up, which is half of an lru_cache call.
+    """
 
     def __init__(self, compute: Callable[[str], ValueT]) -> None:
         self._compute = compute
 
     def __missing__(self, word: str) -> ValueT:
-        if len(self) >= _remembered.get(REMEMBERED_WORDS):
+        if len(self) >= _cache_limit.get(MAX_CACHED_WORDS):
             self.clear()
         value = self[word] = self._compute(word)
         return value
@@ -33,23 +36,25 @@ class Memo(dict[str, ValueT]):
 
 @contextlib.contextmanager
 def remembering(words: int) -> Iterator[None]:
-    """Smaller memos, for a caller to whom memory matters more than this part of its time."""
-    before = _remembered.set(words)
+    """Keeps every word cache this small, for a caller to whom memory matters more than speed."""
+    token = _cache_limit.set(words)
     try:
         yield
     finally:
-        _remembered.reset(before)
+        _cache_limit.reset(token)
 
 
 def break_overlong_words(text: str) -> str:
+    """Puts a space after every MAX_WORD_LENGTH characters of a run without white space."""
+
     def spaced(match: re.Match[str]) -> str:
         word = match[0]
-        return " ".join(word[i : i + LONGEST_WORD] for i in range(0, len(word), LONGEST_WORD))
+        return " ".join(word[i : i + MAX_WORD_LENGTH] for i in range(0, len(word), MAX_WORD_LENGTH))
 
-    return _OVERLONG_WORD.sub(spaced, text) if len(text) > LONGEST_WORD else text
+    return _OVERLONG_WORD.sub(spaced, text) if len(text) > MAX_WORD_LENGTH else text
 
 
-def chunks(text: str, size: int = CHUNK_CHARACTERS) -> Iterator[str]:
+def split_into_chunks(text: str, size: int = CHUNK_CHARACTERS) -> Iterator[str]:
     """Cuts a long text before a space, so that a book never becomes one list of words."""
     start = 0
     while len(text) - start > size:

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_pipelines.core.base.blocks import split_words
 from beam_pipelines.core.base.hashing import mix, text_hashes
-from beam_pipelines.core.normalizers.distinct_words import split_words
 from beam_pipelines.core.normalizers.hashtags import has_inner_capitals
 from beam_pipelines.core.normalizers.scripts import lower
 

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from beam_pipelines.core.base.sequences import Sequences
-from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, Memo, chunks
+from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, Memo, split_into_chunks
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
 
@@ -149,7 +149,7 @@ class Tokenizer:
         return sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
 
     def _chunks(self, text: str) -> list[str]:
-        first, *others = chunks(text)
+        first, *others = split_into_chunks(text)
         # SentencePiece puts back the space that a chunk was cut before.
         return [first, *(x.removeprefix(" ") if self._sentencepiece else x for x in others)]
 

@@ -1,10 +1,13 @@
 """An export gives raw text the ids of training, or does not load."""
 
+import ast
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +15,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from beam_pipelines.core import normalizers
 from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.lexicons import build_lexicon
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
@@ -40,7 +45,7 @@ AWKWARD += ["<s>", "</s>", "<mask>", "[MASK]", "[SEP]", "😂", "&amp;", ":D"]
 def preprocessing_of(profile, texts, lowercase=True):
     settings = NormalizerSettings(profile, "none", lowercase)
     words = Counter(word for text in texts for word in text.lower().split() if word.isalpha())
-    lexicon = Lexicon.build("none", words.items()) if settings.splits_hashtags else Lexicon()
+    lexicon = build_lexicon("none", words.items()) if settings.splits_hashtags else Lexicon()
     bare = Preprocessing(settings, lexicon, toys.TOKENIZER)
     counts = Counter(" ".join(bare.normalize.many(texts)).split())
     size = 600 + len(texts) // 2
@@ -103,15 +108,41 @@ def test_the_carried_normalizer_runs_without_rondine(profile, tmp_path):
     code = """
 import json, sys
 sys.modules.update(dict.fromkeys("beam_pipelines ekphrasis pyarrow wordfreq xxhash orjson".split()))
-from exported.rondine_normalizer import Lexicon, NormalizerSettings, make_normalizer
+from exported.normalizer import Lexicon, Normalizer, NormalizerSettings
 parts = json.load(open("exported/rondine_tokenizer.json", encoding="utf-8"))
 lexicon = Lexicon({name: text.encode() for name, text in parts["lexicon"].items()})
-normalize = make_normalizer(NormalizerSettings(**parts["normalizer"]), lexicon)
-print(json.dumps([normalize(text) for text in json.load(sys.stdin)]))
+normalize = Normalizer(NormalizerSettings(**parts["normalizer"]), lexicon)
+texts = json.load(sys.stdin)
+assert normalize.many(texts) == list(map(normalize, texts))
+print(json.dumps(normalize.many(texts)))
 """
     command = [sys.executable, "-c", code]
     printed = subprocess.check_output(command, input=json.dumps(texts).encode(), cwd=tmp_path)
     assert json.loads(printed) == made.normalize.many(texts)
+
+
+def test_the_normalizers_are_copied_as_they_are_and_transformers_can_gather_them():
+    config = toys.config(label_columns=LABELS)
+    made = Preprocessing(NormalizerSettings(), Lexicon(), toys.TOKENIZER)
+    files = tokenizer_files(Pretrained("model", config, made, dict))
+    modules = {name[:-3]: x.decode() for name, x in files.items() if name.endswith(".py")}
+    folder = Path(normalizers.__file__).parent
+    changed = [x for x in modules if modules[x] != (folder / f"{x}.py").read_text("utf-8")]
+    assert changed == ["patterns"]
+
+    allowed = {*sys.stdlib_module_names, "numpy", "regex", "tokenizers", "transformers"}
+    assert allowed.isdisjoint(modules)  # Or a program run there would import the wrong one.
+    gathered, waiting = set(), ["tokenization_rondine"]
+    while waiting:
+        gathered.add(name := waiting.pop())
+        followed = set(re.findall(r"(?m)^\s*from\s+\.(\S+)\s+import", modules[name]))  # As it does.
+        waiting += followed - gathered
+        for node in ast.walk(ast.parse(modules[name])):
+            if isinstance(node, ast.Import):
+                assert {alias.name.partition(".")[0] for alias in node.names} <= allowed
+            elif isinstance(node, ast.ImportFrom):
+                assert node.module.partition(".")[0] in (followed if node.level else allowed)
+    assert gathered == modules.keys()
 
 
 def test_the_card_tells_what_was_run_and_on_which_rows(classifier, tmp_path, capsys):

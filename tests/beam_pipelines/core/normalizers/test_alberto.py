@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from beam_pipelines.core.alberto_batches import BatchAlbertoNormalizer
+from beam_pipelines.core.base.blocks import split_words
 from beam_pipelines.core.normalizers import alberto
-from beam_pipelines.core.normalizers.distinct_words import split_words
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings, make_normalizer
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.preprocessing import make_normalizer
 from benchmarks.harness import read_posts
 from benchmarks.recipe import ekphrasis_normalizer
 from tests.posts import SAMPLE
@@ -110,13 +112,13 @@ def test_the_last_word_does_not_depend_on_the_bytes_after_it():
 
 
 def test_a_batch_survives_another_thread_forgetting_its_words(lexicon, monkeypatch):
-    normalize, texts = alberto.AlbertoNormalizer(lexicon), SAMPLE[:120]
+    normalize, texts = BatchAlbertoNormalizer(lexicon), SAMPLE[:120]
     expected, segment = normalize(texts), normalize._segment
 
     def interrupt(tags):
         with monkeypatch.context() as patch:
             patch.setattr(normalize, "_segment", segment)
-            patch.setattr(alberto, "REMEMBERED_WORDS", 0)
+            patch.setattr(alberto, "MAX_CACHED_WORDS", 0)
             normalize(["#altro"] * 100)
         return segment(tags)
 

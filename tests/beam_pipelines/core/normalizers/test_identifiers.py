@@ -7,7 +7,8 @@ import string
 import pytest
 
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings, make_normalizer
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.preprocessing import make_normalizer
 
 SCRIPTS = [
     *["привет", "καλημέρα", "բարեւ", "שלום", "مرحبا", "नमस्ते", "வணக்கம்", "გამარჯობა", "ሰላም"],

@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from beam_pipelines.core.lexicons import build_lexicon
 from beam_pipelines.core.normalizers.lexicon import MARGINS_FILE, Lexicon
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings, make_normalizer
-from beam_pipelines.core.normalizers.words import LONGEST_WORD, chunks
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.normalizers.words import MAX_WORD_LENGTH, split_into_chunks
+from beam_pipelines.core.preprocessing import make_normalizer
 from beam_pipelines.normalize import NormalizeOptions, normalize
 
 
@@ -113,7 +115,7 @@ def test_no_letter_or_emoji_is_lost(social, text):
 def test_inputs_that_stall_or_crash_ekphrasis(lexicon, profile, text):
     """Time is bounded because no pattern ever sees a longer word."""
     result = make_normalizer(NormalizerSettings(profile), lexicon)(text)
-    assert max(map(len, result.split()), default=0) <= LONGEST_WORD
+    assert max(map(len, result.split()), default=0) <= MAX_WORD_LENGTH
     if text.startswith("#"):
         assert (
             result.replace("<hashtag>", "").replace("</hashtag>", "").replace(" ", "") == text[1:]
@@ -122,13 +124,13 @@ def test_inputs_that_stall_or_crash_ekphrasis(lexicon, profile, text):
 
 @given(st.text("ab \n", max_size=80), st.integers(3, 20))
 def test_chunks_add_up_to_the_text(text, size):
-    parts = list(chunks(text, size))
+    parts = list(split_into_chunks(text, size))
     assert "".join(parts) == text
     assert max(map(len, parts)) <= size
 
 
 def test_a_language_without_a_word_list_learns_from_the_corpus():
-    lexicon = Lexicon.build("none", [("kwana", 9), ("ina", 9)])
+    lexicon = build_lexicon("none", [("kwana", 9), ("ina", 9)])
     assert (
         make_normalizer(NormalizerSettings(), lexicon)("#inakwana")
         == "<hashtag> ina kwana </hashtag>"

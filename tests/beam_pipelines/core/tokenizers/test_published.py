@@ -140,7 +140,7 @@ class _RefusingHub(BaseHTTPRequestHandler):
 
 def test_a_hub_that_refuses_is_explained(tmp_path):
     code = """
-from beam_pipelines.core.text import hub
+from beam_pipelines.core.base import hub
 for name in ("owner/gated", "owner/typo", "owner/model@v9"):
     try:
         hub.download(name, ["config.json"])

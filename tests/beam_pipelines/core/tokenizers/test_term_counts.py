@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from beam_pipelines.core.normalizers.lexicon import Lexicon
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings, make_normalizer
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.preprocessing import make_normalizer
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
 from beam_pipelines.core.tokenizers.term_counts import (
     WordCounts,
