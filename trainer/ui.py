@@ -10,7 +10,8 @@ from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
 
-_PASSWORD = "RONDINE_UI_PASSWORD"  # Not a flag, which other users could read in the process list.
+# The password is not a flag, because other users could read that in the process list.
+_PASSWORD_VARIABLE = "RONDINE_UI_PASSWORD"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,31 +25,39 @@ class UiOptions(Options):
     folder: Sequence[str] = option("Another folder that the page may use. Repeatable.", ())
     port: int = option("The port to listen on; 0 takes a free one.", 7860, minimum=0, maximum=65535)
     host: str = option(
-        f"The address to listen on. Any but loopback needs a password in {_PASSWORD}.", "127.0.0.1"
+        f"The address to listen on. Any but loopback needs a password in {_PASSWORD_VARIABLE}.",
+        "127.0.0.1",
     )
     max_upload_mb: int = option("The largest file that can be uploaded.", 1024, minimum=1)
 
 
 def ui(options: UiOptions) -> None:
     """Serves the page until it is interrupted."""
-    password = os.environ.pop(_PASSWORD, "")  # Jobs have no need of it.
+    password = os.environ.pop(_PASSWORD_VARIABLE, "")  # Jobs have no need of it.
     if not password and not _is_loopback(options.host):
         raise UserError(
             f"--host={options.host} lets other machines in, so it needs a password. "
-            f"Put one in the environment variable {_PASSWORD}."
+            f"Put one in the environment variable {_PASSWORD_VARIABLE}.",
+            flag="host",
         )
     if not importlib.util.find_spec("gradio"):
         raise UserError(
             "The page needs Gradio. In Rondine's folder, run: "
             "pip install -c constraints.txt '.[ui]'"
         )
-    from trainer.web.folders import Folders
+    from trainer.web.folders import AllowedFolders
 
-    folders = Folders.open(options.workdir, options.folder)
+    folders = AllowedFolders.open(options.workdir, options.folder)
     folders.confine_process()  # Libraries read their settings as they are imported.
     from trainer.web.server import serve
 
-    serve(folders, options.host, options.port, password, options.max_upload_mb)
+    serve(
+        folders,
+        host=options.host,
+        port=options.port,
+        password=password,
+        max_upload_mb=options.max_upload_mb,
+    )
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,108 +1,160 @@
-"""Finds the files, datasets and models that the page offers, the newest first."""
+"""Finds the files, datasets and models that the page offers, and reads what they are."""
 
+import functools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from beam_pipelines.core.base import hub
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.commits import MANIFEST
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.file_names import is_data_file
+from beam_pipelines.core.tokenizers.loading import SMALL_FILES
 from beam_pipelines.errors import UserError
-from trainer.families import task_of
+from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import parse_config
+from trainer.families.family import ENCODER_DECODER
 from trainer.model_folder.folder import ModelFolder
-from trainer.web import published
-from trainer.web.folders import Folders, is_sendable
-from trainer.web.settings import Settings
+from trainer.web.folders import PAGE_FOLDERS, AllowedFolders, is_valid_argument
 
-Kind = Literal["file", "dataset", "model"]
+EntryKind = Literal["file", "dataset", "model"]
 
-_LABELLING = ("classify", "infill")
+# The page suggests these published models, by their names on the Hugging Face hub.
+GPT2 = "openai-community/gpt2"
+FINETUNABLE_HUB_MODELS = {
+    "FacebookAI/xlm-roberta-base": "multilingual, 278M",
+    "FacebookAI/roberta-base": "English, 125M",
+    "answerdotai/ModernBERT-base": "English, 150M",
+    "distilbert/distilbert-base-uncased": "English, 66M",
+    "google/bert_uncased_L-2_H-128_A-2": "English, 4M, for a quick try",
+    "google-bert/bert-base-uncased": "English, 110M",
+    "google-bert/bert-base-multilingual-cased": "multilingual, 178M",
+    "facebook/bart-base": "rewrites English, 139M",
+}
+HUB_MODELS = FINETUNABLE_HUB_MODELS | {
+    "distilbert/distilgpt2": "writes English, 82M",
+    GPT2: "writes English, 124M",
+    f"{GPT2}-medium": "writes English, 355M",
+    f"{GPT2}-large": "writes English, 774M",
+    f"{GPT2}-xl": "writes English, 1.5B",
+}
 
-# A --folder may be a whole home folder. What lies beyond these can still be typed.
-_DEEPEST, _MOST_FOLDERS, _MOST_FILES_IN_A_FOLDER = 3, 500, 200
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?")
+
+# A --folder may be a whole home folder. What lies beyond these limits can still be typed.
+_MAX_DEPTH = 3
+_MAX_FOLDERS = 500
+_MAX_FILES_PER_FOLDER = 200
 
 
 class _Entry(NamedTuple):
-    kind: Kind
+    kind: EntryKind
     path: Path
-    dated_by: Path
+    dated_file: Path  # The entry is as old as this file.
 
 
 @dataclass(frozen=True)
 class Catalog:
-    folders: Folders
-    settings: Settings
+    """Looks into the allowed folders. Its methods take paths as a browser sends them."""
 
-    def paths(self, kind: Kind) -> list[str]:
-        own = (self.settings.data_folder, self.settings.model_folder)
-        roots = (*(self.folders.workdir / each for each in own), *self.folders.roots)
-        dates = {}
-        for entry in (entry for root in roots for entry in self._below(root) if entry.kind == kind):
+    folders: AllowedFolders
+    output_folders: tuple[str, ...]  # They are searched too, however deep they lie.
+
+    def paths(self, kind: EntryKind) -> list[str]:
+        """Returns the files, datasets or models as arguments, the newest first."""
+        roots = [self.folders.workdir / folder for folder in self.output_folders]
+        roots += self.folders.roots
+        entries = (entry for root in roots for entry in self._walk(root) if entry.kind == kind)
+        mtimes = {}
+        for entry in entries:
             try:
-                path = self.folders.spell(self.folders.allowed(entry.path))
-                dates[path] = entry.dated_by.stat().st_mtime
-            except (UserError, OSError):  # A link that leads outside, or nowhere.
+                path = self.folders.as_argument(self.folders.resolve(entry.path))
+                mtimes[path] = entry.dated_file.stat().st_mtime
+            except (UserError, OSError):  # It is a link that leads outside, or nowhere.
                 continue
-        return sorted(dates, key=dates.__getitem__, reverse=True)
+        return sorted(mtimes, key=mtimes.__getitem__, reverse=True)
 
     def dataset(self, dataset: str) -> Dataset:
-        return Dataset.read(Folder(str(self.folders.allowed(dataset))))
+        return Dataset.read(Folder(str(self.folders.resolve(dataset))))
 
-    def can_mask(self, dataset: str) -> bool:
-        preprocessing = Preprocessing.read(Folder(str(self.folders.allowed(dataset))))
-        return preprocessing.tokenizer.special.mask is not None
+    def preprocessing(self, dataset_or_model: str) -> Preprocessing:
+        return Preprocessing.read(Folder(str(self.folders.resolve(dataset_or_model))))
 
-    def is_our_own(self, model: str) -> bool:
-        """Rather than a published model, or a folder in Hugging Face's format."""
+    def has_mask_token(self, dataset: str) -> bool:
+        return self.preprocessing(dataset).tokenizer.special.mask is not None
+
+    def is_hub_name(self, name: str) -> bool:
+        """True for owner/model, unless the commands would find a folder of that name first."""
+        owner = name.partition("/")[0]
+        is_local = owner in PAGE_FOLDERS or os.path.lexists(self.folders.workdir / owner)
+        return bool(_HUB_NAME.fullmatch(name)) and not is_local
+
+    def is_rondine_model(self, model: str) -> bool:
+        """True for a model folder, and False for a hub name or a Hugging Face folder."""
         return (self.folders.workdir / model / "preprocessing").is_dir()
 
     def can_label(self, model: str) -> bool:
-        """A BART writes its labels, and another program's model may have a head of its own."""
+        """True for a classifier, a BART, which writes its labels, and any model that may be one.
+
+        Another program's model may have a head that its config does not show.
+        """
         try:
-            return not self.is_our_own(model) or task_of(self.config(model)) in _LABELLING
+            if not self.is_rondine_model(model):
+                return True
+            config = self.config(model)
         except (UserError, OSError):  # Running it says why.
             return True
+        return config.is_classifier or family_of(config).kind is ENCODER_DECODER
 
     def config(self, model: str) -> ModelConfig:
-        if published.is_hub_name(model, self.folders):
-            file = Path(published.small_files(model).join("config.json"))
+        """Returns the config of a local model, or of one on the hub."""
+        if self.is_hub_name(model):
+            file = Path(_download_without_weights(model).join("config.json"))
         else:
-            file = self.folders.allowed(Path(model, "config.json"))
+            file = self.folders.resolve(Path(model, "config.json"))
         if not file.is_file():
             raise UserError(f"{model} is not a model folder: it has no config.json.")
         return parse_config(file.read_bytes(), f"{model}/config.json")
 
-    def _below(self, root: Path) -> Iterator[_Entry]:
+    def _walk(self, root: Path) -> Iterator[_Entry]:
+        """Yields what lies below `root`, without going into datasets and models."""
         skipped = (self.folders.private, self.folders.exports)
-        for at, subfolders, files in islice(os.walk(root), _MOST_FOLDERS):
-            folder = Path(at)
+        for parent, subfolders, files in islice(os.walk(root), _MAX_FOLDERS):
+            folder = Path(parent)
             if "preprocessing" in subfolders or "model.safetensors" in files:
                 subfolders.clear()
                 if MANIFEST in files:
                     yield _Entry("dataset", folder, folder / MANIFEST)
-                elif "model.safetensors" in files or _has_a_checkpoint(folder):
+                elif "model.safetensors" in files or _has_checkpoint(folder):
                     yield _Entry("model", folder, folder / "config.json")
                 continue
-            is_deepest = len(folder.relative_to(root).parts) == _DEEPEST
+            is_deepest = len(folder.relative_to(root).parts) == _MAX_DEPTH
             subfolders[:] = sorted(
                 name
                 for name in subfolders
                 if not (is_deepest or name.startswith((".", "_")) or folder / name in skipped)
             )
-            names = [name for name in sorted(files) if is_data_file(name) and is_sendable(name)]
-            for name in names[:_MOST_FILES_IN_A_FOLDER]:
+            names = sorted(name for name in files if is_data_file(name) and is_valid_argument(name))
+            for name in names[:_MAX_FILES_PER_FOLDER]:
                 yield _Entry("file", folder / name, folder / name)
 
 
-def _has_a_checkpoint(folder: Path) -> bool:
+@functools.cache
+def _download_without_weights(name: str) -> Folder:
+    """The weights are left for the job to download."""
+    return hub.download(name, SMALL_FILES)
+
+
+def _has_checkpoint(folder: Path) -> bool:
     try:
-        return bool(ModelFolder(str(folder)).checkpoints.listed()[0])
-    except (UserError, OSError):  # Of a later release, or another user's.
+        checkpoints, _ = ModelFolder(str(folder)).checkpoints.listed()
+    except (UserError, OSError):  # A later release wrote it, or it is another user's.
         return False
+    return bool(checkpoints)

@@ -1,4 +1,8 @@
-"""The folders that the page may use. Every path and name from a browser passes through here."""
+"""The folders that the page may use. Every path and name from a browser passes through here.
+
+This module is imported before `confine_process` is called, so it must not import a library that
+reads the variables which are set there.
+"""
 
 import itertools
 import os
@@ -7,40 +11,46 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+import msgspec
+
+from beam_pipelines.core.base.json_files import parse_versioned, to_json
 from beam_pipelines.errors import UserError
 
-OWN_NAMES = ("uploads", "data", "models", "exports", "rondine-ui")
-_OTHER_ACCOUNTS = 0o077
-_LONGEST_NAME = 60
-_NAME = re.compile(rf"\w[\w.-]{{0,{_LONGEST_NAME - 1}}}")
+StructT = TypeVar("StructT", bound=msgspec.Struct)
+
+PAGE_FOLDERS = ("uploads", "data", "models", "exports", "rondine-ui")  # In the work folder.
+
+_FORMAT_VERSION = 1
+_GROUP_AND_OTHER_PERMISSIONS = 0o077
+_MAX_NAME_LENGTH = 60
+_MAX_SUGGESTED_NAME_LENGTH = 50  # This leaves room for a number after it.
+_NAME = re.compile(rf"\w[\w.-]{{0,{_MAX_NAME_LENGTH - 1}}}")
 
 
 @dataclass(frozen=True)
-class Folders:
+class AllowedFolders:
+    """The work folder and each --folder, with their links followed."""
+
     workdir: Path
-    others: tuple[Path, ...] = ()
+    extra: tuple[Path, ...] = ()
 
     @classmethod
-    def open(cls, workdir: str, others: Sequence[str] = ()) -> Self:
-        own, *rest = (Path(os.path.realpath(os.path.expanduser(p))) for p in (workdir, *others))
-        for given, path in zip(others, rest, strict=True):
-            if not given or not path.is_dir():
-                raise UserError(f"--folder={given} is not a folder.")
-        folders = cls(own, tuple(rest))
+    def open(cls, workdir: str, extra: Sequence[str] = ()) -> Self:
+        """Creates what the work folder lacks, and closes it to other accounts."""
+        for folder in extra:
+            if not folder or not _real_path(folder).is_dir():
+                raise UserError(f"--folder={folder} is not a folder.", flag="folder")
+        folders = cls(_real_path(workdir), tuple(map(_real_path, extra)))
         for path in (folders.uploads, folders.exports, folders.private / "tmp"):
             path.mkdir(parents=True, exist_ok=True)
-        # Of a folder that holds other things too, such as /tmp, only the page's parts are closed.
-        parts = [path for path in own.iterdir() if path.name in OWN_NAMES]
-        for path in [own] if len(parts) == len(os.listdir(own)) else parts:
-            if (mode := path.stat().st_mode) & _OTHER_ACCOUNTS and not path.is_symlink():
-                path.chmod(mode & ~_OTHER_ACCOUNTS)
+        _close_to_other_accounts(folders.workdir)
         return folders
 
     @property
     def roots(self) -> tuple[Path, ...]:
-        return (self.workdir, *self.others)
+        return (self.workdir, *self.extra)
 
     @property
     def uploads(self) -> Path:
@@ -52,12 +62,12 @@ class Folders:
 
     @property
     def private(self) -> Path:
-        """Settings, jobs, caches and temporary files, which no field can name."""
+        """This folder holds settings, jobs, caches and temporary files. No field can name it."""
         return self.workdir / "rondine-ui"
 
     def confine_process(self) -> None:
         """Keeps what this process and its jobs write private, and in the work folder."""
-        os.umask(_OTHER_ACCOUNTS)
+        os.umask(_GROUP_AND_OTHER_PERMISSIONS)
         for name in [name for name in os.environ if name.startswith("GRADIO_")]:
             del os.environ[name]  # They can turn on sharing, or serve other folders.
         os.environ.update(
@@ -67,12 +77,16 @@ class Folders:
             KERAS_HOME=str(self.private / "cache" / "keras"),
             MPLCONFIGDIR=str(self.private / "cache" / "matplotlib"),
             TMPDIR=str(self.private / "tmp"),
-            XDG_CACHE_HOME=str(self.private / "cache"),  # Published models, unless HF_HOME is set.
+            # Published models are downloaded into this, unless HF_HOME is set.
+            XDG_CACHE_HOME=str(self.private / "cache"),
         )
 
-    def allowed(self, path: str | Path) -> Path:
-        """Where `path` really leads. A relative one starts at the work folder."""
-        if "://" in str(path) or not is_sendable(str(path)):
+    def resolve(self, path: str | Path) -> Path:
+        """Returns where `path` really leads, and refuses it if that is outside these folders.
+
+        A relative path starts at the work folder.
+        """
+        if "://" in str(path) or not is_valid_argument(str(path)):
             raise UserError(f"{str(path)!r} is not a local path.")
         real = Path(os.path.realpath(self.workdir / os.path.expanduser(path)))
         if real.is_relative_to(self.private) or not any(map(real.is_relative_to, self.roots)):
@@ -82,60 +96,97 @@ class Folders:
             )
         return real
 
-    def source(self, path: str | Path) -> str:
-        """An existing file or folder, as a command should name it."""
-        real = self.allowed(path)
-        if not os.path.exists(real):  # A command would take it for a glob, or a hub name.
-            raise UserError(f"There is no file or folder {path}. Was it moved or deleted?")
-        for link in _links_below(real):
-            self.allowed(link)
-        return self.spell(real)
-
-    def new_folder(
-        self, parent: str, name: str | None, suggestion: str, reusable: Collection[str] = ()
-    ) -> Path:
-        """`name`, if it is unused or `reusable`. If that is blank, a new one like `suggestion`."""
-        if name := (name or "").strip():
-            if not _NAME.fullmatch(name):
-                raise UserError(
-                    f"{name!r} cannot be a name. Use up to {_LONGEST_NAME} letters, digits, dots, "
-                    "dashes and underscores, and start with a letter or digit."
-                )
-            folder = self.allowed(Path(parent, name))
-            if _is_taken(folder) and self.spell(folder) not in reusable:
-                raise UserError(f"{self.spell(folder)} already exists. Choose another name.")
-            return folder
-        return self.new_path(parent, suggestion)
-
-    def new_path(self, parent: str, suggestion: str, suffix: str = "") -> Path:
-        free = (Path(parent, each) for each in numbered(safe_name(suggestion), suffix))
-        return next(self.allowed(path) for path in free if not _is_taken(self.workdir / path))
-
-    def spell(self, path: Path) -> str:
-        """Commands run in the work folder, so paths within it can be short."""
+    def as_argument(self, path: Path) -> str:
+        """Returns a resolved path as a command is given it. Commands run in the work folder."""
         if not path.is_relative_to(self.workdir):
             return str(path)
         relative = str(path.relative_to(self.workdir))
         return f"./{relative}" if relative.startswith(("~", "-")) else relative
 
+    def checked_input(self, path: str | Path) -> str:
+        """Returns an input as an argument. It must exist, and no link in it may lead outside."""
+        real = self.resolve(path)
+        if not os.path.exists(real):  # A command would take it for a glob, or a hub name.
+            raise UserError(f"There is no file or folder {path}. Was it moved or deleted?")
+        for link in _links_below(real):
+            self.resolve(link)
+        return self.as_argument(real)
+
+    def new_folder(
+        self, parent: str, name: str | None, suggestion: str, reusable: Collection[str] = ()
+    ) -> Path:
+        """Returns the path of a new folder called `name`, which must be unused or `reusable`.
+
+        A blank `name` gets an unused one that is made from `suggestion`.
+        """
+        name = (name or "").strip()
+        if not name:
+            return self.unused_path(parent, suggestion)
+        if not _NAME.fullmatch(name):
+            raise UserError(
+                f"{name!r} cannot be a name. Use up to {_MAX_NAME_LENGTH} letters, digits, dots, "
+                "dashes and underscores, and start with a letter or digit."
+            )
+        folder = self.resolve(Path(parent, name))
+        if _is_taken(folder) and self.as_argument(folder) not in reusable:
+            raise UserError(f"{self.as_argument(folder)} already exists. Choose another name.")
+        return folder
+
+    def unused_path(self, parent: str, suggestion: str, suffix: str = "") -> Path:
+        """Returns a free path in `parent`, named like `suggestion` and numbered if need be."""
+        paths = (Path(parent, name) for name in numbered_names(safe_name(suggestion), suffix))
+        return next(self.resolve(path) for path in paths if not _is_taken(self.workdir / path))
+
 
 def safe_name(text: str) -> str:
-    """A long one is cut between words."""
+    """Turns any text into a file's name. A long one is cut between words, past 20 characters."""
     name = re.sub(r"[^\w.]+", "-", unicodedata.normalize("NFC", text)).strip(".-")
-    if len(name) > (most := _LONGEST_NAME - 10):
-        name = re.sub(r"(?<=.{20})[-_.][^-_.]*$", "", name[: most + 1])[:most]
+    limit = _MAX_SUGGESTED_NAME_LENGTH
+    if len(name) > limit:
+        name = re.sub(r"(?<=.{20})[-_.][^-_.]*$", "", name[: limit + 1])[:limit]
     return name or "posts"
 
 
-def numbered(stem: str, suffix: str = "") -> Iterator[str]:
-    """posts.csv, posts-2.csv, posts-3.csv, …"""
+def numbered_names(stem: str, suffix: str = "") -> Iterator[str]:
+    """Yields posts.csv, posts-2.csv, posts-3.csv and so on, without end."""
     yield stem + suffix
     yield from (f"{stem}-{number}{suffix}" for number in itertools.count(2))
 
 
-def is_sendable(text: str) -> bool:
-    """Whether an argument or a path can hold it: no NUL, and no half of a character."""
+def is_valid_argument(text: str) -> bool:
+    """True if an argument or a path can hold the text: it has no NUL and no lone surrogate."""
     return not re.search("[\0\ud800-\udfff]", text)
+
+
+def read_struct(path: Path, struct_type: type[StructT]) -> StructT:
+    """Reads one of the JSON files in the private folder."""
+    content = parse_versioned(str(path), path.read_bytes(), _FORMAT_VERSION)
+    del content["format_version"]
+    try:
+        return msgspec.convert(content, struct_type)
+    except msgspec.ValidationError:
+        raise UserError(f"{path} is damaged.") from None
+
+
+def write_struct(path: Path, struct: msgspec.Struct) -> None:
+    """Writes one of the JSON files in the private folder, atomically."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    draft.write_bytes(to_json({"format_version": _FORMAT_VERSION, **msgspec.to_builtins(struct)}))
+    draft.replace(path)
+
+
+def _real_path(path: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _close_to_other_accounts(workdir: Path) -> None:
+    """Closes the work folder, or only the page's folders if it holds others, as /tmp does."""
+    entries = list(workdir.iterdir())
+    page_folders = [path for path in entries if path.name in PAGE_FOLDERS]
+    for path in [workdir] if page_folders == entries else page_folders:
+        mode = path.stat().st_mode
+        if mode & _GROUP_AND_OTHER_PERMISSIONS and not path.is_symlink():
+            path.chmod(mode & ~_GROUP_AND_OTHER_PERMISSIONS)
 
 
 def _is_taken(path: Path) -> bool:
@@ -143,12 +194,14 @@ def _is_taken(path: Path) -> bool:
 
 
 def _links_below(folder: Path) -> Iterator[Path]:
-    """Also those behind other links, since the commands follow them."""
+    """Yields the links in a folder, and those behind them, since the commands follow links."""
     waiting, visited = [folder], {folder}
     while waiting:
-        for at, folders, files in os.walk(waiting.pop()):
-            for link in filter(Path.is_symlink, (Path(at, name) for name in folders + files)):
+        for parent, subfolders, files in os.walk(waiting.pop()):
+            paths = (Path(parent, name) for name in subfolders + files)
+            for link in filter(Path.is_symlink, paths):
                 yield link
-                if (target := Path(os.path.realpath(link))) not in visited:
+                target = Path(os.path.realpath(link))
+                if target not in visited:
                     visited.add(target)
                     waiting.append(target)

@@ -1,24 +1,46 @@
-"""Fields that are named after flags, and handlers that get them as one dict."""
+"""The parts that every tab is built from: a form of fields named after flags, and its events."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import gradio as gr
 
 from beam_pipelines.errors import UserError
 from trainer.web import views
-from trainer.web.labels import LABELS
-from trainer.web.workshop import Values, Workshop
+from trainer.web.messages import FIELD_LABELS
+from trainer.web.state import AppState, FormValues
 
 FieldT = TypeVar("FieldT")
+Updates: TypeAlias = dict[Any, Any]  # A handler returns new values or updates, keyed by component.
 
-_NARROW = 115  # Pixels: three fields fit side by side.
+_MIN_FIELD_WIDTH = 115  # In this many pixels, three fields fit side by side.
 
 
-def on(triggers: Sequence[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
-    """Handlers are quick, so they skip Gradio's queue, and its spinners, which would flicker."""
-    return gr.on(
-        list(triggers),
+@dataclass(frozen=True)
+class TabContext:
+    """What a tab's builder is given. All tabs share everything but `open_events`."""
+
+    app: AppState
+    tab_bar: gr.Tabs
+    open_events: list[Any]  # These fire when the tab comes into view.
+    # By tab id, these fields receive the dataset or model that another tab's result hands on.
+    handoff_fields: dict[str, gr.Dropdown]
+    # These add listeners, and are called once every field of every tab exists.
+    deferred_wiring: list[Callable[[], object]]
+
+
+def form_and_result_columns() -> tuple[gr.Column, gr.Column]:
+    with gr.Row(elem_classes="sides"):
+        form_column = gr.Column(scale=4, min_width=300, elem_classes=["card", "fields"])
+        result_column = gr.Column(scale=6, min_width=300)
+    return form_column, result_column
+
+
+def listen(events: Sequence[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> None:
+    """Adds a handler. All are quick, so they skip Gradio's queue and its flickering spinners."""
+    gr.on(
+        list(events),
         handler,
         inputs,
         outputs,
@@ -29,81 +51,96 @@ def on(triggers: Sequence[Any], handler: Callable[..., Any], inputs: Any, output
     )
 
 
-def update(sent: Any, value: Any, **others: Any) -> Any:
-    """Leaves out a value that is as the page `sent` it, as it would undo what was typed since."""
-    return gr.update(**others) if value == sent else gr.update(value=value, **others)
-
-
 def notice_box() -> gr.HTML:
+    """Adds a box that is hidden until `show_notice` fills it."""
     return gr.HTML(apply_default_css=False, visible=False)
 
 
-def shown_if(notice: str) -> Any:
+def show_notice(notice: str) -> Any:
+    """Returns the update that shows a notice in its box, or hides the box if it is blank."""
     return gr.update(value=notice, visible=bool(notice))
 
 
-def terminal(**options: Any) -> gr.Textbox:
+def terminal_box(**options: Any) -> gr.Textbox:
     return gr.Textbox(interactive=False, max_lines=12, elem_classes="terminal", **options)
 
 
+def command_box() -> gr.Textbox:
+    return terminal_box(label="The same in a terminal", buttons=["copy"], visible=False)
+
+
 class Form:
+    """A tab's fields, by flag. Its handlers get all their values as one dict."""
+
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}
 
-    def add(self, flag: str, kind: Callable[..., FieldT], **options: Any) -> FieldT:
-        defaults = {"label": LABELS.get(flag), "interactive": True, "min_width": _NARROW}
-        self.fields[flag] = field = kind(**defaults | options)
+    def add(self, flag: str, component: Callable[..., FieldT], **options: Any) -> FieldT:
+        label = FIELD_LABELS.get(flag)
+        defaults = {"label": label, "interactive": True, "min_width": _MIN_FIELD_WIDTH}
+        field = component(**defaults | options)
+        self.fields[flag] = field
         return field
 
     def number(self, flag: str, value: float | None = None, **options: Any) -> gr.Textbox:
-        """Text, for the command to parse: a gr.Number cannot start blank, and would send 0."""
-        shown = "" if value is None else str(value)
-        return self.add(flag, gr.Textbox, value=shown, max_lines=1, **options)
+        """Adds a text field that the command parses. A gr.Number cannot start blank: it sends 0."""
+        text = "" if value is None else str(value)
+        return self.add(flag, gr.Textbox, value=text, max_lines=1, **options)
 
-    def choice(self, flag: str, choices: Sequence[Any], **options: Any) -> gr.Dropdown:
+    def dropdown(self, flag: str, choices: Sequence[Any], **options: Any) -> gr.Dropdown:
         options["filterable"] = options.get("allow_custom_value", False)
         return self.add(flag, gr.Dropdown, choices=list(choices), **options)
 
-    def name(self, **options: Any) -> gr.Textbox:
+    def output_name(self, **options: Any) -> gr.Textbox:
+        """Adds the field that names the new dataset or model."""
         return self.add("name", gr.Textbox, placeholder="automatic", max_lines=1, **options)
 
-    def on(
+    def listen(
         self,
-        triggers: Sequence[Any],
+        events: Sequence[Any],
         handler: Callable[..., Any],
         outputs: Any,
-        also: Sequence[Any] = (),
-    ) -> Any:
-        """The handler gets the fields' values, with None for a blank one, and then `also`."""
+        extra_inputs: Sequence[Any] = (),
+    ) -> None:
+        """Adds a handler that gets the form's values, and then those of `extra_inputs`."""
 
-        def with_values(*given: Any) -> Any:
-            values = dict(zip(self.fields, given, strict=False))
-            blank = [flag for flag, x in values.items() if isinstance(x, str) and not x.strip()]
-            return handler(values | dict.fromkeys(blank), *given[len(values) :])
+        def call_with_values(*inputs: Any) -> Any:
+            values = {
+                flag: None if isinstance(value, str) and not value.strip() else value
+                for flag, value in zip(self.fields, inputs, strict=False)
+            }
+            return handler(values, *inputs[len(values) :])
 
-        return on(triggers, with_values, [*self.fields.values(), *also], outputs)
+        listen(events, call_with_values, [*self.fields.values(), *extra_inputs], outputs)
 
 
-class Refusal:
+class ErrorBox:
     """Says why a form cannot be run, for as long as that is so."""
 
-    def __init__(self, shop: Workshop) -> None:
-        self._shop, self._box, self._is_shown = shop, notice_box(), gr.State(False)
-        self.outputs = [self._box, self._is_shown]
+    def __init__(self, app: AppState) -> None:
+        self._app = app
+        self._box = notice_box()
+        self._is_visible = gr.State(False)
+        self.outputs = [self._box, self._is_visible]
 
-    def show(self, error: Exception | None) -> dict[Any, Any]:
-        notice = views.refusal(self._shop, error) if error else ""
-        return {self._box: shown_if(notice), self._is_shown: bool(error)}
+    def show(self, error: Exception) -> Updates:
+        notice = views.error_notice(self._app, error)
+        return {self._box: show_notice(notice), self._is_visible: True}
 
-    def while_it_holds(self, form: Form, check: Callable[[Values], object]) -> None:
-        def look_again(values: Values, is_shown: bool) -> Any:
-            if not is_shown:
+    def hide(self) -> Updates:
+        return {self._box: show_notice(""), self._is_visible: False}
+
+    def recheck_on_change(self, form: Form, check: Callable[[FormValues], object]) -> None:
+        """While an error shows, `check` runs at each change to the form, to update or hide it."""
+
+        def recheck(values: FormValues, is_visible: bool) -> Any:
+            if not is_visible:
                 return gr.skip()
             try:
                 check(values)
             except (UserError, OSError) as error:
                 return self.show(error)
-            return self.show(None)
+            return self.hide()
 
         changes = [field.change for field in form.fields.values()]
-        form.on(changes, look_again, self.outputs, also=[self._is_shown])
+        form.listen(changes, recheck, self.outputs, extra_inputs=[self._is_visible])

@@ -7,161 +7,180 @@ import subprocess
 import threading
 import time
 import uuid
-from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 import psutil
 
 from beam_pipelines.core.dataset.commits import MANIFEST
 from beam_pipelines.errors import UserError
-from trainer.web.commands import Command, executable
-from trainer.web.folders import Folders
-from trainer.web.stored import read_record, write_record
+from trainer.web.commands import CODE_SUFFIX, MESSAGE_SUFFIX, Command, read_error, start_command
+from trainer.web.folders import AllowedFolders, read_struct, write_struct
 
-State = Literal["running", "stopping", "stopped", "failed", "done"]
+JobState = Literal["running", "stopping", "stopped", "failed", "done"]
 
-# None is the status of a process that an earlier server started: only its parent could know.
-_STOPPED = (None, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
-_SHOWN_BYTES = 200_000
+# None is the status of a process that an earlier server started: only its parent could know it.
+_STOPPED_STATUSES = (
+    None,
+    -signal.SIGTERM,
+    -signal.SIGINT,
+    128 + signal.SIGTERM,
+    128 + signal.SIGINT,
+)
+_LOG_TAIL_BYTES = 200_000
+_CREATION_TIME_TOLERANCE = 2  # Seconds.
 
 
-@dataclass
-class Job:
+class Job(msgspec.Struct, forbid_unknown_fields=True):
+    """Commands that run in turn to make one dataset, model or file. It is stored as JSON."""
+
     kind: str  # One job of a kind runs at a time.
     name: str
-    folder: str  # The dataset, model or file that it makes.
-    commands: list[Command]  # Run in turn.
-    done: int = 0  # How many of those have succeeded.
-    state: State = "running"
-    status: int | None = None
-    began: float = field(default_factory=time.time)
+    output: str = msgspec.field(name="folder")
+    commands: list[Command]
+    commands_done: int = msgspec.field(default=0, name="done")
+    state: JobState = "running"
+    exit_status: int | None = msgspec.field(default=None, name="status")
+    started_at: float = msgspec.field(default_factory=time.time, name="began")
     pid: int = 0
-    born: float = 0  # Tells the process from a later one with the same id.
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # This tells the process from a later one with the same pid.
+    process_created_at: float = msgspec.field(default=0, name="born")
+    id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def is_active(self) -> bool:
         return self.state in ("running", "stopping")
 
+    @property
+    def current_command(self) -> Command:
+        return self.commands[self.commands_done]
 
-class Jobs:
-    def __init__(self, folders: Folders) -> None:
-        self._workdir, self._store = folders.workdir, folders.private / "jobs"
-        self._store.mkdir(exist_ok=True)
-        self._changes = threading.Condition()
+
+class JobRunner:
+    """Starts, watches and stops jobs, and keeps their records and logs between server starts."""
+
+    def __init__(self, folders: AllowedFolders) -> None:
+        self._workdir = folders.workdir
+        self._folder = folders.private / "jobs"
+        self._folder.mkdir(exist_ok=True)
+        self._changed = threading.Condition()  # It is also the lock for every job.
         self._jobs: dict[str, Job] = {}
-        for file in self._store.glob("*.json"):
+        for file in self._folder.glob("*.json"):
             with contextlib.suppress(UserError):
-                job = self._jobs[file.stem] = replace(read_record(file, Job), id=file.stem)
+                job = read_struct(file, Job)
+                job.id = file.stem
+                self._jobs[job.id] = job
                 if job.is_active:  # The last server was killed, but its child may be at work.
-                    self._watch(job, _survivor(job))
+                    self._watch(job, _surviving_process(job))
 
-    def get(self, id: str | None) -> Job | None:
-        return self._jobs.get(id or "")
+    def get(self, job_id: str | None) -> Job | None:
+        return self._jobs.get(job_id or "")
 
-    def of(self, kind: str) -> list[Job]:
-        """The latest first."""
-        with self._changes:
+    def of_kind(self, kind: str) -> list[Job]:
+        """Returns the jobs of one kind, the latest first."""
+        with self._changed:
             jobs = [job for job in self._jobs.values() if job.kind == kind]
-        return sorted(jobs, key=lambda job: job.began, reverse=True)
+        return sorted(jobs, key=lambda job: job.started_at, reverse=True)
 
     def active(self) -> list[Job]:
-        with self._changes:
+        with self._changed:
             return [job for job in self._jobs.values() if job.is_active]
 
     def start(self, job: Job) -> None:
-        """Also resumes: a stopped command goes on from where it was when it is run again."""
-        with self._changes:
+        """Starts or resumes a job. A command that is run again goes on from where it stopped."""
+        with self._changed:
             for other in self.active():
-                if other.kind == job.kind or other.folder == job.folder:
+                if other.kind == job.kind or other.output == job.output:
                     raise UserError(f"{other.name} is still running. Wait for it, or stop it.")
-            for earlier in self.of(job.kind):
-                if earlier.folder == job.folder:  # Its record would now show another's results.
-                    del self._jobs[earlier.id]
-                    for suffix in ("json", "log", "cause"):
-                        self._file(earlier, suffix).unlink(missing_ok=True)
-            job.began = time.time()
-            self._spawn(job)
+            for earlier in self.of_kind(job.kind):
+                if earlier.output == job.output:  # Its record would show this job's results.
+                    self._forget(earlier)
+            job.started_at = time.time()
+            self._start_current_command(job)
             self._jobs[job.id] = job
 
     def stop(self, job: Job) -> None:
-        with self._changes:
+        with self._changed:
             if job.is_active:
                 job.state = "stopping"
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(job.pid, signal.SIGTERM)  # A trainer saves before it obeys.
+                    os.killpg(job.pid, signal.SIGTERM)  # A trainer saves a checkpoint, then exits.
 
     def wait(self) -> None:
-        with self._changes:
-            self._changes.wait_for(lambda: not self.active())
+        """Waits until no job is active."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.active())
 
     def log(self, job: Job) -> str:
-        return _tail(self._file(job, "log"))
+        """Returns the end of what the job's commands have printed."""
+        path = self._file(job, ".log")
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="ignore")  # It may be cut inside a character.
+        return ""
 
-    def cause(self, job: Job) -> str:
-        """Why it failed, in the command's own words."""
-        if job.status == -signal.SIGKILL:
-            return "The system ended it, most likely for want of memory."
-        return _tail(self._file(job, "cause")) or f"It ended with status {job.status}. See the log."
+    def error(self, job: Job) -> UserError:
+        """Returns why a job failed, with the command's own message, code and flag."""
+        if job.exit_status == -signal.SIGKILL:
+            return UserError("The system ended it, most likely for want of memory.")
+        recorded = read_error(self._folder / job.id)
+        return recorded or UserError(f"It ended with status {job.exit_status}. See the log.")
 
-    def _spawn(self, job: Job) -> None:
-        with self._file(job, "log").open("ab") as log:
-            process = psutil.Popen(
-                executable(job.commands[job.done], self._file(job, "cause")),
-                cwd=self._workdir,
-                env=os.environ | {"PYTHONIOENCODING": "utf-8"},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # So that one signal reaches its workers too.
-            )
-        job.state, job.pid, job.born = "running", process.pid, process.create_time()
+    def _start_current_command(self, job: Job) -> None:
+        with self._file(job, ".log").open("ab") as log:
+            process = start_command(job.current_command, self._workdir, log, self._folder / job.id)
+        job.state = "running"
+        job.pid = process.pid
+        job.process_created_at = psutil.Process(process.pid).create_time()
         self._watch(job, process)
         self._save(job)
 
-    def _watch(self, job: Job, process: psutil.Process | None) -> None:
+    def _watch(self, job: Job, process: subprocess.Popen | psutil.Process | None) -> None:
+        """Calls `_on_exit` when the process ends, or at once if there is none."""
         if process:
-            threading.Thread(target=lambda: self._ended(job, process.wait()), daemon=True).start()
+            threading.Thread(target=lambda: self._on_exit(job, process.wait()), daemon=True).start()
         else:
-            self._ended(job, None)
+            self._on_exit(job, None)
 
-    def _ended(self, job: Job, status: int | None) -> None:
-        with self._changes:
-            self._changes.notify_all()
-            if status is None and self._left_a_dataset(job.commands[job.done]):
+    def _on_exit(self, job: Job, status: int | None) -> None:
+        """Records how the current command ended, and starts the next one if it succeeded."""
+        with self._changed:
+            self._changed.notify_all()
+            if status is None and self._has_left_a_dataset(job.current_command):
                 status = 0  # Running it again would be refused.
-            was_stopped, job.status = job.state == "stopping", status and int(status)
-            job.done += status == 0
-            if job.done == len(job.commands):
-                job.state = "done"
+            job.exit_status = None if status is None else int(status)
+            if status == 0:
+                job.commands_done += 1
+                was_asked_to_stop = job.state == "stopping"
+                job.state = "done" if job.commands_done == len(job.commands) else "stopped"
+                if job.state != "done" and not was_asked_to_stop:
+                    self._start_current_command(job)
             else:
-                job.state = "stopped" if status == 0 or status in _STOPPED else "failed"
-                if status == 0 and not was_stopped:
-                    self._spawn(job)
+                job.state = "stopped" if status in _STOPPED_STATUSES else "failed"
             self._save(job)
 
-    def _left_a_dataset(self, command: Command) -> bool:
-        outputs = (each.partition("=")[2] for each in command if each.startswith("--output="))
+    def _has_left_a_dataset(self, command: Command) -> bool:
+        outputs = [word.partition("=")[2] for word in command if word.startswith("--output=")]
         return any((self._workdir / output / MANIFEST).exists() for output in outputs)
 
     def _save(self, job: Job) -> None:
-        write_record(self._file(job, "json"), asdict(job))
+        write_struct(self._file(job, ".json"), job)
+
+    def _forget(self, job: Job) -> None:
+        del self._jobs[job.id]
+        for suffix in (".json", ".log", MESSAGE_SUFFIX, CODE_SUFFIX):
+            self._file(job, suffix).unlink(missing_ok=True)
 
     def _file(self, job: Job, suffix: str) -> Path:
-        return self._store / f"{job.id}.{suffix}"
+        return self._folder / f"{job.id}{suffix}"
 
 
-def _survivor(job: Job) -> psutil.Process | None:
+def _surviving_process(job: Job) -> psutil.Process | None:
+    """Returns the job's process if it has outlived the server that started it."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(job.pid)
-        if abs(process.create_time() - job.born) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+        is_same = abs(process.create_time() - job.process_created_at) < _CREATION_TIME_TOLERANCE
+        if is_same and process.status() != psutil.STATUS_ZOMBIE:
             return process
     return None
-
-
-def _tail(path: Path) -> str:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _SHOWN_BYTES))
-        return file.read().decode(errors="ignore")  # It may end in the middle of a character.
-    return ""

@@ -1,39 +1,125 @@
-"""Puts the tabs together."""
+"""Puts the page together: its theme, its tabs, and the small Settings tab."""
 
+import typing
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import gradio as gr
+import msgspec
 
+from beam_pipelines.errors import UserError
+from trainer.training.options import RunOptions
 from trainer.web import views
-from trainer.web.form import on
-from trainer.web.stage import Stage
-from trainer.web.tabs import finetune, label, prepare, settings, train, trying
-from trainer.web.workshop import Workshop
+from trainer.web.form import (
+    Form,
+    TabContext,
+    form_and_result_columns,
+    listen,
+    notice_box,
+    show_notice,
+)
+from trainer.web.prediction_tabs import build_label_tab, build_try_tab
+from trainer.web.prepare_tab import build_prepare_tab
+from trainer.web.state import AppState, FormValues, PageSettings
+from trainer.web.training_tabs import build_finetune_tab, build_train_tab
 
-_TABS = {
-    "prepare": ("Prepare", prepare.build),
-    "train": ("Train", train.build),
-    "finetune": ("Fine-tune", finetune.build),
-    "label": ("Label", label.build),
-    "try": ("Try", trying.build),
-    "settings": ("Settings", settings.build),
+_TEMPLATES = Path(__file__).with_name("templates")
+ICON = _TEMPLATES / "swallow.svg"
+CSS = (_TEMPLATES / "page.css").read_text("utf-8")
+HEAD = f"<script>{(_TEMPLATES / 'page.js').read_text('utf-8')}</script>"
+
+# The font ships with Gradio, and the colours are those of the dataset report.
+_FONT = [gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"]
+THEME = gr.themes.Base(primary_hue="blue", neutral_hue="slate", radius_size="md", font=_FONT).set(
+    body_background_fill="#fbfaf8",
+    body_background_fill_dark="#10151d",
+    body_text_color_subdued="*neutral_500",
+    block_background_fill="white",
+    block_background_fill_dark="#181f2a",
+    block_title_text_color="*neutral_700",
+    block_title_text_color_dark="*neutral_200",
+    block_title_text_weight="500",
+    border_color_primary="#e4e2dd",
+    border_color_primary_dark="#2b3544",
+    input_background_fill="#f4f3f0",
+    input_background_fill_dark="#232c3a",
+    input_placeholder_color="#76839a",  # It must be readable, since it shows the default.
+    input_placeholder_color_dark="#8593a8",
+    checkbox_background_color_dark="*neutral_600",
+    button_primary_background_fill="#2d66a8",
+    button_primary_background_fill_dark="#3573b9",
+    button_primary_background_fill_hover="#25578f",
+    button_primary_background_fill_hover_dark="#4482c8",
+    button_secondary_background_fill="#eae8e3",
+    button_secondary_background_fill_dark="#2b3544",
+    button_large_text_weight="700",
+    button_medium_text_weight="400",
+    color_accent="#3f7fc6",
+    checkbox_background_color_selected="#3573b9",
+    checkbox_background_color_selected_dark="#3573b9",
+)
+
+_RUN_OPTION_HINTS = {
+    "device": "For training. auto takes a GPU if there is one.",
+    "precision": "The type to compute in. auto takes the fastest.",
 }
 
 
-def build_page(shop: Workshop) -> gr.Blocks:
-    def where_the_work_is() -> gr.Tabs:
-        busy = [job.kind for job in shop.jobs.active() if job.kind in _TABS]
+def build_page(app: AppState) -> gr.Blocks:
+    # A tab that runs jobs has their kind as its id.
+    tabs = {
+        "prepare": ("Prepare", build_prepare_tab),
+        "train": ("Train", build_train_tab),
+        "finetune": ("Fine-tune", build_finetune_tab),
+        "label": ("Label", build_label_tab),
+        "try": ("Try", build_try_tab),
+        "settings": ("Settings", _build_settings_tab),
+    }
+
+    def select_busy_tab() -> gr.Tabs:
+        busy = [job.kind for job in app.jobs.active() if job.kind in tabs]
         return gr.Tabs(selected=busy[-1]) if busy else gr.skip()
 
     with gr.Blocks(title="Rondine", analytics_enabled=False) as page:
         gr.HTML(views.render("header"), apply_default_css=False)
-        with gr.Tabs() as tabs:
-            stage = Stage(shop, tabs, [], {}, [])
-            for name, (title, build) in _TABS.items():
-                with gr.Tab(title, id=name, elem_id=name) as tab:
-                    opened = [tab.select, page.load] if name == "prepare" else [tab.select]
-                    build(replace(stage, opened=opened))
-        for wire in stage.later:
+        with gr.Tabs() as tab_bar:
+            shared = TabContext(app, tab_bar, open_events=[], handoff_fields={}, deferred_wiring=[])
+            for tab_id, (title, build_tab) in tabs.items():
+                with gr.Tab(title, id=tab_id, elem_id=tab_id) as tab:
+                    open_events = [tab.select, page.load] if tab_id == "prepare" else [tab.select]
+                    build_tab(replace(shared, open_events=open_events))
+        for wire in shared.deferred_wiring:
             wire()
-        on([page.load], where_the_work_is, None, tabs)
+        listen([page.load], select_busy_tab, None, tab_bar)
     return page
+
+
+def _build_settings_tab(tab: TabContext) -> None:
+    """Settings chooses where new datasets and models go, and what they are trained on."""
+    app, form = tab.app, Form()
+    form_column, result_column = form_and_result_columns()
+    with form_column:
+        form.add("data_folder", gr.Textbox, label="Data folder", info="New datasets go here.")
+        form.add("model_folder", gr.Textbox, label="Model folder", info="New models go here.")
+        for flag, info in _RUN_OPTION_HINTS.items():
+            choices = typing.get_args(typing.get_type_hints(RunOptions)[flag])
+            form.add(flag, gr.Radio, choices=choices, info=info)
+        save_button = gr.Button("Save", variant="primary")
+        outcome = notice_box()
+    with result_column, gr.Column(elem_classes="card"):
+        gr.HTML(views.render("folders", roots=app.folders.roots), apply_default_css=False)
+
+    def save(values: FormValues) -> Any:
+        filled_in = {key: value for key, value in values.items() if value}
+        try:
+            app.save_settings(PageSettings(**filled_in))
+        except (UserError, OSError) as error:
+            return show_notice(views.error_notice(app, error))
+        return show_notice(views.notice("Saved, for this start and the next.", "good"))
+
+    def show_saved_settings() -> tuple[Any, ...]:
+        return (*msgspec.structs.astuple(app.settings), show_notice(""))
+
+    form.listen([save_button.click], save, outcome)
+    listen(tab.open_events, show_saved_settings, None, [*form.fields.values(), outcome])

@@ -1,45 +1,53 @@
-"""The first posts of some files as rondine-prepare would read, normalize and tokenize them."""
+"""Previews how rondine-prepare would read, normalize and tokenize the first posts of files."""
 
 import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from more_itertools import interleave_longest
 
 from beam_pipelines.core.languages import languages_of, main_language
 from beam_pipelines.core.normalizers.lexicon import Lexicon
-from beam_pipelines.core.normalizers.normalizer import (
-    Normalizer,
-    NormalizerSettings,
-    make_normalizer,
-)
-from beam_pipelines.core.options import settings as flag_settings
+from beam_pipelines.core.normalizers.normalizer import Normalizer, NormalizerSettings
 from beam_pipelines.core.options.flags import PrepareOptions
-from beam_pipelines.core.options.preprocessing import Given, build_preprocessing, given_by
+from beam_pipelines.core.options.preprocessing import (
+    PreprocessingPlan,
+    TokenizerFlags,
+    settle_preprocessing,
+)
+from beam_pipelines.core.options.settings import dataset_settings, read_settings
 from beam_pipelines.core.reading.find_files import describe, look_into
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import list_files
-from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
+from beam_pipelines.core.reading.posts import NO_FILES, Post, ReadSettings, Reject
+from beam_pipelines.core.reading.raw_blocks import to_blocks
+from beam_pipelines.core.reading.table import open_table
+from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.term_counts import WordCounts
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 
-_SHOWN_POSTS, _SHOWN_CHARACTERS = 5, 300
-_SAMPLE_FILES, _SAMPLE_POSTS, _SAMPLE_CHARACTERS = 5, 1000, 60_000
-_SAMPLE_VOCABULARY = 4000
+# The preview reads a sample of this size, and learns a vocabulary from it if one is needed.
+_SAMPLE_FILES = 5
+_SAMPLE_POSTS = 1000
+_SAMPLE_CHARACTERS = 60_000
+_SAMPLE_VOCAB_SIZE = 4000
+
+# It shows this much of the sample.
+_SHOWN_POSTS = 5
+_SHOWN_CHARACTERS = 300
 
 # A tar is read to its end to list it, and a published tokenizer takes seconds to open.
-_looked_into = functools.lru_cache(maxsize=2 * _SAMPLE_FILES)(look_into)
-_given_by_the_hub = functools.lru_cache(maxsize=1)(given_by)
+_look_into_cached = functools.lru_cache(maxsize=2 * _SAMPLE_FILES)(look_into)
+_settle_preprocessing_cached = functools.lru_cache(maxsize=1)(settle_preprocessing)
 
 
-class Sample(NamedTuple):
+class PreviewRow(NamedTuple):
     raw: str
     normalized: str
     pieces: list[str]
@@ -47,138 +55,158 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Preview:
+    """What was found in the sample. templates/preview.html shows it."""
+
     files: list[str]
-    rejects: list[tuple[str, Reject]]  # Each with the name of its file.
-    posts: int
-    foreign: int  # Of those, in no language that is to be kept.
-    samples: list[Sample] = field(default_factory=list)
-    is_estimate: bool = False  # The real vocabulary will be learnt from all the posts.
+    rejects: list[tuple[str, Reject]]  # Each is paired with the name of its file.
+    post_count: int
+    foreign_count: int  # This many of the posts are in none of the languages to keep.
+    rows: list[PreviewRow] = field(default_factory=list)
+    is_estimate: bool = False  # True if the real vocabulary will be learnt from all the posts.
 
 
 def preview(options: PrepareOptions) -> Preview:
-    """The paths in `options` are absolute."""
-    given = _given(options)
-    normalizer = given.normalizer
-    settings = flag_settings.dataset_settings(options, normalizer)
+    """Returns the preview for a command's options, whose paths must be absolute."""
+    plan = _preprocessing_plan(options)
+    settings = dataset_settings(options, plan.normalizer)
     files = _first_files(options.input)
-    reading = flag_settings.read_settings(options, settings)
-    by_file = [list(_first_records(file, reading, len(files))) for file in files]
-    rejects = [
-        (file.name, record)
-        for file, records in zip(files, by_file, strict=True)
-        for record in records
-        if isinstance(record, Reject)
+    records = _read_sample(files, read_settings(options, settings))
+    posts = [
+        record
+        for record in interleave_longest(*records)
+        if isinstance(record, Post) and record.text.strip()
     ]
-    in_turn = chain.from_iterable(zip_longest(*by_file))
-    posts = [each for each in in_turn if isinstance(each, Post) and each.text.strip()]
-    kept = _in_languages(posts, settings.languages)
-    found = Preview([file.name for file in files], rejects, len(posts), len(posts) - len(kept))
+    kept = _in_wanted_languages(posts, settings)
+    counted = Preview(
+        files=[file.name for file in files],
+        rejects=[
+            (file.name, record)
+            for file, of_file in zip(files, records, strict=True)
+            for record in of_file
+            if isinstance(record, Reject)
+        ],
+        post_count=len(posts),
+        foreign_count=len(posts) - len(kept),
+    )
     if not kept:
-        return found
+        return counted
 
-    if given.preprocessing:
-        normalize, tokenizer = given.preprocessing.normalize, given.preprocessing.tokenizer
+    if plan.finds_language and plan.learns_lexicon:
+        tagged = [(post.text, post.language) for post in kept]
+        plan = plan.with_language(main_language(tagged, settings.languages))
+    if plan.reused:
+        normalize, tokenizer = plan.reused.normalize, plan.reused.tokenizer
     else:
-        if not options.language and normalizer.splits_hashtags:
-            tagged = [(each.text, each.language) for each in kept]
-            normalizer = replace(normalizer, language=main_language(tagged, settings.languages))
-        normalize = _normalizer(normalizer)
-        texts = [normalize(each.text) for each in kept]
-        tokenizer = _tokenizer(options, normalizer, given.tokenizer, texts)
-    samples = []
-    for text in (each.text for each in kept[:_SHOWN_POSTS]):
-        cut = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
-        [ids] = tokenizer.encode([normalized := normalize(cut)])
-        samples.append(Sample(cut, normalized, [_spelling(tokenizer, index) for index in ids]))
-    return replace(found, samples=samples, is_estimate=not (given.tokenizer or options.tokenizer))
+        normalize = _normalizer_without_corpus(plan.normalizer)
+        tokenizer = _build_tokenizer(plan, [normalize(post.text) for post in kept])
+    rows = [_preview_row(post.text, normalize, tokenizer) for post in kept[:_SHOWN_POSTS]]
+    return replace(counted, rows=rows, is_estimate=_learns_vocabulary(plan))
 
 
 def column_names(paths: Sequence[Path], encoding: str = "utf-8") -> list[str]:
-    """Of the first files together. A column without a name has its number."""
-    names = (name for file in _first_files(paths) for name in _columns(file, encoding))
+    """Returns the columns of the files that a preview reads. One without a name has its number.
+
+    Where the first row may or may not be a header, its cells are offered too.
+    """
+    names = []
+    for file in _first_files(paths):
+        with contextlib.suppress(UserError):  # The preview, or the job, says why.
+            header = open_table([file], ReadSettings(encoding=encoding)).header()
+            names += [*header.possible_names, *header.names]
     return list(dict.fromkeys(names))
 
 
-def _columns(file: InputFile, encoding: str) -> list[str]:
-    with file.open() as opened, contextlib.suppress(pa.ArrowException):
-        if opened.read(4) == b"PAR1":
-            return pq.read_schema(opened).names
-    for text in (None, "1", "2", "3"):  # Where the text's is unclear, any column will do.
-        settings = ReadSettings(Fields(text, NO_FIELD, NO_FIELD), encoding, whole_rows=True)
-        with contextlib.suppress(UserError):
-            rows = [each.record for each in islice(file.posts(settings), 20) if each.record]
-            names = [name for row in rows for name in row]
-            if text and rows and all(map(str.isdecimal, names)):  # Its first row may be a header.
-                return [cell for cell in rows[0].values() if str(cell).isalpha()] + names
-            return names
-    return []
-
-
 def _first_files(paths: Sequence[str | Path]) -> list[InputFile]:
-    def within(path: str) -> Iterator[InputFile]:
-        listed, count = list_files(path), 0
-        skipped = list(listed.skipped)
-        for found in (_looked_into(file, file.path == path) for file in listed.files):
-            count, skipped = count + len(found.files), skipped + found.skipped
-            yield from found.files
-        if not count:
-            why = f" {describe(skipped)}" if skipped else ""
-            raise UserError(f"{Path(path).name} holds no file of posts.{why}")
-
-    in_turn = chain.from_iterable(zip_longest(*(within(str(path)) for path in paths)))
-    return list(islice(filter(None, in_turn), _SAMPLE_FILES))
+    """Returns a few files of posts, taken from each of the paths in turn."""
+    files = interleave_longest(*(_files_in(str(path)) for path in paths))
+    return list(islice(files, _SAMPLE_FILES))
 
 
-def _first_records(file: InputFile, reading: ReadSettings, files: int) -> Iterator[Post | Reject]:
-    left = _SAMPLE_CHARACTERS // files
-    for record in islice(file.posts(reading), _SAMPLE_POSTS // files):
-        yield record._replace(text=record.text[:left])
-        if (left := left - len(record.text)) <= 0:
-            return
+def _files_in(path: str) -> Iterator[InputFile]:
+    """Yields the same files as `find_files`, but opens only as many as are asked for."""
+    listed = list_files(path)
+    skipped = list(listed.skipped)
+    has_files = False
+    for file in listed.files:
+        contents = _look_into_cached(file, is_named=file.path == path)
+        skipped += contents.skipped
+        has_files = has_files or bool(contents.files)
+        yield from contents.files
+    if not has_files:
+        why = f" {describe(skipped)}" if skipped else ""
+        raise UserError(f"{Path(path).name} holds no file of posts.{why}", code=NO_FILES)
 
 
-def _in_languages(posts: list[Post], wanted: tuple[str, ...]) -> list[Post]:
-    if not (wanted and posts):
+def _read_sample(files: list[InputFile], settings: ReadSettings) -> list[list[Post | Reject]]:
+    """Returns the first records of each file. The files get equal shares of the sample."""
+    records_by_file = []
+    for file in files:
+        records: list[Post | Reject] = []
+        characters_left = _SAMPLE_CHARACTERS // len(files)
+        for record in islice(file.posts(settings), _SAMPLE_POSTS // len(files)):
+            records.append(record._replace(text=record.text[:characters_left]))
+            characters_left -= len(record.text)
+            if characters_left <= 0:
+                break
+        records_by_file.append(records)
+    return records_by_file
+
+
+def _in_wanted_languages(posts: list[Post], settings: Settings) -> list[Post]:
+    """Returns the posts that pass the language filter."""
+    if not (settings.languages and posts):
         return posts
-    columns = {"raw": [x.text for x in posts], "language": [x.language for x in posts]}
-    columns["reason"] = [None] * len(posts)
-    block = pa.table({name: pa.array(cells, pa.string()) for name, cells in columns.items()})
-    codes = languages_of(block, wanted).to_pylist()
-    return [post for post, code in zip(posts, codes, strict=True) if code in (*wanted, None)]
+    [block] = to_blocks(("", post) for post in posts)  # The sample is smaller than a block.
+    codes = languages_of(block, settings.languages).to_pylist()
+    allowed = (*settings.languages, None)
+    return [post for post, code in zip(posts, codes, strict=True) if code in allowed]
 
 
-def _given(options: PrepareOptions) -> Given:
-    if Path(options.base_model or "").is_absolute():  # A folder may change.
-        return given_by(options, None)
-    decisive = ("base_model", "tokenizer", "profile", "language", "vocab_size")
-    flags = {flag: getattr(options, flag) for flag in decisive}
-    return _given_by_the_hub(PrepareOptions(output="any", **flags), None)
+def _preprocessing_plan(options: PrepareOptions) -> PreprocessingPlan:
+    """Returns the command's plan. It is cached unless it comes from a folder, which may change."""
+    if Path(options.base_model or "").is_absolute():
+        return settle_preprocessing(options)
+    # With only these flags as the key, choosing another file does not open the tokenizer again.
+    key_flags = ("base_model", "tokenizer", "profile", "language", "vocab_size")
+    key = PrepareOptions(output="any", **{flag: getattr(options, flag) for flag in key_flags})
+    return replace(_settle_preprocessing_cached(key), flags=TokenizerFlags.from_options(options))
 
 
 @functools.lru_cache(maxsize=3)
-def _normalizer(normalizer: NormalizerSettings) -> Normalizer:
-    lexicon = Lexicon.build(normalizer.language, {}) if normalizer.splits_hashtags else Lexicon()
-    return make_normalizer(normalizer, lexicon)
+def _normalizer_without_corpus(settings: NormalizerSettings) -> Normalizer:
+    """It is cached, because a language's word list is slow to load."""
+    options = PrepareOptions(output="any", **vars(settings))
+    return settle_preprocessing(options).normalizer_without_corpus()
 
 
-def _tokenizer(
-    options: PrepareOptions,
-    normalizer: NormalizerSettings,
-    given: Tokenizer | None,
-    texts: list[str],
-) -> Tokenizer:
+def _learns_vocabulary(plan: PreprocessingPlan) -> bool:
+    """True if the tokenizer is neither ready-made nor one of characters."""
+    return not (plan.tokenizer or plan.flags.tokenizer)
+
+
+def _build_tokenizer(plan: PreprocessingPlan, texts: list[str]) -> Tokenizer:
+    """Learns or fits the plan's tokenizer, with the normalized sample as its corpus."""
+
     def count(by_character: bool) -> WordCounts:
         text = " ".join(texts)
-        counts = Counter(f"{text}…" if by_character else text.split())
+        counts = Counter(f"{text}…" if by_character else text.split())  # A cut post ends in "…".
+        # The sample is too small to leave out rare words, so all are marked as shared by posts.
         return WordCounts((term, uses, True) for term, uses in counts.items())
 
-    if not (given or options.tokenizer or options.vocab_size):
-        options = replace(options, vocab_size=_SAMPLE_VOCABULARY)
-    return build_preprocessing(options, normalizer, Lexicon(), given, count).tokenizer
+    if _learns_vocabulary(plan) and not plan.flags.vocab_size:
+        plan = replace(plan, flags=replace(plan.flags, vocab_size=_SAMPLE_VOCAB_SIZE))
+    return plan.build(Lexicon(), count).tokenizer
 
 
-def _spelling(tokenizer: Tokenizer, index: int) -> str:
-    """GPT-2 spells its pieces in stand-ins for bytes: `Ġun` is `▁un`, and `Ã¨` is `è`."""
-    piece, text = tokenizer.pieces[index], tokenizer.decode([index])
+def _preview_row(text: str, normalize: Normalizer, tokenizer: Tokenizer) -> PreviewRow:
+    raw = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
+    normalized = normalize(raw)
+    [ids] = tokenizer.encode([normalized])
+    return PreviewRow(raw, normalized, [_readable_piece(tokenizer, token_id) for token_id in ids])
+
+
+def _readable_piece(tokenizer: Tokenizer, token_id: int) -> str:
+    """Returns a token for people to read. GPT-2's `Ġun` becomes `▁un`, and its `Ã¨` becomes `è`."""
+    piece, text = tokenizer.pieces[token_id], tokenizer.decode([token_id])
     is_readable = piece.startswith(("▁", "##")) or piece == text or not text
     return piece if is_readable else text.replace(" ", "▁")

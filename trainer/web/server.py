@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import socket
-import sys
 
 import fastapi
 import gradio as gr
@@ -11,56 +10,58 @@ import uvicorn
 from fastapi.responses import FileResponse, PlainTextResponse, Response
 from starlette.staticfiles import StaticFiles
 
+from beam_pipelines.core.base.console import say
 from beam_pipelines.errors import UserError
-from trainer.web.folders import Folders
-from trainer.web.gate import Access, Gate
-from trainer.web.jobs import Jobs
-from trainer.web.look import CSS, HEAD, ICON, THEME
-from trainer.web.page import build_page
-from trainer.web.uploads import add_sample
-from trainer.web.workshop import Workshop
+from trainer.web.access import AccessMiddleware, Credentials
+from trainer.web.folders import AllowedFolders
+from trainer.web.page import CSS, HEAD, ICON, THEME, build_page
+from trainer.web.state import AppState
+from trainer.web.uploads import add_sample_posts
 
 
-def serve(folders: Folders, host: str, port: int, password: str, max_upload_mb: int) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise UserError(
-            f"Cannot listen on {host}:{port}: {cause}. Change --port or --host."
-        ) from None
-    add_sample(folders)
-    shop, access = Workshop(folders), Access(host, password)
-    app = build_app(shop, access, max_upload_mb)
+def serve(
+    folders: AllowedFolders, *, host: str, port: int, password: str, max_upload_mb: int
+) -> None:
+    """Prints the page's address, and serves it until SIGINT or SIGTERM."""
+    listener = _listen(host, port)
+    add_sample_posts(folders)
+    app = AppState(folders)
+    credentials = Credentials(host, password)
     # An open page never hangs up, so there is no use in waiting for it.
-    config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    config = uvicorn.Config(
+        build_asgi_app(app, credentials, max_upload_mb),
+        log_level="critical",
+        timeout_graceful_shutdown=1,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It raises KeyboardInterrupt.
     try:
-        print(f"Open {access.address(listener.getsockname()[1])} in a browser.", flush=True)
+        print(f"Open {credentials.url(listener.getsockname()[1])} in a browser.", flush=True)
         with listener, contextlib.suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
     finally:
-        _stop(shop.jobs)
+        _stop_children(app)
 
 
-def build_app(shop: Workshop, access: Access, max_upload_mb: int) -> fastapi.FastAPI:
-    def report(id: str) -> Response:
-        """It holds posts, so it is given no script and none of the page's rights."""
+def build_asgi_app(app: AppState, credentials: Credentials, max_upload_mb: int) -> fastapi.FastAPI:
+    """Returns the page, with routes for exports and datasets' reports, behind the access check."""
+
+    def dataset_report(job_id: str) -> Response:
+        """A report holds posts, so it may run no script and has none of the page's rights."""
+        job = app.jobs.get(job_id)
         with contextlib.suppress(UserError):
-            job = shop.jobs.get(id)
-            if job and (file := shop.folders.allowed(f"{job.folder}/report.html")).is_file():
+            file = app.folders.resolve(f"{job.output}/report.html") if job else None
+            if file and file.is_file():
                 return FileResponse(file, headers={"Content-Security-Policy": "sandbox"})
         return PlainTextResponse("This dataset has been moved or deleted.", 404)
 
-    app = fastapi.FastAPI(openapi_url=None)
-    app.add_middleware(Gate, access=access)
-    app.add_api_route("/favicon.ico", lambda: FileResponse(ICON))
-    app.add_api_route("/reports/{id}", report)
-    app.mount("/exports", StaticFiles(directory=shop.folders.exports))
+    api = fastapi.FastAPI(openapi_url=None)
+    api.add_middleware(AccessMiddleware, credentials=credentials)
+    api.add_api_route("/favicon.ico", lambda: FileResponse(ICON))
+    api.add_api_route("/reports/{job_id}", dataset_report)
+    api.mount("/exports", StaticFiles(directory=app.folders.exports))
     return gr.mount_gradio_app(
-        app,
-        build_page(shop),
+        api,
+        build_page(app),
         "/",
         theme=THEME,
         css=CSS,
@@ -74,8 +75,20 @@ def build_app(shop: Workshop, access: Access, max_upload_mb: int) -> fastapi.Fas
     )
 
 
-def _stop(jobs: Jobs) -> None:
-    for job in jobs.active():
-        print(f"Stopping {job.name}. The page can resume it.", file=sys.stderr)
-        jobs.stop(job)
-    jobs.wait()
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]  # The rest repeats the address.
+        raise UserError(
+            f"Cannot listen on {host}:{port}: {reason}. Change --port or --host."
+        ) from None
+
+
+def _stop_children(app: AppState) -> None:
+    app.model_process.unload()
+    for job in app.jobs.active():
+        say(f"Stopping {job.name}. The page can resume it.")
+        app.jobs.stop(job)
+    app.jobs.wait()

@@ -1,23 +1,21 @@
-"""Everything that the page shows as HTML. The templates escape all text."""
+"""Renders everything that the page shows as HTML. The templates escape all text."""
 
 import time
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 from markupsafe import Markup
 
 from trainer.convert import ConvertOptions
-from trainer.web.answers import Answer
-from trainer.web.chart import Chart
-from trainer.web.child import cause_of
-from trainer.web.commands import options_of
+from trainer.web.commands import parse_command
 from trainer.web.jobs import Job
-from trainer.web.labels import in_page_words
-from trainer.web.progress import Progress
-from trainer.web.workshop import Workshop
+from trainer.web.messages import page_message, with_field_labels
+from trainer.web.model_process import PredictionRequest
+from trainer.web.progress import LossChart, TrainingProgress
+from trainer.web.state import AppState
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
@@ -31,8 +29,8 @@ _TEMPLATES.filters |= {
     "number": "{:,}".format,
     "score": "{:.3f}".format,
     "percent": "{:.1%}".format,
-    "duration": _duration,
-    "in_page_words": in_page_words,
+    "duration": _format_duration,
+    "with_field_labels": with_field_labels,
 }
 
 
@@ -40,64 +38,76 @@ def render(template: str, **values: Any) -> Markup:
     return Markup(_TEMPLATES.get_template(f"{template}.html").render(values))
 
 
-def notice(text: str, tone: str) -> Markup:
+def notice(text: str, tone: Literal["good", "warning", "refusal", "empty"]) -> Markup:
+    """Renders a message in a box. `tone` is its CSS class."""
     return render("notice", text=text, tone=tone)
 
 
-def refusal(shop: Workshop, cause: Exception | str) -> Markup:
-    text = cause if isinstance(cause, str) else cause_of(cause)
-    return notice(text.replace(f"{shop.folders.workdir}/", ""), "refusal")
+def error_notice(app: AppState, error: Exception) -> Markup:
+    """Renders an error, with its paths made relative to the work folder."""
+    return notice(page_message(error).replace(f"{app.folders.workdir}/", ""), "refusal")
 
 
-def status(shop: Workshop, job: Job) -> Markup:
-    cause = refusal(shop, shop.jobs.cause(job)) if job.state == "failed" else ""
-    return render("status", job=job, cause=cause, seconds=time.time() - job.began)
+def job_status(app: AppState, job: Job) -> Markup:
+    """Renders a job's name and state, with its error if it failed."""
+    error = error_notice(app, app.jobs.error(job)) if job.state == "failed" else ""
+    return render("status", job=job, error=error, seconds=time.time() - job.started_at)
 
 
-def dataset(shop: Workshop, job: Job) -> Markup:
+def prepare_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
-        return _working(shop, job, "Preparing")
-    return render("dataset", job=job, dataset=shop.catalog.dataset(job.folder))
+        return _working(app, job, "Preparing")
+    return render("dataset", job=job, dataset=app.catalog.dataset(job.output))
 
 
-def training(shop: Workshop, job: Job) -> Markup:
-    progress = Progress.read(shop.folders.allowed(job.folder))
-    if not progress.train:
-        return _working(shop, job, "Getting the model ready")
-    last = progress.train[-1]
-    total = last["step"] + last.get("steps_left", 0)
-    splits = {"train": progress.train, "eval": progress.eval}
-    curves = {split: [(x["step"], x["loss"]) for x in lines] for split, lines in splits.items()}
-    return render("training", job=job, run=progress, total=total, chart=Chart.of(curves, total))
+def training_result(app: AppState, job: Job) -> Markup:
+    """Renders the losses of a training or fine-tuning job so far, and its scores at the end."""
+    run = TrainingProgress.read(app.folders.resolve(job.output))
+    if not run.train:
+        return _working(app, job, "Getting the model ready")
+    latest = run.train[-1]
+    total_steps = latest["step"] + latest.get("steps_left", 0)
+    curves = {
+        split: [(line["step"], line["loss"]) for line in lines]
+        for split, lines in {"train": run.train, "eval": run.eval}.items()
+    }
+    chart = LossChart.lay_out(curves, total_steps)
+    return render("training", job=job, run=run, total_steps=total_steps, chart=chart)
 
 
-def labelled(shop: Workshop, job: Job) -> Markup:
+def label_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
-        return _working(shop, job, "Labelling")
-    return _download(shop, job.folder, summary=shop.jobs.log(job))
+        return _working(app, job, "Labelling")
+    return _download_link(app, job.output, summary=app.jobs.log(job))
 
 
-def export(shop: Workshop, job: Job) -> Markup:
+def export_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
-        return _working(shop, job, "Exporting")
-    about = f"The last export, of {options_of(ConvertOptions, job.commands[0]).input}."
-    return _download(shop, f"{job.folder}.zip", about=f"{about} Its README shows how to load it.")
+        return _working(app, job, "Exporting")
+    model = parse_command(ConvertOptions, job.commands[0]).input
+    caption = f"The last export, of {model}. Its README shows how to load it."
+    return _download_link(app, f"{job.output}.zip", caption=caption)
 
 
-def answer(shop: Workshop, answer: Answer) -> Markup:
-    if answer.cause:
-        return refusal(shop, answer.cause)
-    if answer.result or answer.samples:
-        return render("generation" if answer.generates else "prediction", answer=answer)
-    if answer.is_stopped:
+def prediction(app: AppState, request: PredictionRequest) -> Markup:
+    """Renders the Try tab's answer, or as much of it as has arrived."""
+    if request.error:
+        return error_notice(app, request.error)
+    if request.result or request.partial_samples:
+        return render("generation" if request.is_generation else "prediction", request=request)
+    if request.is_stopped:
         return notice("It was stopped before it had an answer.", "empty")
-    return render("working", doing=f"Asking {answer.question.model_dir}", log="")
+    return render("working", activity=f"Asking {request.options.model_dir}", log="")
 
 
-def _working(shop: Workshop, job: Job, doing: str) -> Markup:
-    return render("working", doing=doing, log=shop.jobs.log(job)) if job.is_active else Markup()
+def _working(app: AppState, job: Job, activity: str) -> Markup:
+    """Renders the end of a job's log while the job is active, and nothing after that."""
+    if not job.is_active:
+        return Markup()
+    return render("working", activity=activity, log=app.jobs.log(job))
 
 
-def _download(shop: Workshop, path: str, **words: str) -> Markup:
-    file = shop.folders.allowed(path)
-    return render("download", name=file.name, size=file.stat().st_size, **words)
+def _download_link(app: AppState, path: str, caption: str = "", summary: str = "") -> Markup:
+    file = app.folders.resolve(path)
+    size = file.stat().st_size
+    return render("download", name=file.name, size=size, caption=caption, summary=summary)

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.trainer.web import stand_ins
-from trainer.web.folders import Folders
-from trainer.web.workshop import Workshop
+from trainer.web.folders import AllowedFolders
+from trainer.web.state import AppState
 
 
 @pytest.fixture
@@ -10,20 +10,20 @@ def folders(tmp_path):
     """The page may use work/ and lent/. Beside them is secret.txt."""
     (tmp_path / "lent").mkdir()
     (tmp_path / "secret.txt").write_text("not for the page\n")
-    return Folders.open(str(tmp_path / "work"), [str(tmp_path / "lent")])
+    return AllowedFolders.open(str(tmp_path / "work"), [str(tmp_path / "lent")])
 
 
 @pytest.fixture
-def shop(folders):
+def app(folders):
     """With a file, two datasets and a model of each kind. Nothing in them can be trained or run."""
     (folders.uploads / "posts.csv").write_text("text,label\nciao a tutti,yes\nbuona notte,no\n")
     stand_ins.dataset(folders.workdir / "data/book", "continuous")
     stand_ins.dataset(folders.workdir / "data/posts", "packed")
     for name in ("bert-tiny", "gpt-nano", "bart-tiny"):
         stand_ins.model(folders.workdir / "models" / name, name)
-    shop = Workshop(folders)
-    yield shop
-    for job in shop.jobs.active():
-        shop.jobs.stop(job)
-    shop.answers.stop()
-    shop.answers.unload()
+    app = AppState(folders)
+    yield app
+    for job in app.jobs.active():
+        app.jobs.stop(job)
+    app.model_process.stop_request()
+    app.model_process.unload()

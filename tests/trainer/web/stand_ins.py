@@ -1,7 +1,6 @@
 """Dataset and model folders with the small files that the page reads, and no records or weights."""
 
 import json
-import time
 
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.preprocessing import Preprocessing
@@ -49,7 +48,7 @@ def metrics(steps, split):
 def past_job(jobs, kind, folder, state="done"):
     """A server that starts after this finds it."""
     command = [f"rondine-{kind}", f"--output={folder}"]
-    job = Job(kind, folder.rpartition("/")[2], folder, [command], state=state, began=time.time())
+    job = Job(kind, folder.rpartition("/")[2], folder, [command], state=state)
     jobs._save(job)
     return job
 

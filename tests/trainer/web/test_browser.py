@@ -14,7 +14,7 @@ import pytest
 
 from tests.trainer.hub_models import TINY, downloaded
 from tests.trainer.web import stand_ins
-from tests.trainer.web.driving import Visitor, chromium, serving
+from tests.trainer.web.browser import Visitor, chromium, serving
 
 pytestmark = pytest.mark.extended
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -231,16 +231,16 @@ def test_from_a_text_to_a_character_gpt_by_way_of_a_failure_and_a_stop(browser, 
 
 
 @pytest.fixture
-def visitor(browser, tmp_path, shop):
+def visitor(browser, tmp_path, app):
     """Its datasets and models are stand-ins, each with a past job. The newest are `-2`."""
-    work = shop.folders.workdir
+    work = app.folders.workdir
     for name in ("a", "a-2"):
         stand_ins.dataset(work / f"data/{name}", "packed")
         stand_ins.model(work / f"models/{name}", "bert-tiny")
         lines = stand_ins.metrics(range(1, 100_000, 999), "train")
         stand_ins.write(work / f"models/{name}", {"metrics.jsonl": lines})
-        stand_ins.past_job(shop.jobs, "prepare", f"data/{name}")
-        stand_ins.past_job(shop.jobs, "train", f"models/{name}")
+        stand_ins.past_job(app.jobs, "prepare", f"data/{name}")
+        stand_ins.past_job(app.jobs, "train", f"models/{name}")
     with visiting(browser, tmp_path) as visitor:
         yield visitor
 

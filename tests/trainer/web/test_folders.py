@@ -6,10 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from beam_pipelines.errors import UserError
-from trainer.web.folders import Folders
-from trainer.web.settings import Settings
-from trainer.web.uploads import keep_upload
-from trainer.web.workshop import Workshop
+from trainer.web.folders import AllowedFolders
+from trainer.web.state import AppState, PageSettings
+from trainer.web.uploads import store_upload
 
 reusing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 PARTS = ["..", ".", "", "~", "data", "work", "lent", "secret.txt", "rondine-ui", "*", "\0", "-x"]
@@ -32,10 +31,10 @@ def test_a_new_folder_is_always_directly_in_its_parent(folders, name, suggestion
         assert folders.new_folder("models", name, "x").parent == folders.workdir / "models"
 
 
-def test_what_exists_is_never_given_out_again(shop):
-    assert shop.folders.new_folder("data", " ", "posts").name == "posts-2"
+def test_what_exists_is_never_given_out_again(app):
+    assert app.folders.new_folder("data", " ", "posts").name == "posts-2"
     with pytest.raises(UserError, match="data/posts already exists"):
-        shop.folders.new_folder("data", "posts", "")
+        app.folders.new_folder("data", "posts", "")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,7 @@ def test_what_exists_is_never_given_out_again(shop):
 def test_a_path_outside_is_refused(folders, tmp_path, path):
     (tmp_path / "work2").mkdir()
     with pytest.raises(UserError, match="outside the folders"):
-        folders.source(path.format(top=tmp_path))
+        folders.checked_input(path.format(top=tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -53,18 +52,18 @@ def test_a_path_outside_is_refused(folders, tmp_path, path):
 )
 def test_globs_and_addresses_never_reach_a_command(folders, path):
     with pytest.raises(UserError):
-        folders.source(path)
+        folders.checked_input(path)
 
 
-def test_links_are_followed_before_they_are_judged(shop, tmp_path):
-    (shop.folders.uploads / "link.txt").symlink_to(tmp_path / "secret.txt")
-    (shop.folders.workdir / "elsewhere").symlink_to(tmp_path)
+def test_links_are_followed_before_they_are_judged(app, tmp_path):
+    (app.folders.uploads / "link.txt").symlink_to(tmp_path / "secret.txt")
+    (app.folders.workdir / "elsewhere").symlink_to(tmp_path)
     for path in ("uploads/link.txt", "uploads", "elsewhere/secret.txt"):
         with pytest.raises(UserError, match="outside the folders"):
-            shop.folders.source(path)
+            app.folders.checked_input(path)
     with pytest.raises(UserError, match="outside the folders"):
-        shop.folders.new_folder("elsewhere", "model", "")
-    assert shop.catalog.paths("file") == ["uploads/posts.csv"]
+        app.folders.new_folder("elsewhere", "model", "")
+    assert app.catalog.paths("file") == ["uploads/posts.csv"]
 
 
 @reusing_fixtures
@@ -72,32 +71,32 @@ def test_links_are_followed_before_they_are_judged(shop, tmp_path):
 def test_a_command_finds_an_accepted_path_inside(folders, tmp_path, path):
     (folders.workdir / "~").mkdir(exist_ok=True)
     with contextlib.suppress(UserError), contextlib.chdir(folders.workdir):
-        opened = os.path.realpath(os.path.expanduser(folders.source(path)))
+        opened = os.path.realpath(os.path.expanduser(folders.checked_input(path)))
         assert os.path.relpath(opened, tmp_path).split("/")[0] in ("work", "lent")
 
 
-def test_the_catalog_offers_lent_folders_and_the_newest_first(shop, tmp_path):
+def test_the_catalog_offers_lent_folders_and_the_newest_first(app, tmp_path):
     (lent := tmp_path / "lent/more.jsonl").write_text("{}\n")
     (tmp_path / "lent/photo.jpg").write_text("")
     os.utime(lent, (0, 0))
-    os.utime(shop.folders.workdir / "data/posts/manifest.json", (0, 0))
-    (shop.folders.workdir / "models/bart-tiny/checkpoints/step-00000001/state.json").unlink()
-    assert shop.catalog.paths("file") == ["uploads/posts.csv", str(lent)]
-    assert shop.catalog.paths("dataset") == ["data/book", "data/posts"]
-    assert sorted(shop.catalog.paths("model")) == ["models/bert-tiny", "models/gpt-nano"]
+    os.utime(app.folders.workdir / "data/posts/manifest.json", (0, 0))
+    (app.folders.workdir / "models/bart-tiny/checkpoints/step-00000001/state.json").unlink()
+    assert app.catalog.paths("file") == ["uploads/posts.csv", str(lent)]
+    assert app.catalog.paths("dataset") == ["data/book", "data/posts"]
+    assert sorted(app.catalog.paths("model")) == ["models/bert-tiny", "models/gpt-nano"]
 
 
 def test_an_upload_never_replaces_another(folders, tmp_path):
     def upload(name, content):
         (received := folders.private / "tmp" / name).write_text(content)
-        return keep_upload(folders, received, "input")
+        return store_upload(folders, received, "input")
 
     assert upload("my [posts].csv.gz", "a") == "uploads/my-posts.csv.gz"
     assert upload("my [posts].csv.gz", "b") == "uploads/my-posts-2.csv.gz"
     assert upload("my [posts].csv.gz", "a") == "uploads/my-posts.csv.gz"
     assert sorted(file.read_text() for file in folders.uploads.iterdir()) == ["a", "b"]
     with pytest.raises(UserError, match="was not uploaded"):
-        keep_upload(folders, tmp_path / "secret.txt", "input")
+        store_upload(folders, tmp_path / "secret.txt", "input")
 
 
 @pytest.mark.parametrize(
@@ -114,15 +113,15 @@ def test_an_upload_never_replaces_another(folders, tmp_path):
 )
 def test_an_upload_keeps_a_readable_name(folders, name, kept):
     (received := folders.private / "tmp" / name).write_text("a post")
-    assert keep_upload(folders, received, "input") == f"uploads/{kept}"
+    assert store_upload(folders, received, "input") == f"uploads/{kept}"
 
 
-def test_settings_are_kept_while_their_folders_are_allowed(shop, tmp_path, capsys):
-    chosen = Settings("sets", str(tmp_path / "lent/models"), "cpu", "float32")
-    shop.change(chosen)
+def test_settings_are_kept_while_their_folders_are_allowed(app, tmp_path, capsys):
+    chosen = PageSettings("sets", str(tmp_path / "lent/models"), "cpu", "float32")
+    app.save_settings(chosen)
     for wrong in ({"model_folder": ".."}, {"data_folder": "uploads/posts.csv/x"}, {"device": "x"}):
         with pytest.raises(UserError):
-            shop.change(Settings(**wrong))
-    assert Workshop(shop.folders).settings == chosen
-    assert Workshop(Folders(shop.folders.workdir)).settings == Settings()
+            app.save_settings(PageSettings(**wrong))
+    assert AppState(app.folders).settings == chosen
+    assert AppState(AllowedFolders(app.folders.workdir)).settings == PageSettings()
     assert "outside the folders" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Jobs, with short Python programs in place of the commands."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from beam_pipelines.errors import UserError
-from trainer.web.jobs import Job, Jobs
-from trainer.web.stored import write_record
+from trainer.web.jobs import Job, JobRunner
 
 # Like the trainer, it saves when it is told to stop, and goes on from there.
 RESUMABLE = """
@@ -36,16 +36,16 @@ def until(condition):
         time.sleep(0.02)
 
 
-def test_a_stopped_job_resumes_at_its_own_command_after_a_restart(shop):
-    shop.jobs.start(job := job_of("open('once', 'x')", RESUMABLE, "print('last')"))
-    until(lambda: "ready" in shop.jobs.log(job))
+def test_a_stopped_job_resumes_at_its_own_command_after_a_restart(app):
+    app.jobs.start(job := job_of("open('once', 'x')", RESUMABLE, "print('last')"))
+    until(lambda: "ready" in app.jobs.log(job))
     with pytest.raises(UserError, match="a is still running"):
-        shop.jobs.start(job_of("", name="b"))
-    shop.jobs.stop(job)
-    shop.jobs.wait()
+        app.jobs.start(job_of("", name="b"))
+    app.jobs.stop(job)
+    app.jobs.wait()
 
-    later = Jobs(shop.folders)
-    [job] = later.of("train")
+    later = JobRunner(app.folders)
+    [job] = later.of_kind("train")
     assert job.state == "stopped"
     later.start(job)
     later.wait()
@@ -70,60 +70,60 @@ def test_a_stopped_job_resumes_at_its_own_command_after_a_restart(shop):
         ),
     ],
 )
-def test_a_failure_has_its_cause_and_ends_the_job(shop, command, cause):
+def test_a_failure_has_its_cause_and_ends_the_job(app, command, cause):
     job = job_of("open('never', 'x')")
     job.commands.insert(0, command)
-    shop.jobs.start(job)
-    shop.jobs.wait()
-    assert (job.state, shop.jobs.cause(job)) == ("failed", cause)
-    assert not (shop.folders.workdir / "never").exists()
+    app.jobs.start(job)
+    app.jobs.wait()
+    assert (job.state, str(app.jobs.error(job))) == ("failed", cause)
+    assert not (app.folders.workdir / "never").exists()
 
 
-def test_two_clicks_start_one_job(shop):
-    def plan(shop, values):
+def test_two_clicks_start_one_job(app):
+    def build(app, values):
         return job_of(RESUMABLE, name=values["name"])
 
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(lambda _: shop.start("train", plan, {"name": "a"}), range(2))
-    assert shop.jobs.of("train") == [first] == [second]
+        first, second = pool.map(lambda _: app.start_job("train", build, {"name": "a"}), range(2))
+    assert app.jobs.of_kind("train") == [first] == [second]
     with pytest.raises(UserError, match="a is still running"):
-        shop.start("train", plan, {"name": "b"})
+        app.start_job("train", build, {"name": "b"})
 
 
-def test_jobs_are_told_apart_by_their_folders_and_not_their_names(shop):
+def test_jobs_are_told_apart_by_their_folders_and_not_their_names(app):
     for folder, words in [("models/a", "one"), ("lent/a", "two"), ("models/a", "three")]:
-        shop.jobs.start(Job("train", "a", folder, [["python", "-c", f"print({words!r})"]]))
-        shop.jobs.wait()
-    later = Jobs(shop.folders)
-    assert [later.log(job) for job in later.of("train")] == ["three\n", "two\n"]
+        app.jobs.start(Job("train", "a", folder, [["python", "-c", f"print({words!r})"]]))
+        app.jobs.wait()
+    later = JobRunner(app.folders)
+    assert [later.log(job) for job in later.of_kind("train")] == ["three\n", "two\n"]
 
 
-def test_a_job_of_the_first_release_keeps_its_log(shop):
-    store = shop.folders.private / "jobs"
+def test_a_job_of_the_first_release_keeps_its_log(app):
+    store = app.folders.private / "jobs"
     record = {"kind": "train", "name": "a", "folder": "a", "commands": [[]], "state": "done"}
-    write_record(store / "train-a.json", record)
+    (store / "train-a.json").write_text(json.dumps({"format_version": 1, **record}))
     (store / "train-a.log").write_text("its log")
-    jobs = Jobs(shop.folders)
-    assert list(map(jobs.log, jobs.of("train"))) == ["its log"]
+    jobs = JobRunner(app.folders)
+    assert list(map(jobs.log, jobs.of_kind("train"))) == ["its log"]
 
 
-def test_a_file_in_the_work_folder_is_never_imported(shop):
-    (shop.folders.workdir / "json.py").write_text("raise SystemExit(1)")
-    shop.jobs.start(job := job_of("import json"))
-    shop.jobs.wait()
+def test_a_file_in_the_work_folder_is_never_imported(app):
+    (app.folders.workdir / "json.py").write_text("raise SystemExit(1)")
+    app.jobs.start(job := job_of("import json"))
+    app.jobs.wait()
     assert job.state == "done"
 
 
 def test_the_child_of_a_killed_server_is_found_and_can_be_stopped(folders):
     server = f"""
 import os
-from trainer.web.folders import Folders
-from trainer.web.jobs import Job, Jobs
-Jobs(Folders.open({str(folders.workdir)!r})).start({job_of(RESUMABLE)!r})
+from trainer.web.folders import AllowedFolders
+from trainer.web.jobs import Job, JobRunner
+JobRunner(AllowedFolders.open({str(folders.workdir)!r})).start({job_of(RESUMABLE)!r})
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", server]).returncode == -signal.SIGKILL
-    jobs = Jobs(folders)
+    jobs = JobRunner(folders)
     [job] = jobs.active()
     until(lambda: "ready" in jobs.log(job))
     jobs.stop(job)
@@ -131,19 +131,19 @@ os.kill(os.getpid(), 9)
     assert (folders.workdir / "saved").exists()
 
 
-def test_another_process_with_the_same_id_is_not_taken_for_the_job(shop):
-    shop.jobs.start(job := job_of(""))
-    shop.jobs.wait()
-    job.state, job.done, job.pid, job.born = "running", 0, os.getpid(), 0
-    shop.jobs._save(job)
+def test_another_process_with_the_same_id_is_not_taken_for_the_job(app):
+    app.jobs.start(job := job_of(""))
+    app.jobs.wait()
+    job.state, job.commands_done, job.pid, job.process_created_at = "running", 0, os.getpid(), 0
+    app.jobs._save(job)
     job.state = "done"
-    assert [job.state for job in Jobs(shop.folders).of("train")] == ["stopped"]
+    assert [job.state for job in JobRunner(app.folders).of_kind("train")] == ["stopped"]
 
 
-def test_a_prepare_that_outlived_its_server_is_done(shop):
-    (shop.folders.workdir / "made").mkdir()
-    (shop.folders.workdir / "made" / "manifest.json").touch()
+def test_a_prepare_that_outlived_its_server_is_done(app):
+    (app.folders.workdir / "made").mkdir()
+    (app.folders.workdir / "made" / "manifest.json").touch()
     job = job_of("")
     job.commands, job.pid = [["rondine-prepare", "--output=made"]], os.getpid()
-    shop.jobs._save(job)
-    assert [job.state for job in Jobs(shop.folders).of("train")] == ["done"]
+    app.jobs._save(job)
+    assert [job.state for job in JobRunner(app.folders).of_kind("train")] == ["done"]

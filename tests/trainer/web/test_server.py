@@ -14,13 +14,13 @@ from starlette.routing import WebSocketRoute
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from beam_pipelines.errors import UserError
-from tests.trainer.web.driving import serving
+from tests.trainer.web.browser import serving
 from tests.trainer.web.stand_ins import past_job
 from trainer.ui import UiOptions, ui
-from trainer.web.folders import Folders
-from trainer.web.gate import Access, Gate
-from trainer.web.jobs import Job, Jobs
-from trainer.web.server import build_app
+from trainer.web.access import AccessMiddleware, Credentials
+from trainer.web.folders import AllowedFolders
+from trainer.web.jobs import Job, JobRunner
+from trainer.web.server import build_asgi_app
 
 
 def test_help_imports_nothing_slow():
@@ -58,8 +58,10 @@ def test_a_start_that_cannot_work_writes_nothing(tmp_path, monkeypatch, flags, w
     ],
 )
 def test_without_a_password_only_the_page_itself_is_served(headers, status):
-    client = TestClient(Gate(PlainTextResponse("in"), access := Access("127.0.0.1")))
-    assert client.post(f"/?token={access.token}", headers=headers).status_code == status
+    client = TestClient(
+        AccessMiddleware(PlainTextResponse("in"), credentials := Credentials("127.0.0.1"))
+    )
+    assert client.post(f"/?token={credentials.token}", headers=headers).status_code == status
 
 
 def routes_of(app, above=""):
@@ -77,12 +79,12 @@ def routes_of(app, above=""):
             yield from ((method, path) for method in getattr(route, "methods", None) or ["GET"])
 
 
-def test_every_route_needs_the_token(shop):
-    access, other = Access("127.0.0.1"), Access("127.0.0.1")
-    (shop.folders.exports / "a.zip").write_text("an export")
-    app = build_app(shop, access, 1)
-    client = TestClient(app, base_url="http://localhost:7860")
-    routes = {*routes_of(app), ("GET", "/exports/a.zip"), ("WEBSOCKET", "/")}
+def test_every_route_needs_the_token(app):
+    credentials, other = Credentials("127.0.0.1"), Credentials("127.0.0.1")
+    (app.folders.exports / "a.zip").write_text("an export")
+    api = build_asgi_app(app, credentials, 1)
+    client = TestClient(api, base_url="http://localhost:7860")
+    routes = {*routes_of(api), ("GET", "/exports/a.zip"), ("WEBSOCKET", "/")}
     assert {("GET", "/config"), ("POST", "/gradio_api/upload"), ("GET", "/favicon.ico")} < routes
     for method, path in routes:
         if method == "WEBSOCKET":
@@ -97,9 +99,9 @@ def test_every_route_needs_the_token(shop):
             headers = {"cookie": f"rondine-token-7860={cookie}"}
             answer = client.request(method, path + query, headers=headers)
             assert answer.status_code == 403, (method, path)
-            assert access.token not in f"{answer.headers}{answer.text}"
+            assert credentials.token not in f"{answer.headers}{answer.text}"
 
-    assert client.get(access.address(7860)).status_code == 200
+    assert client.get(credentials.url(7860)).status_code == 200
     assert client.get("http://127.0.0.1:7860/exports/a.zip").text == "an export"
 
 
@@ -112,7 +114,7 @@ def test_the_work_folder_is_closed_to_other_accounts(tmp_path):
         for path in (tmp_path / folder, (tmp_path / folder).parent):
             path.chmod(0o755)
     for name in ("new", "older", "shared"):
-        Folders.open(str(tmp_path / name))
+        AllowedFolders.open(str(tmp_path / name))
     assert is_private(tmp_path / "new")
     assert is_private(tmp_path / "older")
     shared = tmp_path / "shared"
@@ -126,7 +128,9 @@ def test_the_work_folder_is_closed_to_other_accounts(tmp_path):
 def client(tmp_path_factory):
     top = tmp_path_factory.mktemp("served")
     (top / "secret.txt").write_text("not for the page")
-    jobs = Jobs(Folders.open(str(top / "work")))  # As if an earlier server had left one running.
+    jobs = JobRunner(
+        AllowedFolders.open(str(top / "work"))
+    )  # As if an earlier server had left one running.
     report = past_job(jobs, "prepare", "data/a")
     jobs.start(job := Job("train", "a", "a", [["python", "-c", "import time; time.sleep(600)"]]))
     environment = {"RONDINE_UI_PASSWORD": "però:1", "GRADIO_ALLOWED_PATHS": str(top)}

@@ -7,21 +7,23 @@ from pathlib import Path
 import psutil
 import pytest
 
-from trainer.web import plans
+from trainer.web import submissions
 
 pytestmark = pytest.mark.extended
 
 MODEL = Path(__file__).parents[2] / "released/format-1/model"
 
 
-def test_a_model_stays_loaded_until_its_weights_change(shop):
+def test_a_model_stays_loaded_until_its_weights_change(app):
     def ask(text):
-        return shop.answers.ask(plans.predict(shop, {"model_dir": "models/a", "text": text}))
+        return app.model_process.submit(
+            submissions.prediction_request(app, {"model_dir": "models/a", "text": text})
+        )
 
     def process():
-        return psutil.Process(shop.answers._worker.process.pid)
+        return psutil.Process(app.model_process._child.process.pid)
 
-    shutil.copytree(MODEL, model := shop.folders.workdir / "models/a")
+    shutil.copytree(MODEL, model := app.folders.workdir / "models/a")
     first, loaded = ask("Buongiorno a [MASK]"), process()
     assert ask("Buongiorno a [MASK]") is first
     assert first.ended.wait(300)
@@ -39,9 +41,9 @@ def test_a_model_stays_loaded_until_its_weights_change(shop):
     assert not loaded.is_running()
     process().kill()
     assert third.ended.wait(300)
-    assert "process ended" in third.cause
+    assert "process ended" in str(third.error)
 
     fourth = ask("[MASK]")
-    shop.answers.stop()
+    app.model_process.stop_request()
     assert fourth.ended.wait(300)
-    assert (fourth.is_stopped, fourth.cause) == (True, "")
+    assert (fourth.is_stopped, fourth.error) == (True, None)

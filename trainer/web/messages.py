@@ -1,8 +1,12 @@
-"""What the page calls each flag, in its fields and in the commands' messages."""
+"""Words errors for the page, which has labelled fields where the commands have flags."""
 
 import re
 
-LABELS = {
+from beam_pipelines.core.normalizers.normalizer import MASK
+from trainer.prediction.mask_filler import NO_MASK
+from trainer.web.commands import as_user_error
+
+FIELD_LABELS = {
     "name": "Name",
     "input": "Files",
     "text_field": "Text column",
@@ -56,15 +60,27 @@ LABELS = {
     "precision": "Precision",
 }
 
-_FLAG = re.compile(r"(?<![\w/'-])--(\w+)(?:=(\S*\w))?")
+# By `UserError.code`, these replace messages whose advice cannot be followed on the page.
+_PAGE_MESSAGES = {
+    NO_MASK: f"There is nothing to fill. Write {MASK} in place of a word.",
+}
+
+_FLAG = re.compile(r"(?<![\w/'-])--(?P<name>\w+)(?:=(?P<value>\S*\w))?")
 
 
-def in_page_words(message: str) -> str:
-    """`--layers=0 must be…` becomes `“Layers” = 0 must be…`."""
+def page_message(error: BaseException) -> str:
+    """Returns what the page says about an error: its own message for the code, if it has one."""
+    user_error = as_user_error(error)
+    return _PAGE_MESSAGES.get(user_error.code or "", str(user_error))
+
+
+def with_field_labels(message: str) -> str:
+    """Replaces flags with their fields' labels, so `--layers=0` becomes `“Layers” = 0`."""
 
     def label(flag: re.Match[str]) -> str:
-        if flag[1] not in LABELS:
+        if flag["name"] not in FIELD_LABELS:
             return flag[0]
-        return f"“{LABELS[flag[1]]}”" + (f" = {flag[2]}" if flag[2] else "")
+        quoted = f"“{FIELD_LABELS[flag['name']]}”"
+        return f"{quoted} = {flag['value']}" if flag["value"] else quoted
 
     return _FLAG.sub(label, message)

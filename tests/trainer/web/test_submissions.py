@@ -1,0 +1,237 @@
+"""What a form's values become: a command, or a refusal in the page's words."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from beam_pipelines.errors import UserError
+from tests.trainer.web import stand_ins
+from trainer.predict import PredictOptions
+from trainer.web import submissions
+from trainer.web.commands import as_shell_script, build_command, parse_command
+from trainer.web.messages import page_message, with_field_labels
+from trainer.web.state import AppState, PageSettings
+
+FILE = {"input": ["uploads/posts.csv"]}
+USUAL = {
+    submissions.prepare_job: FILE,
+    submissions.train_job: {"data": "data/posts", "model": "bert-tiny"},
+    submissions.label_job: {
+        "model_dir": "models/bart-tiny",
+        "input": "uploads/posts.csv",
+        "format": "csv",
+    },
+    submissions.finetune_job: {
+        "init_checkpoint": "models/bert-tiny",
+        "train_file": "uploads/posts.csv",
+        "label_field": ["label"],
+    },
+    submissions.prediction_request: {"model_dir": "models/bert-tiny", "text": "a [MASK]"},
+    submissions.export_job: {"model_dir": "models/bert-tiny"},
+}
+
+
+def lines(app, build, **values):
+    built = build(app, USUAL[build] | values)
+    return list(
+        map(
+            " ".join, [built.command] if build is submissions.prediction_request else built.commands
+        )
+    )
+
+
+def test_only_what_was_set_becomes_a_flag(app):
+    assert lines(app, submissions.train_job, layers="3", heads=None, bias="true") == [
+        "rondine-train --data=data/posts --model=bert-tiny --layers=3 "
+        "--save_checkpoints_steps=200 --model_dir=models/posts-bert-tiny"
+    ]
+
+
+def test_settings_reach_the_commands(app, tmp_path):
+    app.save_settings(PageSettings("sets", "../lent", "cpu", "float32"))
+    assert lines(app, submissions.prepare_job)[0].endswith(" --output=sets/posts")
+    for build in (submissions.train_job, submissions.finetune_job):
+        last = lines(app, build, name="m")[-1]
+        assert last.endswith(f" --model_dir={tmp_path}/lent/m --device=cpu --precision=float32")
+
+
+def test_posts_for_a_model_are_never_left_unmasked_but_a_book_is(app):
+    [posts] = lines(app, submissions.prepare_job, base_model="models/gpt-nano", layout="packed")
+    assert "--base_model=models/gpt-nano" in posts
+    assert "--profile" not in posts
+    [book] = lines(app, submissions.prepare_job, base_model="models/gpt-nano", layout="continuous")
+    assert "--profile=none" in book
+
+
+def test_a_dataset_leads_on_to_the_model_that_it_was_prepared_for(app):
+    job = submissions.prepare_job(app, FILE | {"base_model": "models/bert-tiny"})
+    job.state = "done"
+    app.jobs._save(job)
+    assert submissions.base_model_of(AppState(app.folders), job.output) == "models/bert-tiny"
+    assert submissions.base_model_of(app, "data/posts") is None
+    assert lines(
+        app, submissions.train_job, init_checkpoint="models/bert-tiny", layers="3", name="m"
+    ) == ["rondine-train --data=data/posts --init_checkpoint=models/bert-tiny --model_dir=models/m"]
+
+
+@pytest.mark.parametrize("state", ["failed", "stopped", "done"])
+def test_only_a_failed_job_leaves_its_name_free(app, state):
+    stand_ins.past_job(app.jobs, "train", "models/bert-tiny", state)
+    app = AppState(app.folders)
+    if state == "failed":
+        [line] = lines(app, submissions.train_job, name="bert-tiny", learning_rate="1e-5")
+        assert "--learning_rate=1e-5" in line
+        assert line.endswith("--model_dir=models/bert-tiny")
+    else:
+        with pytest.raises(UserError, match="already exists"):
+            lines(app, submissions.train_job, name="bert-tiny")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding", "words"),
+    [
+        ("a.csv", b"\xef\xbb\xbf\r\n", None, "a.csv is empty. Choose another file in “{}”."),
+        ("a.PNG", b"\x89PNG\0", None, "and not posts. Choose another file in “{}”."),
+        ("a.txt", "perché".encode(), "cp1252", "is in UTF-8, and “Encoding” = cp1252 would garble"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_own_field(app, name, content, encoding, words):
+    (app.folders.uploads / name).write_bytes(content)
+    path = f"uploads/{name}"
+    for build, values, field in [
+        (submissions.prepare_job, {"input": ["uploads/posts.csv", path]}, "Files"),
+        (submissions.finetune_job, {"test_file": path}, "Test table"),
+    ]:
+        with pytest.raises(UserError) as refusal:
+            lines(app, build, encoding=encoding, **values)
+        assert words.format(field) in with_field_labels(page_message(refusal.value))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        submissions.train_job,
+        submissions.finetune_job,
+        submissions.label_job,
+        submissions.prediction_request,
+    ],
+)
+def test_a_deleted_folder_is_named_plainly(app, build):
+    for folder in ("data", "models"):
+        shutil.rmtree(app.folders.workdir / folder)
+    with pytest.raises(UserError, match=r"no file or folder (data|models)/.*deleted"):
+        lines(app, build)
+
+
+@pytest.mark.parametrize(
+    ("build", "values", "words"),
+    [
+        (submissions.prepare_job, {"input": []}, "Choose or upload a file"),
+        (
+            submissions.prepare_job,
+            {"eval_fraction": "5"},
+            "“Eval share” = 5.0 must be between 0 and 0.9.",
+        ),
+        (
+            submissions.prepare_job,
+            {"eval_fraction": "0,1"},
+            "“Eval share” must be a number, such as 0.001",
+        ),
+        (submissions.prepare_job, {"language": "klingon"}, "“Hashtag language” = klingon"),
+        (submissions.prepare_job, {"tokenizer": "../secret.txt"}, "one of the listed tokenizers"),
+        (submissions.train_job, {"data": None}, "Make one in the Prepare tab"),
+        (submissions.train_job, {"data": "uploads"}, "not a finished dataset"),
+        (submissions.train_job, {"data": "data/book"}, "A BERT learns from posts"),
+        (submissions.train_job, {"model": "../secret.txt"}, "Choose a preset"),
+        (submissions.train_job, {"num_train_steps": "0"}, "“Steps” = 0 must be at least 1."),
+        (submissions.train_job, {"num_train_steps": "1,000"}, "“Steps” must be a whole number"),
+        (submissions.train_job, {"heads": "3"}, "“Heads”"),
+        (submissions.train_job, {"context": "64"}, "“Context” = 64 is less than the 128 tokens"),
+        (submissions.train_job, {"learning_rate": "nan"}, "“Learning rate” = nan"),
+        (submissions.train_job, {"min_learning_rate": "1"}, "above the peak rate"),
+        (
+            submissions.train_job,
+            {"gradient_accumulation_steps": "5"},
+            "“Batch” = 16 must be a multiple",
+        ),
+        (
+            submissions.prepare_job,
+            {"keep_languages": "xx9"},
+            "“Keep languages”: xx9 names no language",
+        ),
+        (
+            submissions.prepare_job,
+            {"base_model": "models/bert-tiny", "layout": "continuous"},
+            "A BERT learns from posts",
+        ),
+        (submissions.prepare_job, {"base_model": "models/typo"}, "no file or folder"),
+        (
+            submissions.finetune_job,
+            {"init_checkpoint": "owner/typo"},
+            "owner/typo is not a folder, and",
+        ),
+        (submissions.label_job, {"model_dir": "models/bert-tiny"}, "has learnt no labels"),
+        (submissions.label_job, {"format": "csv/../x"}, "one of the listed formats"),
+        (
+            submissions.prediction_request,
+            {"model_dir": "models/bart-tiny", "text": None},
+            "Write a text first",
+        ),
+        (
+            submissions.prediction_request,
+            {"model_dir": "models/gpt-nano", "num_samples": "21"},
+            "at most 20",
+        ),
+        (submissions.finetune_job, {"label_field": []}, "Choose the column"),
+        (submissions.finetune_job, {"init_checkpoint": "models/gpt-nano"}, "is a GPT"),
+        (submissions.prediction_request, {"text": "no mask"}, "Write [MASK]"),
+        (submissions.prediction_request, {"text": "[MASK]\0"}, "“Text” holds a NUL"),
+        (submissions.prediction_request, {"text": "[MASK]" * 20_000}, "“Text” is too long"),
+        (submissions.export_job, {"model_dir": None}, "There is no model yet"),
+    ],
+)
+def test_impossible_settings_are_refused(app, build, values, words):
+    with pytest.raises(UserError) as refusal:
+        lines(app, build, **values)
+    assert words in with_field_labels(page_message(refusal.value))
+
+
+@pytest.mark.parametrize("build", USUAL)
+def test_no_field_leads_outside(app, build):
+    assert lines(app, build)
+    more = {
+        submissions.prepare_job: {"base_model": "", "exclude": []},
+        submissions.train_job: {"init_checkpoint": ""},
+        submissions.finetune_job: {"eval_file": "", "test_file": ""},
+    }
+    usual = USUAL[build] | more.get(build, {})
+    for field in usual.keys() - {"model", "format", "label_field", "text"}:
+        outside = ["../secret.txt"] if isinstance(usual[field], list) else "../secret.txt"
+        with pytest.raises(UserError, match="outside the folders"):
+            lines(app, build, **{field: outside})
+    if "model_dir" not in usual:
+        with pytest.raises(UserError, match="cannot be a name"):
+            lines(app, build, name="../x")
+
+
+AWKWARD = ["--flagfile=x", "--help", "$(touch x) `y` ; z", 'it\'s "so"\n\\', " ", "é" * 90]
+
+
+@given(st.sampled_from(AWKWARD) | st.text(st.characters(codec="utf-8", min_codepoint=1)))
+def test_a_text_reaches_the_command_as_it_was_typed(text):
+    command = build_command("rondine-predict", {"model_dir": "m", "text": text})
+    assert parse_command(PredictOptions, command).text == text
+
+
+@pytest.mark.parametrize("home", ["", "elsewhere"])
+def test_the_shown_command_does_the_same_in_a_shell(tmp_path, monkeypatch, home):
+    monkeypatch.setenv("HOME", str(tmp_path / home))
+    (workdir := tmp_path / "my 'work'").mkdir()
+    echo = "import json, os, sys; print(json.dumps([os.getcwd(), *sys.argv[1:]]))"
+    script = as_shell_script(workdir, [[sys.executable, "-c", echo, *AWKWARD]])
+    assert json.loads(subprocess.check_output(["sh", "-c", script])) == [str(workdir), *AWKWARD]

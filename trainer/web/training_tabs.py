@@ -1,0 +1,199 @@
+"""The two tabs that write a model folder: Train and Fine-tune."""
+
+import contextlib
+from dataclasses import asdict
+
+import gradio as gr
+
+from beam_pipelines.errors import UserError
+from trainer.families import FAMILIES, family_of
+from trainer.families.config_files import preset_names
+from trainer.families.shape import Shape
+from trainer.train import TrainOptions
+from trainer.web import pickers, views
+from trainer.web.catalog import FINETUNABLE_HUB_MODELS, HUB_MODELS
+from trainer.web.form import ErrorBox, Form, TabContext, Updates, form_and_result_columns, listen
+from trainer.web.job_panel import JobPanel
+from trainer.web.submissions import base_model_of, finetune_job, preset_config, train_job
+
+_PRESET_FOR_POSTS = "bert-tiny"
+_PRESET_FOR_RUNNING_TEXT = "gpt-nano"
+_MAX_WIDTH_FOR_CPU = 256
+
+
+def build_train_tab(tab: TabContext) -> None:
+    """Train makes a language model from a dataset, and a preset or a model to continue."""
+    form = Form()
+    form_column, result_column = form_and_result_columns()
+    with form_column:
+        architecture = _add_train_fields(tab, form)
+        _suggest_model_for_dataset(tab, form)
+        _show_preset_defaults(tab, form, architecture)
+        error_box = ErrorBox(tab.app)
+        start_button = gr.Button("Start training", variant="primary")
+    with result_column, gr.Column(elem_classes="card"):
+        panel = JobPanel(
+            tab,
+            "train",
+            views.training_result,
+            placeholder=(
+                "The loss curves will appear here. You can close this page while a model trains."
+            ),
+            next_tabs={"finetune": "Fine-tune it", "try": "Try it"},
+        )
+    panel.start_on_click(start_button, form, train_job, error_box)
+
+
+def build_finetune_tab(tab: TabContext) -> None:
+    """Fine-tune makes a classifier from a model and a labelled table, and shows its scores."""
+    form = Form()
+    form_column, result_column = form_and_result_columns()
+    with form_column:
+        _add_finetune_fields(tab, form)
+        error_box = ErrorBox(tab.app)
+        start_button = gr.Button("Start fine-tuning", variant="primary")
+    with result_column, gr.Column(elem_classes="card"):
+        panel = JobPanel(
+            tab,
+            "finetune",
+            views.training_result,
+            placeholder=(
+                "The scores for each class will appear here, beside those of a simple baseline."
+            ),
+            next_tabs={"label": "Label a table", "try": "Try it"},
+        )
+    pickers.offer_columns(tab, form, "train_file")
+    panel.start_on_click(start_button, form, finetune_job, error_box)
+
+
+def _add_train_fields(tab: TabContext, form: Form) -> gr.Accordion:
+    """Adds the fields, and returns the section that holds those of the architecture."""
+    tab.handoff_fields["train"] = pickers.folder_picker(tab, form, "data", "dataset")
+    pickers.folder_picker(
+        tab, form, "init_checkpoint", "model", hub_models=HUB_MODELS, blank_label="Random weights"
+    )
+    form.dropdown("model", _preset_choices(), value=_PRESET_FOR_POSTS)
+    with gr.Row():
+        form.number("num_train_steps")
+        form.number("train_batch_size")
+        form.number("learning_rate")
+    form.output_name()
+    with gr.Accordion("Architecture", open=False) as architecture:
+        with gr.Row():
+            for flag in ("layers", "heads", "width"):
+                form.number(flag)
+        with gr.Row():
+            form.number("context")
+            form.number("dropout")
+            form.dropdown("bias", [("Preset's", ""), ("Yes", "true"), ("No", "false")])
+    with gr.Accordion("Optimizer and checkpoints", open=False):
+        with gr.Row():
+            form.dropdown("schedule", [("Linear", ""), ("Cosine", "cosine"), ("None", "constant")])
+            form.number("min_learning_rate", placeholder="0")
+            form.number("num_warmup_steps", placeholder="a tenth")
+        with gr.Row():
+            form.number("weight_decay", placeholder=str(TrainOptions.weight_decay))
+            form.number("gradient_accumulation_steps", placeholder="1")
+            form.number("random_seed", placeholder=str(TrainOptions.random_seed))
+        with gr.Row():
+            form.number("num_train_epochs", placeholder="by steps")
+            form.number("freeze_layers", placeholder="none")
+        with gr.Row():
+            form.number("log_steps", placeholder="10", info="Steps for each train point.")
+            info = "Steps for each eval point."
+            form.number("save_checkpoints_steps", placeholder="automatic", info=info)
+    return architecture
+
+
+def _suggest_model_for_dataset(tab: TabContext, form: Form) -> None:
+    """Makes a change of dataset select a preset that can read it, and its base model.
+
+    A starting model that the user chose stays. One that came with a dataset goes with it.
+    """
+    data_field = form.fields["data"]
+    preset_field = form.fields["model"]
+    start_field = form.fields["init_checkpoint"]
+    suggested_start = gr.State("")
+
+    def suggest(dataset: str | None, preset: str, start: str | None, suggested: str) -> Updates:
+        catalog, dataset = tab.app.catalog, dataset or ""
+        updates: Updates = {suggested_start: suggested}
+        with contextlib.suppress(UserError, OSError):  # Starting the job says why.
+            layout = catalog.dataset(dataset).settings.records.layout
+            needs_gpt = layout == "continuous" or not catalog.has_mask_token(dataset)
+            if needs_gpt and family_of(preset_config(preset)).kind.needs_mask:
+                updates[preset_field] = _PRESET_FOR_RUNNING_TEXT
+            if not start or start == suggested:
+                base_model = base_model_of(tab.app, dataset) or ""
+                updates |= {start_field: base_model, suggested_start: base_model}
+        return updates
+
+    outputs = [preset_field, start_field, suggested_start]
+    listen([data_field.change], suggest, [data_field, *outputs], outputs)
+
+
+def _show_preset_defaults(tab: TabContext, form: Form, architecture: gr.Accordion) -> None:
+    """Keeps the preset's values as placeholders, and hides its fields if a model is continued."""
+    preset_field = form.fields["model"]
+    start_field = form.fields["init_checkpoint"]
+
+    def show_defaults(preset: str, start: str | None) -> Updates:
+        config = preset_config(preset)
+        defaults = asdict(Shape.of(config)) | asdict(config.training)
+        del defaults["masked_lm_prob"]  # The page has no field for it.
+        if family_of(config).kind.context_from_data:
+            defaults["context"] = "a row"
+        can_choose_bias = defaults.pop("bias") is not None
+        updates: Updates = {
+            form.fields[flag]: gr.update(placeholder="automatic" if start else str(value))
+            for flag, value in defaults.items()
+        }
+        updates[preset_field] = gr.update(visible=not start)
+        updates[architecture] = gr.update(visible=not start)
+        updates[form.fields["bias"]] = gr.update(interactive=can_choose_bias)
+        return updates
+
+    events = [*tab.open_events, preset_field.change, start_field.change]
+    outputs = [*form.fields.values(), architecture]
+    listen(events, show_defaults, [preset_field, start_field], outputs)
+
+
+def _preset_choices() -> list[tuple[str, str]]:
+    """Returns a label and a name for each preset, by family and then the smallest first."""
+    configs = {name: preset_config(name) for name in preset_names()}
+
+    def family_and_width(name: str) -> tuple[int, int]:
+        return list(FAMILIES).index(configs[name].model_type), configs[name].width
+
+    choices = []
+    for name in sorted(configs, key=family_and_width):
+        device = "a CPU will do" if configs[name].width <= _MAX_WIDTH_FOR_CPU else "needs a GPU"
+        choices.append((f"{name} · {family_of(configs[name]).kind.skill} · {device}", name))
+    return choices
+
+
+def _add_finetune_fields(tab: TabContext, form: Form) -> None:
+    info = "One of your models, or any name on the Hugging Face hub."
+    tab.handoff_fields["finetune"] = pickers.folder_picker(
+        tab, form, "init_checkpoint", "model", hub_models=FINETUNABLE_HUB_MODELS, info=info
+    )
+    info = "A BERT learns to choose each text's label. A BART learns to write it."
+    pickers.file_picker(tab, form, "train_file", info=info)
+    with gr.Row():
+        pickers.column_picker(form, "text_field")
+        pickers.column_picker(form, "label_field", multiselect=True)
+    info = "Optional. It is scored once, at the end, and never trained on."
+    pickers.file_picker(tab, form, "test_file", info=info)
+    with gr.Accordion("More", open=False):
+        info = "It chooses the best epoch. If blank, a tenth of the labelled table does."
+        pickers.file_picker(tab, form, "eval_file", info=info)
+        with gr.Row():
+            form.output_name()
+            pickers.encoding_picker(form)
+        with gr.Row():
+            for flag in ("num_train_epochs", "train_batch_size", "learning_rate"):
+                form.number(flag, placeholder="automatic")
+        with gr.Row():
+            form.number("gradient_accumulation_steps", placeholder="1")
+            form.number("freeze_layers", placeholder="automatic")
+            form.number("random_seed", placeholder="12345")
