@@ -1,4 +1,7 @@
-"""The parts of Beam that it does not promise to keep. Look here first when upgrading it."""
+"""All that depends on parts of Beam that it does not promise to keep, such as its errors' text.
+
+Look here first when upgrading Beam.
+"""
 
 import contextlib
 import logging
@@ -24,34 +27,43 @@ __all__ = [
     "LocalRunner",
     "SdkHarness",
     "WorkerHandler",
+    "error_from_traceback",
+    "unwrapping_worker_errors",
 ]
 
-_OURS = r"beam_pipelines[\w.]*\.\w+"
-_SYSTEM = r"(?:OS|Permission|FileNotFound|FileExists|NotADirectory|IsADirectory)Error"
-_FAULT = re.compile(rf"^(?:({_OURS})|({_SYSTEM})|[\w.]*MemoryError)(?:: (.*))?$", re.MULTILINE)
-_STEP = re.compile(r" ?\[while running .*")
+# Beam passes on a worker's exception only as the text of its traceback.
+_RONDINE_ERROR = r"beam_pipelines[\w.]*\.\w+"
+_OS_ERROR = r"(?:OS|Permission|FileNotFound|FileExists|NotADirectory|IsADirectory)Error"
+_EXPECTED_ERROR_LINE = re.compile(
+    rf"^(?:(?P<rondine>{_RONDINE_ERROR})|(?P<os>{_OS_ERROR})|[\w.]*MemoryError)"
+    r"(?:: (?P<message>.*))?$",
+    re.MULTILINE,
+)
+_STEP_SUFFIX = re.compile(r" ?\[while running .*")
 
 
 class FlagParser(_BeamArgumentParser):
-    """Knows the options of every part of Beam that has been imported."""
+    """Parses the flags of every part of Beam that has been imported. A mistake is a UserError."""
 
     def __init__(self) -> None:
         super().__init__(allow_abbrev=False, add_help=False, conflict_handler="resolve")
-        for kind in PipelineOptions.__subclasses__():
-            if "_add_argparse_args" in vars(kind):
-                kind._add_argparse_args(self)
+        for options_class in PipelineOptions.__subclasses__():
+            if "_add_argparse_args" in vars(options_class):
+                options_class._add_argparse_args(self)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[:1].upper()}{message[1:]}.")
 
 
 class LocalRunner(FnApiRunner):
+    """Beam's runner for one machine. It works in this process, unless it is given a WorkerPool."""
+
     def __init__(self, pool: object, workers: int) -> None:
         super().__init__(default_environment=pool)
         self._workers = workers
 
     def run_via_runner_api(self, *arguments: Any) -> Any:
-        self._num_workers = self._workers  # As an option, it would warn about the running mode.
+        self._num_workers = self._workers  # Given as an option, it would warn about the mode.
         # Beam flushes its data channels from a timer, whose lock `write` does not take. What is
         # written during such a flush is wiped, silently. A batch job needs no timer.
         worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
@@ -59,36 +71,46 @@ class LocalRunner(FnApiRunner):
 
 
 class DataflowApi:
-    """Google's clients, with the endpoint and the credentials that Beam submits with."""
+    """Google's clients for Dataflow, with the endpoint and credentials that Beam submits with."""
 
     def __init__(self, options: PipelineOptions) -> None:
+        # Google's clients are slow to import, and only Dataflow needs them.
         from apache_beam.internal.gcp import auth
         from apache_beam.runners.dataflow.internal import apiclient
 
-        auth._Credentials._credentials_init = False  # Or an earlier run's account would be kept.
+        auth._Credentials._credentials_init = False  # Otherwise an earlier run's account is kept.
         # Beam logs a refusal twice before it raises it.
         logging.getLogger(apiclient.__name__).setLevel(logging.CRITICAL + 1)
         client = apiclient.DataflowApplicationClient(options)
-        self.jobs, self.messages = client._jobs_client, client._messages_client
+        self.jobs = client._jobs_client
+        self.messages = client._messages_client
         self.credentials = client._storage_client._credentials
-        self.name_is_taken = apiclient.DataflowJobAlreadyExistsError
+        self.job_already_exists_error = apiclient.DataflowJobAlreadyExistsError
 
 
 @contextlib.contextmanager
-def explaining_workers() -> Iterator[None]:
-    """Anything but a user's mistake, a file's fault or a lack of memory keeps its traceback."""
+def unwrapping_worker_errors() -> Iterator[None]:
+    """Raises a worker's UserError, OSError or MemoryError as such, without Beam's wrapping.
+
+    Any other error keeps its traceback.
+    """
     logging.getLogger("apache_beam").setLevel(logging.CRITICAL)  # It logs what it then raises.
     try:
         yield
     except Exception as error:
-        if fault := known_fault("".join(traceback.format_exception(error))):
-            raise fault from None
+        if original := error_from_traceback("".join(traceback.format_exception(error))):
+            raise original from None
         raise
 
 
-def known_fault(page: str) -> Exception | None:
-    if not (fault := _FAULT.search(page)):
+def error_from_traceback(text: str) -> Exception | None:
+    """Rebuilds the UserError, OSError or MemoryError that a traceback shows, if it shows one."""
+    line = _EXPECTED_ERROR_LINE.search(text)
+    if not line:
         return None
-    ours, system, message = fault.groups("")
-    kind = UserError if ours else OSError if system else MemoryError
-    return kind(_STEP.sub("", message))
+    message = _STEP_SUFFIX.sub("", line["message"] or "")
+    if line["rondine"]:
+        return UserError(message)
+    if line["os"]:
+        return OSError(message)
+    return MemoryError(message)

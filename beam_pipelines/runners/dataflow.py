@@ -1,14 +1,12 @@
-"""One dataset's jobs on Dataflow: submitted, followed, and cancelled when the user stops."""
+"""Submits a dataset's jobs to Dataflow, waits for them, and cancels them if the user interrupts."""
 
 import contextlib
 import functools
 import os
 import re
 import signal
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,234 +16,299 @@ from google.api_core import exceptions
 from google.api_core.retry import Retry
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession
-from tqdm import tqdm
 from xxhash import xxh3_64_hexdigest
 
 from beam_pipelines.core.base import checks, files, gcs
 from beam_pipelines.core.base.console import say
+from beam_pipelines.core.base.processes import handling_signals
 from beam_pipelines.errors import UserError
-from beam_pipelines.runners.beam_internals import DataflowApi, known_fault
+from beam_pipelines.runners.beam_internals import DataflowApi, error_from_traceback
 
-STREAM = "stream"  # Where the name of a batch job has its stage.
+STREAM = "stream"  # A streaming job's name ends in this, where a batch job's has its stage.
 
 _POLL_SECONDS = 5.0
-_POLLS_FOR_A_REASON = 10  # A failure's message comes some 30 seconds after the failure.
+_POLLS_FOR_AN_ERROR = 10  # A failure's message comes some 30 seconds after the failure.
 _REQUEST_SECONDS = 60
-_ENDED = ("done", "failed", "cancelled", "updated", "drained")
-_PASSING = (exceptions.ServerError, exceptions.TooManyRequests, OSError)
-_RAISED = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
-_PROJECTS = "https://cloudresourcemanager.googleapis.com/v1/projects"
-_ACCOUNTS = "https://iam.googleapis.com/v1/projects/-/serviceAccounts"
-_ON_THE_PROJECT = [f"dataflow.jobs.{verb}" for verb in ("create", "get", "cancel")]
+_FINAL_STATES = ("done", "failed", "cancelled", "updated", "drained")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_TRANSIENT_ERRORS = (exceptions.ServerError, exceptions.TooManyRequests, OSError)
+_EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+
+_PROJECTS_URL = "https://cloudresourcemanager.googleapis.com/v1/projects"
+_ACCOUNTS_URL = "https://iam.googleapis.com/v1/projects/-/serviceAccounts"
+_PROJECT_PERMISSIONS = (
+    "dataflow.jobs.create",
+    "dataflow.jobs.get",
+    "dataflow.jobs.cancel",
+    "dataflow.messages.list",
+)
 
 
-class JobError(OSError):
-    """Unlike a UserError, it leaves the working files, which another job may be using."""
+class DataflowError(OSError):
+    """A job was refused, failed or cannot be reached.
+
+    Unlike a UserError, this leaves the working files in place, since another job may be using them.
+    """
 
 
 @dataclass(frozen=True)
-class Job:
+class DataflowJob:
+    """Identifies a job that has been submitted."""
+
     project: str
     region: str
     id: str
 
     @property
     def page(self) -> str:
+        """The address of the job's page in Google's Cloud console."""
         jobs = "https://console.cloud.google.com/dataflow/jobs"
         return f"{jobs}/{self.region}/{self.id}?project={self.project}"
 
     @property
     def request(self) -> dict[str, str]:
+        """The fields that name this job in a request to Dataflow's API."""
         return {"project_id": self.project, "location": self.region, "job_id": self.id}
 
     def command(self, verb: str) -> str:
-        place = f"--region={self.region} --project={self.project}"
-        return f"gcloud dataflow jobs {verb} {self.id} {place}"
+        """Returns the gcloud command with which the user can `cancel` or `drain` the job."""
+        flags = f"--region={self.region} --project={self.project}"
+        return f"gcloud dataflow jobs {verb} {self.id} {flags}"
 
 
-def job_name(stem: str | None, output: str, stage: str) -> str:
-    """It shows which dataset a job writes to. Dataflow refuses a second live job of one name."""
-    return f"{stem or 'rondine'}-{_mark(output)}-{stage}"
+def job_name(prefix: str | None, output: str, stage: str) -> str:
+    """Returns a name that tells which dataset a job writes to.
+
+    Dataflow refuses a second live job of the same name, and `check_alone` finds the other stages'.
+    """
+    return f"{prefix or 'rondine'}-{_dataset_hash(output)}-{stage}"
 
 
 class Dataflow:
+    """Runs the jobs that write the dataset at `output`, one at a time."""
+
     def __init__(self, options: PipelineOptions, output: str) -> None:
-        self._options, self._cloud = options, options.view_as(GoogleCloudOptions)
+        self._options = options
+        self._cloud = options.view_as(GoogleCloudOptions)
         self._output = output
-        self._state = "done"  # Of the latest job.
+        self._state = "done"  # The last known state of the latest job.
 
     @property
     def may_be_busy(self) -> bool:
-        return self._state not in _ENDED
+        """True if the latest job has not been seen to end, so that it may still write files."""
+        return self._state not in _FINAL_STATES
 
     def run(self, pipeline: beam.Pipeline) -> None:
-        """Waits for a batch job. Ctrl-C, SIGTERM and a hang-up cancel it."""
-        interrupts: list[int] = []
-        job = None
+        """Submits a batch job and waits for it. Ctrl-C, SIGTERM and a hang-up cancel it."""
+        job: DataflowJob | None = None
+        is_interrupted = False
 
-        def interrupt(number: int, _: object) -> None:
-            interrupts.append(number)
-            # The first waits for an id to cancel. A hang-up or a `timeout` may well signal twice.
-            is_first = len(interrupts) == 1
-            if (is_first and job) or (not is_first and number == signal.SIGINT):
+        def interrupt(number: signal.Signals) -> None:
+            nonlocal is_interrupted
+            if not is_interrupted:
+                is_interrupted = True
+                if job:  # Until there is an id to cancel, the interrupt has to wait.
+                    raise KeyboardInterrupt
+            elif number == signal.SIGINT:
+                # Only Ctrl-C stops the cancelling. A hang-up or a `timeout` may well signal twice.
                 raise KeyboardInterrupt
 
-        with _handling_signals(interrupt):
+        # An ignored signal stays ignored: a hang-up under nohup, or Ctrl-C in the background.
+        signals = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        with handling_signals(interrupt, signals):
             try:
                 job = self.submit(pipeline)
-                _say(f"Dataflow job {job.id}: {job.page}")
-                if interrupts:
+                _try_to_say(f"Dataflow job {job.id}: {job.page}")
+                if is_interrupted:
                     raise KeyboardInterrupt
-                self._follow(job)
+                self._wait(job)
             except KeyboardInterrupt:
                 if job:
-                    _say("Cancelling the job. Ctrl-C again leaves without waiting for its end.")
-                    self._follow(job, cancelling=True)
+                    _try_to_say(
+                        "Cancelling the job. Ctrl-C again leaves without waiting for its end."
+                    )
+                    self._wait(job, cancel=True)
                 raise
             finally:
                 if self.may_be_busy:
-                    look = f"gcloud dataflow jobs list --project={self._cloud.project}"
-                    _say(f"The job may still be running: {job.command('cancel') if job else look}")
+                    list_jobs = f"gcloud dataflow jobs list --project={self._cloud.project}"
+                    command = job.command("cancel") if job else list_jobs
+                    _try_to_say(f"The job may still be running: {command}")
         if self._state != "done":
             raise self._failure(job)
 
-    def submit(self, pipeline: beam.Pipeline) -> Job:
-        taken, self._state = self._api.name_is_taken, "submitted"
+    def submit(self, pipeline: beam.Pipeline) -> DataflowJob:
+        """Starts a job, and does not wait for it."""
+        already_exists = self._api.job_already_exists_error
+        self._state = "submitted"
         with _explaining("The job was refused"):
             try:
-                return Job(self._cloud.project, self._cloud.region, pipeline.run().job_id())
-            except (taken, exceptions.ClientError) as error:
+                job_id = pipeline.run().job_id()
+            except (already_exists, exceptions.Conflict):
                 self._state = "failed"
-                if isinstance(error, taken | exceptions.Conflict):
-                    raise JobError(
-                        f"A Dataflow job is already writing to {self._output}."
-                    ) from None
+                message = f"A Dataflow job is already writing to {self._output}."
+                raise DataflowError(message) from None
+            except exceptions.ClientError:  # After any other error, the job may have started.
+                self._state = "failed"
                 raise
+        return DataflowJob(self._cloud.project, self._cloud.region, job_id)
 
     def check_alone(self, is_stream: bool = False, beside_stream: bool = False) -> None:
-        """Refuses to work beside another job of the dataset, in whichever region."""
-        if self._cloud.update:
+        """Raises DataflowError if a job in any region of the project is in this one's way.
+
+        Other streaming jobs of the dataset are in the way, unless `beside_stream`. Its batch jobs
+        are too, unless this one `is_stream`.
+        """
+        if self._cloud.update:  # The running job is the one to replace.
             return
         request = {"project_id": self._cloud.project, "filter": "ACTIVE"}
         with _explaining("Dataflow does not list its jobs"):
-            active = list(self._api.jobs.aggregated_list_jobs(request, **_patiently(60)))
-        for found in active:
-            stage = found.name.partition(f"-{_mark(self._output)}-")[2]
-            if stage and (not beside_stream if stage == STREAM else not is_stream):
-                job = Job(self._cloud.project, found.location, found.id)
-                raise JobError(
+            active_jobs = list(self._api.jobs.aggregated_list_jobs(request, **_retrying(60)))
+        for other in active_jobs:
+            _, _, stage = other.name.partition(f"-{_dataset_hash(self._output)}-")
+            if not stage:  # It writes another dataset.
+                continue
+            may_run_beside = beside_stream if stage == STREAM else is_stream
+            if not may_run_beside:
+                job = DataflowJob(self._cloud.project, other.location, other.id)
+                raise DataflowError(
                     f"A Dataflow job is already writing to {self._output}: {job.page} Wait for "
                     f"it, or end it: {job.command('drain' if stage == STREAM else 'cancel')}"
                 )
 
     def check_staging(self) -> str:
-        """Beam asks about the bucket itself, and retries a refusal for up to ten minutes."""
-        place = self._cloud.staging_location or self._cloud.temp_location
-        if files.is_local(place):
-            raise UserError(f"Dataflow's workers cannot reach {place}. Use a gs:// path.")
-        return f"{checks.try_writing(place)}, in {gcs.location(place)}"
+        """Tries the staging bucket, and returns a line for --check.
+
+        Beam would ask about the bucket too, but it retries a refusal for up to ten minutes.
+        """
+        path = self._cloud.staging_location or self._cloud.temp_location
+        if files.is_local(path):
+            raise UserError(f"Dataflow's workers cannot reach {path}. Use a gs:// path.")
+        return f"{checks.try_writing(path)}, in {gcs.location(path)}"
 
     def check_region(self) -> str:
+        """Asks the region for its jobs, and returns a line for --check."""
         project, region = self._cloud.project, self._cloud.region
         request = {"project_id": project, "location": region, "filter": "ACTIVE"}
         with _explaining(f"Dataflow does not answer for {project} in {region}"):
-            self._api.jobs.list_jobs(request, **_patiently(10))
+            self._api.jobs.list_jobs(request, **_retrying(10))
         return f"Dataflow answers for {project} in {region}"
 
     def needed_permissions(self) -> Iterator[tuple[str, Sequence[str]]]:
-        """Those of the launcher that only starting a job would try."""
+        """Yields each resource's URL with the permissions on it that the user needs.
+
+        They are those that no other check can try without starting a job.
+        """
         if self._cloud.no_auth:
             return
-        yield f"{_PROJECTS}/{self._cloud.project}", [*_ON_THE_PROJECT, "dataflow.messages.list"]
+        yield f"{_PROJECTS_URL}/{self._cloud.project}", _PROJECT_PERMISSIONS
         if account := self._cloud.service_account_email:
-            yield f"{_ACCOUNTS}/{account}", ["iam.serviceAccounts.actAs"]
+            yield f"{_ACCOUNTS_URL}/{account}", ["iam.serviceAccounts.actAs"]
 
     def check_permissions(self, resource: str, permissions: Sequence[str]) -> str:
-        name, question = resource.rpartition("/")[2], {"permissions": permissions}
+        """Asks IAM whether the user has these permissions, and returns a line for --check."""
+        name = resource.rpartition("/")[2]
         with _explaining(name), AuthorizedSession(self._api.credentials) as session:
-            answer = session.post(f"{resource}:testIamPermissions", json=question, timeout=10)
-            if answer.status_code == 404:
+            response = session.post(
+                f"{resource}:testIamPermissions", json={"permissions": permissions}, timeout=10
+            )
+            if response.status_code == 404:
                 raise UserError(f"{name} does not exist.")
-            if not answer.ok:  # The run itself does not need these APIs, so they may be off.
-                raise checks.Unknown(_words(exceptions.from_http_response(answer)))
-        return checks.require(permissions, answer.json().get("permissions", ()), name)
+            if not response.ok:  # The run itself does not need these APIs, so they may be off.
+                raise checks.Unknown(_service_message(exceptions.from_http_response(response)))
+        return checks.require(permissions, response.json().get("permissions", ()), name)
 
     @functools.cached_property
     def _api(self) -> DataflowApi:
         return DataflowApi(self._options)
 
-    def _follow(self, job: Job, cancelling: bool = False) -> None:
-        """To its end, since its workers write until then."""
-        jobs, cancel = self._api.jobs, {"job": {"requested_state": "JOB_STATE_CANCELLED"}}
+    def _wait(self, job: DataflowJob, cancel: bool = False) -> None:
+        """Prints the job's states until it ends. Even a cancelled job's workers write till then."""
         while True:
-            if cancelling and self._state != "cancelling":
-                # A job that is only starting refuses, and so does one that has ended.
-                with _explaining("The job was not cancelled"):  # noqa: SIM117
-                    with contextlib.suppress(exceptions.BadRequest, exceptions.Conflict):
-                        jobs.update_job(job.request | cancel, **_patiently(60, exceptions.NotFound))
-            with _explaining("Lost sight of the job"):  # A new job may not be found at first.
-                found = jobs.get_job(job.request, **_patiently(600, exceptions.NotFound))
-            name = getattr(found.current_state, "name", "unknown")  # A new state has only a number.
-            state = name.removeprefix("JOB_STATE_").replace("_", " ").lower()
+            if cancel and self._state != "cancelling":
+                self._request_cancellation(job)
+            state = self._fetch_state(job)
             if state not in (self._state, "unknown"):
                 self._state = state
-                _say(f"Dataflow job {job.id} is {state}.".replace("is failed", "has failed"))
-            if state in _ENDED:
+                verb = "has" if state == "failed" else "is"
+                _try_to_say(f"Dataflow job {job.id} {verb} {state}.")
+            if state in _FINAL_STATES:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _failure(self, job: Job) -> Exception:
+    def _request_cancellation(self, job: DataflowJob) -> None:
+        request = job.request | {"job": {"requested_state": "JOB_STATE_CANCELLED"}}
+        # A job that is only starting refuses, and so does one that has ended.
+        refusals = (exceptions.BadRequest, exceptions.Conflict)
+        with _explaining("The job was not cancelled"), contextlib.suppress(*refusals):
+            self._api.jobs.update_job(request, **_retrying(60, exceptions.NotFound))
+
+    def _fetch_state(self, job: DataflowJob) -> str:
+        """Returns the job's state in lower-case words, such as `running`."""
+        with _explaining("Lost sight of the job"):  # A new job may not be found at first.
+            response = self._api.jobs.get_job(job.request, **_retrying(600, exceptions.NotFound))
+        # A state that is newer than the client has only a number.
+        name = getattr(response.current_state, "name", "unknown")
+        return name.removeprefix("JOB_STATE_").replace("_", " ").lower()
+
+    def _failure(self, job: DataflowJob) -> Exception:
+        """Returns the error to raise for a job that has ended without being done."""
         if self._state != "failed":
-            return JobError(f"Dataflow job {job.id} was {self._state}. The same command goes on.")
-        request = job.request | {"minimum_importance": "JOB_MESSAGE_ERROR"}
-        for _ in range(_POLLS_FOR_A_REASON):
-            with _explaining(f"Dataflow job {job.id} failed, and its messages cannot be read"):
-                listed = self._api.messages.list_job_messages(request, **_patiently(60))
-                if messages := [each.message_text for each in listed]:
-                    break
-            time.sleep(_POLL_SECONDS)
-        page = "\n".join(messages)
+            return DataflowError(
+                f"Dataflow job {job.id} was {self._state}. The same command goes on."
+            )
+        log = "\n".join(self._error_messages(job))
+        if error := error_from_traceback(log):
+            return error
         # What a worker raised says more than the service's own note that its tries are used up.
-        reason = " ".join((_RAISED.findall(page) or [page or "It gave no reason."])[-1].split())
-        return known_fault(page) or JobError(f"Dataflow job {job.id} failed: {reason}")
+        raised = _EXCEPTION_LINE.findall(log)
+        reason = raised[-1] if raised else log or "It gave no reason."
+        return DataflowError(f"Dataflow job {job.id} failed: {_one_line(reason)}")
+
+    def _error_messages(self, job: DataflowJob) -> list[str]:
+        """Waits for a failed job's error messages. The list is empty if none come."""
+        request = job.request | {"minimum_importance": "JOB_MESSAGE_ERROR"}
+        for _ in range(_POLLS_FOR_AN_ERROR):
+            with _explaining(f"Dataflow job {job.id} failed, and its messages cannot be read"):
+                messages = list(self._api.messages.list_job_messages(request, **_retrying(60)))
+            if messages:
+                return [message.message_text for message in messages]
+            time.sleep(_POLL_SECONDS)
+        return []
 
 
-def _mark(output: str) -> str:
+def _dataset_hash(output: str) -> str:
     return xxh3_64_hexdigest(os.fsencode(files.absolute(output)))
 
 
-def _patiently(seconds: float, *also: type[Exception]) -> dict[str, Any]:
-    retry = Retry(lambda error: isinstance(error, (*_PASSING, *also)), timeout=seconds)
+def _retrying(seconds: float, *other_errors: type[Exception]) -> dict[str, Any]:
+    """Returns the arguments that make a request retry transient errors, and these, for so long."""
+    retried = (*_TRANSIENT_ERRORS, *other_errors)
+    retry = Retry(lambda error: isinstance(error, retried), timeout=seconds)
     return {"retry": retry, "timeout": min(seconds, _REQUEST_SECONDS)}
 
 
-def _words(error: Exception) -> str:
-    """The service's own, without the request that they answer."""
-    error = getattr(error, "cause", None) or error
-    words = re.sub(r"^[A-Z]+ https?://\S+: ", "", getattr(error, "message", None) or str(error))
-    return " ".join(words.split())
-
-
 @contextlib.contextmanager
-def _explaining(what: str) -> Iterator[None]:
+def _explaining(problem: str) -> Iterator[None]:
+    """Turns an error of Google's into a DataflowError that begins with `problem`."""
     try:
         yield
     except (exceptions.GoogleAPIError, GoogleAuthError) as error:
-        raise JobError(f"{what}: {_words(error)}") from None
+        raise DataflowError(f"{problem}: {_service_message(error)}") from None
 
 
-def _say(message: str) -> None:
-    """Above a stage's bar. A terminal that has hung up must not stop the cancelling."""
-    with contextlib.suppress(OSError), tqdm.external_write_mode(sys.stderr):
+def _service_message(error: Exception) -> str:
+    """Returns what the service said, without the request that it answers."""
+    error = getattr(error, "cause", None) or error
+    message = getattr(error, "message", None) or str(error)
+    return _one_line(re.sub(r"^[A-Z]+ https?://\S+: ", "", message))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _try_to_say(message: str) -> None:
+    """Prints a line if it can. A terminal that has hung up must not stop the cancelling."""
+    with contextlib.suppress(OSError):
         say(message)
-
-
-@contextlib.contextmanager
-def _handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """But not one that is ignored, as a hang-up is under nohup."""
-    is_main = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ():
-            if signal.getsignal(number) != signal.SIG_IGN:
-                stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield

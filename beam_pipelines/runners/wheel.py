@@ -12,8 +12,8 @@ from pathlib import Path
 
 import beam_pipelines
 
-# What workers import beside Beam. TensorFlow is needed only where the job is launched.
-WORKER_PACKAGES = (
+# Workers import these beside Beam. TensorFlow is needed only where the job is launched.
+_WORKER_PACKAGES = (
     "absl-py",
     "backports.zstd",
     "defusedxml",
@@ -39,7 +39,11 @@ WORKER_PACKAGES = (
 
 
 def build_wheel(folder: Path) -> Path:
-    """Its requirements are pinned to the versions here, so that workers normalize as we would."""
+    """Writes the wheel into `folder`, and returns its path.
+
+    Its requirements are pinned to the versions installed here, so that the workers normalize text
+    exactly as this machine would.
+    """
     version = metadata.version("rondine")
     package = Path(beam_pipelines.__file__).parent
     files = {
@@ -47,19 +51,19 @@ def build_wheel(folder: Path) -> Path:
         for path in sorted(package.rglob("*"))
         if path.suffix in (".py", ".html")
     }
-    info = f"rondine-{version}.dist-info"
-    files[f"{info}/METADATA"] = _lines(
+    dist_info = f"rondine-{version}.dist-info"
+    files[f"{dist_info}/METADATA"] = _lines(
         "Metadata-Version: 2.1",
         "Name: rondine",
         f"Version: {version}",
-        *(f"Requires-Dist: {name}=={metadata.version(name)}" for name in WORKER_PACKAGES),
+        *(f"Requires-Dist: {name}=={metadata.version(name)}" for name in _WORKER_PACKAGES),
     )
-    files[f"{info}/WHEEL"] = _lines(
+    files[f"{dist_info}/WHEEL"] = _lines(
         "Wheel-Version: 1.0", "Generator: rondine", "Root-Is-Purelib: true", "Tag: py3-none-any"
     )
-    files[f"{info}/RECORD"] = _lines(
+    files[f"{dist_info}/RECORD"] = _lines(
         *(f"{name},sha256={_digest(content)},{len(content)}" for name, content in files.items()),
-        f"{info}/RECORD,,",
+        f"{dist_info}/RECORD,,",
     )
     wheel = folder / f"rondine-{version}-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -73,8 +77,9 @@ def _lines(*lines: str) -> bytes:
 
 
 def _digest(content: bytes) -> str:
+    """Returns the SHA-256 in the form that a wheel's RECORD has."""
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
 
 
-if __name__ == "__main__":  # For the Dockerfile and the Makefile.
-    print(*WORKER_PACKAGES)
+if __name__ == "__main__":  # The Dockerfile and the Makefile install what this prints.
+    print(*_WORKER_PACKAGES)

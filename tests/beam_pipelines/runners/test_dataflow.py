@@ -15,11 +15,11 @@ from beam_pipelines.core.base import gcs
 from beam_pipelines.core.base.files import Folder, read_file
 from beam_pipelines.errors import UserError
 from beam_pipelines.prepare import PrepareOptions, prepare
-from beam_pipelines.runners import dataflow as module
 from tests.beam_pipelines.batch.outputs import Outputs
 from tests.fake_bucket import error
 from tests.posts import SAMPLE_PATH
 
+MODULE = "beam_pipelines.runners.dataflow"
 PAGE = "https://console.cloud.google.com/dataflow/jobs/europe-west8/job-1?project=test"
 TRACEBACK = """Error message from worker: generic::unknown: Traceback (most recent call last):
   File "apache_beam/runners/common.py", line 1, in process
@@ -31,7 +31,7 @@ GAVE_UP = "Workflow failed. Causes: S01 failed. A work item was attempted 4 time
 
 @pytest.fixture
 def submit(dataflow, bucket, sample_dataset, monkeypatch):
-    monkeypatch.setattr(module, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(f"{MODULE}._POLL_SECONDS", 0)
     monkeypatch.setattr(random, "uniform", lambda *_: 0.0)  # The client's pause before a retry.
     Folder(bucket).write(f"in/{os.path.basename(SAMPLE_PATH)}", read_file(SAMPLE_PATH))
 
@@ -113,6 +113,27 @@ def test_an_interrupt_cancels_the_job_and_waits_for_its_end(submit, dataflow, mo
         submit()
     assert dataflow.states() == ["CANCELLED"]
     assert capsys.readouterr().err.endswith("Dataflow job job-1 is cancelled.\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_that_is_being_ignored_cancels_nothing(submit, dataflow, number):
+    signal.signal(number, signal.SIG_IGN)  # The fixture restores the handler.
+    dataflow.course = ["PENDING", "RUNNING", "DRAINED"]
+    signal_at(dataflow, ("GET", 1, number))
+    with pytest.raises((OSError, KeyboardInterrupt), match="was drained"):
+        submit()
+
+
+def test_a_terminal_that_has_hung_up_does_not_stop_the_cancelling(submit, dataflow, monkeypatch):
+    def say(message):
+        raise OSError("Input/output error")
+
+    monkeypatch.setattr(f"{MODULE}.say", say)
+    dataflow.course = ["PENDING", "RUNNING"]
+    signal_at(dataflow, ("GET", 3, signal.SIGHUP))
+    with pytest.raises(KeyboardInterrupt):
+        submit()
+    assert dataflow.states() == ["CANCELLED"]
 
 
 @pytest.mark.extended
@@ -235,8 +256,8 @@ def verdicts(capsys):
 def test_check_tries_everything_and_starts_nothing(
     submit, dataflow, bucket_server, signed_in, monkeypatch, capsys
 ):
-    for name in ("_PROJECTS", "_ACCOUNTS"):
-        monkeypatch.setattr(module, name, f"{dataflow.url}/{name}")
+    for name in ("_PROJECTS_URL", "_ACCOUNTS_URL"):
+        monkeypatch.setattr(f"{MODULE}.{name}", f"{dataflow.url}/{name}")
     dataflow.granted = {f"dataflow.jobs.{verb}" for verb in ("create", "get", "cancel")}
     dataflow.granted |= {"dataflow.messages.list", "iam.serviceAccounts.actAs"}
     before = set(bucket_server.objects)
