@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from beam_pipelines.core.reading.posts import NO_FILES
 from beam_pipelines.errors import UserError
 from trainer.web.jobs import Job, JobRunner
 
@@ -79,6 +80,31 @@ def test_a_failure_has_its_cause_and_ends_the_job(app, command, cause):
     assert not (app.folders.workdir / "never").exists()
 
 
+def test_the_code_and_flag_of_a_failure_outlive_the_command_and_the_server(app):
+    flags = ["--model_dir=models/bert-tiny", "--input=uploads/*.missing", "--output=exports/a.csv"]
+    app.jobs.start(Job("label", "a.csv", "exports/a.csv", [["rondine-predict", *flags]]))
+    app.jobs.wait()
+    later = JobRunner(app.folders)
+    [error] = map(later.error, later.of_kind("label"))
+    assert (error.code, error.flag) == (NO_FILES, "input")
+    assert str(error) == "--input=uploads/*.missing matches no file."
+
+
+def test_a_stored_job_keeps_its_keys_and_a_message_without_a_code(app):
+    record = {"format_version": 1, "kind": "train", "name": "a", "folder": "models/a"}
+    record |= {"commands": [["x"], ["y"]], "done": 1, "state": "failed", "status": 1}
+    record |= {"began": 2.5, "pid": 7, "born": 3.5, "id": "old"}
+    file = app.folders.private / "jobs/old.json"
+    file.write_text(json.dumps(record))
+    file.with_suffix(".cause").write_text("Its message.")
+    jobs = JobRunner(app.folders)
+    job = jobs.get("old")
+    assert (str(jobs.error(job)), jobs.error(job).code) == ("Its message.", None)
+    file.unlink()
+    jobs._save(job)
+    assert list(json.loads(file.read_text()).items()) == list(record.items())
+
+
 def test_two_clicks_start_one_job(app):
     def build(app, values):
         return job_of(RESUMABLE, name=values["name"])
@@ -107,7 +133,8 @@ def test_a_job_of_the_first_release_keeps_its_log(app):
     assert list(map(jobs.log, jobs.of_kind("train"))) == ["its log"]
 
 
-def test_a_file_in_the_work_folder_is_never_imported(app):
+def test_a_file_in_the_work_folder_is_never_imported(app, monkeypatch):
+    monkeypatch.setattr(sys, "path", ["", *sys.path])  # As it is under `python -c`.
     (app.folders.workdir / "json.py").write_text("raise SystemExit(1)")
     app.jobs.start(job := job_of("import json"))
     app.jobs.wait()

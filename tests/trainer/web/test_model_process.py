@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from trainer.web import submissions
+from trainer.web.model_process import PredictionRequest
 
 pytestmark = pytest.mark.extended
 
@@ -35,6 +36,10 @@ def test_a_model_stays_loaded_until_its_weights_change(app):
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (second := ask("[MASK] a [MASK]")).ended.wait(300)
     assert len(second.result.masks) == 2
+
+    unchecked = PredictionRequest(["rondine-predict", "--model_dir=models/a", "--text=a"], False)
+    assert app.model_process.submit(unchecked).ended.wait(300)
+    assert (unchecked.error.code, unchecked.error.flag) == ("no_mask", "text")
 
     weights.touch()
     third = ask("[MASK]")

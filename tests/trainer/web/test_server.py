@@ -30,6 +30,22 @@ def test_help_imports_nothing_slow():
     assert not any(name in run.stderr for name in ("gradio", "tensorflow", "numpy"))
 
 
+def test_the_server_loads_neither_tensorflow_nor_beam(app):
+    program = f"""
+import sys
+from trainer.web import prepare_tab, server, submissions
+app = server.AppState(server.AllowedFolders.open({str(app.folders.workdir)!r}))
+server.build_asgi_app(app, server.Credentials("127.0.0.1"), 1)
+values = dict.fromkeys(prepare_tab._PREVIEW_FLAGS) | dict(input=["uploads/posts.csv"])
+assert "ciao a tutti" in prepare_tab._render_preview(app, values | dict(language="none"))
+submissions.train_job(app, dict(data="data/posts", model="bert-tiny"))
+submissions.prediction_request(app, dict(model_dir="models/bert-tiny", text="a [MASK]"))
+print([name for name in ("tensorflow", "keras", "apache_beam") if name in sys.modules])
+"""
+    environment = os.environ | {"GRADIO_ANALYTICS_ENABLED": "False"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"[]\n"
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

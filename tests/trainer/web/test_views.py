@@ -225,6 +225,13 @@ def test_a_missing_file_is_named_without_an_errno(app):
     )
 
 
+def test_an_error_is_reworded_by_its_code_and_not_by_its_message(app):
+    reworded = views.error_notice(app, UserError("Anything.", code="no_mask"))
+    assert words_of(reworded) == "There is nothing to fill. Write [MASK] in place of a word."
+    kept = views.error_notice(app, UserError("--text has nothing to fill."))
+    assert words_of(kept) == "“Text” has nothing to fill."
+
+
 def test_byte_level_tokens_are_shown_as_the_text_they_stand_for(tmp_path):
     learner = tokenizers.ByteLevelBPETokenizer()
     learner.train_from_iterator(
