@@ -1,1 +1,1 @@
-"""Beam transforms, one family a file."""
+"""The Beam transforms of which rondine-prepare's stages are made. The work itself is in core/."""

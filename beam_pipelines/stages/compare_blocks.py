@@ -1,4 +1,4 @@
-"""Compares new blocks with each other, with posts to exclude, and with what a dataset holds."""
+"""Deduplicates new blocks against each other, the test sets, and what a dataset already holds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,34 +20,43 @@ from beam_pipelines.stages.wiring import map_tuple
 
 @dataclass(eq=False)
 class CompareBlocks(beam.PTransform):
-    """(block index, its fingerprint file if the dataset holds it) -> Extent of each new block."""
+    """Finds the duplicates in the new blocks, and gives the `Extent` of what is left of each.
+
+    Its input is pairs of a block index and a Shard. For a block of this run, whose fingerprints are
+    among the working files already, that is None. Otherwise it is a dataset's fingerprint file.
+    """
 
     scratch: Scratch
     dataset: Folder
     settings: Settings
-    excluding: bool
-    new_blocks: int  # They have the lowest indices.
-    posts: int
+    excluding: bool  # True if any of the blocks is a test set's.
+    new_blocks: int  # The number of blocks of new posts. They have the lowest indices.
+    posts: int  # The number in all blocks, new and stored.
 
     def expand(self, tasks: beam.PCollection) -> beam.PCollection:
         store = self.scratch.store
         return (
             tasks
-            | map_tuple(_fetch, self.dataset, store)
+            | map_tuple(_copy_stored_fingerprints, self.dataset, store)
             | FindDuplicates(self.scratch, self.settings.dedup, self.excluding, self.posts)
-            | beam.FlatMap(_measure, self.new_blocks, store, self.settings)
+            | beam.FlatMap(_measure_new_block, self.new_blocks, store, self.settings)
         )
 
 
-def _fetch(index: int, stored: Shard | None, dataset: Folder, store: Folder) -> int:
+def _copy_stored_fingerprints(
+    index: int, stored: Shard | None, dataset: Folder, store: Folder
+) -> int:
+    """Ranks a dataset's file of fingerprints, and writes it among the working files as a block."""
     if stored:
         table = post_files.read_parquet(dataset, stored)
-        table = rank_stored(table, post_files.is_exclusion(stored))
+        table = rank_stored(table, excluded=post_files.is_exclusion(stored))
         blocks.write_table(store, blocks.block_name("fingerprints", index), table)
     return index
 
 
-def _measure(index: int, new_blocks: int, store: Folder, settings: Settings) -> Iterator[Extent]:
+def _measure_new_block(
+    index: int, new_blocks: int, store: Folder, settings: Settings
+) -> Iterator[Extent]:
     if index < new_blocks:
         fingerprints = blocks.read_table(store, blocks.block_name("fingerprints", index))
         yield Extent.of(index, read_judged(store, index), fingerprints, settings)

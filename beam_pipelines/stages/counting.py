@@ -1,6 +1,7 @@
 """Samples and counts what is learnt from a corpus: its language, lexicon and vocabulary."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import apache_beam as beam
 import numpy as np
@@ -8,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_pipelines.core.base import blocks
-from beam_pipelines.core.base.blocks import kept
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import mix, text_hashes
 from beam_pipelines.core.dedup.partitions import read_judged
@@ -18,111 +18,123 @@ from beam_pipelines.core.tokenizers.term_counts import (
     count_lexicon_terms,
     count_words,
 )
-from beam_pipelines.stages.ranking import MOST_TERMS
+from beam_pipelines.stages.ranking import MAX_TERMS
 from beam_pipelines.stages.read import RawBlock
 from beam_pipelines.stages.shuffle import Scratch, Shuffle
 from beam_pipelines.stages.wiring import map_tuple
 
-PARTITIONS = 16
-
-_MOST_CHARACTERS = 1000
-
+# The lexicon and the vocabulary are learnt from at most about so many posts.
 LEXICON_SAMPLE_POSTS = 1_000_000
 VOCABULARY_SAMPLE_POSTS = 10_000_000
 
-_MOST_WORDS = 2_000_000
+_MAX_SAMPLED_CHARACTERS = 1000  # A post's start is enough to tell its language.
+_MAX_VOCABULARY_WORDS = 2_000_000
+_PARTITIONS = 16
 
 
-class CountTerms(beam.PTransform):
-    """The tables of term_counts.py -> lists of its `commonest` rows, one for each partition.
+@dataclass(eq=False)
+class SamplePosts(beam.PTransform):
+    """Gives (start of the raw text, language tags) for about `share` of RawBlocks' posts."""
 
-    Each of the partitions gives up to `most` terms.
+    store: Folder
+    share: float
+
+    def expand(self, raw_blocks: beam.PCollection) -> beam.PCollection:
+        return raw_blocks | beam.FlatMap(_sample_posts, self.store, self.share)
+
+
+@dataclass(eq=False)
+class CountLexicon(beam.PTransform):
+    """Counts the lexicon's terms in about `share` of the posts of RawBlocks.
+
+    It gives a list of (term, count) for each partition, of the terms that several posts have.
     """
 
-    def __init__(self, scratch: Scratch, most: int, shared_only: bool = False) -> None:
-        super().__init__()
-        self._scratch, self._arguments = scratch, (most, shared_only)
+    scratch: Scratch
+    share: float
+    seed: int
+    language: str
+
+    def expand(self, raw_blocks: beam.PCollection) -> beam.PCollection:
+        store = self.scratch.store
+        top_k = round(1.1 * MAX_TERMS / _PARTITIONS)  # The partitions are not quite even.
+        return (
+            raw_blocks
+            | beam.FlatMap(_count_lexicon_terms, store, self.share, self.seed, self.language)
+            | _SumCounts(self.scratch, top_k, shared_only=True)
+        )
+
+
+@dataclass(eq=False)
+class CountWords(beam.PTransform):
+    """Counts the words in about `share` of the kept posts of the blocks whose indices it is given.
+
+    It gives a list of the rows of `WordCounts` for each partition.
+    """
+
+    scratch: Scratch
+    share: float
+    seed: int
+    characters: bool  # If true, it counts the characters of all posts in place of words.
+
+    def expand(self, indices: beam.PCollection) -> beam.PCollection:
+        store = self.scratch.store
+        return (
+            indices
+            | beam.Map(_count_words, store, self.share, self.seed, self.characters)
+            | _SumCounts(self.scratch, _MAX_VOCABULARY_WORDS // _PARTITIONS, shared_only=False)
+        )
+
+
+@dataclass(eq=False)
+class _SumCounts(beam.PTransform):
+    """Sums the blocks' tables of counts, and gives a list of each partition's `top_k` terms."""
+
+    scratch: Scratch
+    top_k: int
+    shared_only: bool  # If true, a term is left out unless several distinct posts have it.
 
     def expand(self, tables: beam.PCollection) -> beam.PCollection:
-        partitions = tables | beam.Map(_with_partition) | Shuffle(self._scratch)
-        return partitions | map_tuple(_sum, *self._arguments)
-
-
-def sample(texts: pa.ChunkedArray, share: float, seed: int) -> pa.ChunkedArray:
-    """About `share` of the texts, the same ones wherever in the input they stand."""
-    if share >= 1:
-        return texts
-    return texts.filter(mix(text_hashes(texts, seed) + np.uint64(1)) < share * 2.0**64)
-
-
-def _with_partition(table: pa.Table) -> pa.Table:
-    partitions = (mix(table["hash"].to_numpy()) % PARTITIONS).astype(np.int32)
-    return table.append_column("partition", pa.array(partitions))
-
-
-def _sum(_: int, table: pa.Table, most: int, shared_only: bool) -> list[tuple]:
-    return commonest(table, most, shared_only)
-
-
-class SamplePosts(beam.PTransform):
-    """RawBlock -> (the start of a raw text, its tags), for about `share` of the posts."""
-
-    def __init__(self, store: Folder, share: float) -> None:
-        super().__init__()
-        self._arguments = store, share
-
-    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | beam.FlatMap(_sample, *self._arguments)
-
-
-def _sample(block: RawBlock, store: Folder, share: float) -> set[tuple[str, str | None]]:
-    posts = blocks.kept(blocks.read_table(store, block.name))
-    chosen = sample(posts["raw"], share, seed=0).combine_chunks()
-    posts = posts.filter(pc.is_in(posts["raw"], chosen))
-    raws = pc.utf8_slice_codeunits(posts["raw"], 0, _MOST_CHARACTERS)
-    return set(zip(raws.to_pylist(), posts["language"].to_pylist(), strict=True))
-
-
-class CountLexicon(beam.PTransform):
-    """RawBlock -> lists of [term, count], for what several of `share` of the posts have."""
-
-    def __init__(self, scratch: Scratch, share: float, seed: int, language: str) -> None:
-        super().__init__()
-        self._scratch, self._arguments = scratch, (scratch.store, share, seed, language)
-
-    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        most = round(1.1 * MOST_TERMS / PARTITIONS)  # Partitions are not quite even.
         return (
-            blocks
-            | beam.FlatMap(_count_lexicon_terms, *self._arguments)
-            | CountTerms(self._scratch, most, shared_only=True)
+            tables
+            | beam.Map(_with_partition)
+            | Shuffle(self.scratch)
+            | map_tuple(_sum_partition, self.top_k, self.shared_only)
         )
+
+
+def _sample_texts(texts: pa.ChunkedArray, share: float, seed: int) -> pa.Array:
+    """Picks about `share` of the texts by their hashes, so the input's order does not matter."""
+    if share < 1:
+        texts = texts.filter(mix(text_hashes(texts, seed) + np.uint64(1)) < share * 2.0**64)
+    return texts.combine_chunks()
+
+
+def _sample_posts(block: RawBlock, store: Folder, share: float) -> set[tuple[str, str | None]]:
+    posts = blocks.kept(blocks.read_table(store, block.name))
+    posts = posts.filter(pc.is_in(posts["raw"], _sample_texts(posts["raw"], share, seed=0)))
+    starts = pc.utf8_slice_codeunits(posts["raw"], 0, _MAX_SAMPLED_CHARACTERS)
+    return set(zip(starts.to_pylist(), posts["language"].to_pylist(), strict=True))
 
 
 def _count_lexicon_terms(
     block: RawBlock, store: Folder, share: float, seed: int, language: str
 ) -> Iterator[pa.Table]:
-    raws = sample(kept(blocks.read_table(store, block.name))["raw"], share, seed)
-    return count_lexicon_terms(raws.combine_chunks(), language)
-
-
-class CountWords(beam.PTransform):
-    """Block index -> lists of the rows of WordCounts, over `share` of the kept posts."""
-
-    def __init__(self, scratch: Scratch, share: float, seed: int, characters: bool) -> None:
-        super().__init__()
-        self._scratch, self._arguments = scratch, (scratch.store, share, seed, characters)
-
-    def expand(self, indices: beam.PCollection) -> beam.PCollection:
-        return (
-            indices
-            | beam.Map(_count_words, *self._arguments)
-            | CountTerms(self._scratch, _MOST_WORDS // PARTITIONS)
-        )
+    posts = blocks.kept(blocks.read_table(store, block.name))
+    return count_lexicon_terms(_sample_texts(posts["raw"], share, seed), language)
 
 
 def _count_words(index: int, store: Folder, share: float, seed: int, characters: bool) -> pa.Table:
     texts = blocks.kept(read_judged(store, index))["text"]
-    if characters:  # Never sampled: an alphabet must be whole.
+    if characters:  # They are never sampled, because an alphabet must be complete.
         return count_characters(texts.combine_chunks())
-    return count_words(sample(texts, share, seed).combine_chunks())
+    return count_words(_sample_texts(texts, share, seed))
+
+
+def _with_partition(counts: pa.Table) -> pa.Table:
+    partitions = (mix(counts["hash"].to_numpy()) % _PARTITIONS).astype(np.int32)
+    return counts.append_column("partition", pa.array(partitions))
+
+
+def _sum_partition(_partition: int, counts: pa.Table, top_k: int, shared_only: bool) -> list[tuple]:
+    return commonest(counts, top_k, shared_only)

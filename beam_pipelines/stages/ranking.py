@@ -1,4 +1,8 @@
-"""Runs transform.py, which picks and ranks the lexicon's terms. Importing this needs no Beam."""
+"""Picks and ranks the lexicon's terms with tensorflow-transform, in a child process.
+
+The child runs ranking_tft.py. This module imports neither Beam nor TensorFlow, so that a command
+can start the child before it loads anything slow itself.
+"""
 
 import contextlib
 import subprocess
@@ -8,63 +12,69 @@ from typing import IO, Self
 
 import orjson
 
-from beam_pipelines.core.base import processes
+from beam_pipelines.core.base.processes import start_module
 
-MOST_TERMS = 100_000
+MAX_TERMS = 100_000
 
 # tensorflow-transform would switch to Keras 2 anyway, after Keras 3 had been loaded for nothing.
-_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "1"}
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "1"}
 
 
 class Ranker(contextlib.AbstractContextManager):
-    """tensorflow-transform's input is capped, so it runs here and no worker needs TensorFlow.
+    """Ranks terms by their counts. Leaving its `with` block ends the child process.
 
-    It has a process of its own, which can load while other work is done, and which gives its
-    memory back after.
+    The number of terms is capped, so this runs where the job is launched, and no worker needs
+    TensorFlow. A process of its own can load while other work is done, and gives its memory back.
     """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen | None = None
         self._cleanups = contextlib.ExitStack()
 
+    def __exit__(self, *_: object) -> None:
+        self._cleanups.close()
+        self._process = None
+
     def start(self) -> Self:
-        if not self._process:
-            keep = self._cleanups.enter_context
-            self._log: IO[bytes] = keep(tempfile.TemporaryFile())  # noqa: SIM115
-            self._counts: IO[bytes] = keep(tempfile.TemporaryFile())  # noqa: SIM115
-            counts = self._counts.fileno()
-            process = processes.start_module(
-                "beam_pipelines.stages.transform",
-                str(MOST_TERMS),
-                str(counts),
-                variables=_VARIABLES,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                pass_fds=[counts],
-            )
-            self._process = keep(process)
-            self._cleanups.callback(process.kill)
+        """Starts the child process, unless it is running, and does not wait for it to load."""
+        if self._process:
+            return self
+        self._stderr_file = self._temporary_file()
+        self._counts_file = self._temporary_file()  # A write to a pipe would wait for the child.
+        process = start_module(
+            "beam_pipelines.stages.ranking_tft",
+            str(MAX_TERMS),
+            str(self._counts_file.fileno()),
+            variables=_ENVIRONMENT,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr_file,
+            pass_fds=[self._counts_file.fileno()],
+        )
+        self._process = self._cleanups.enter_context(process)
+        self._cleanups.callback(process.kill)
         return self
 
     def rank(self, counts: Sequence[list[list]]) -> Iterator[tuple[str, int]]:
-        """Begins at once, and waits only when the first term is asked for. The commonest leads."""
+        """Returns the commonest (term, count) in order, from each partition's [term, count] rows.
+
+        The work begins at once, and is waited for only when the first term is asked for.
+        """
         if not any(counts):
             return iter(())
         process = self.start()._process
         assert process and process.stdin
-        self._counts.write(orjson.dumps(counts))  # A pipe would hold us up until it is read.
-        self._counts.seek(0)
-        process.stdin.close()
-        return self._answer(process)
+        self._counts_file.write(orjson.dumps(counts))
+        self._counts_file.seek(0)
+        process.stdin.close()  # This tells the child that the counts are ready.
+        return self._read_terms(process)
 
-    def _answer(self, process: subprocess.Popen) -> Iterator[tuple[str, int]]:
+    def _read_terms(self, process: subprocess.Popen) -> Iterator[tuple[str, int]]:
         assert process.stdout
         terms = process.stdout.read()
-        if process.wait():
-            self._log.seek(0)
-            raise RuntimeError(f"tensorflow-transform failed:\n{self._log.read().decode()}")
+        if process.wait() != 0:
+            self._stderr_file.seek(0)
+            raise RuntimeError(f"tensorflow-transform failed:\n{self._stderr_file.read().decode()}")
         yield from orjson.loads(terms).items()
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanups.close()
-        self._process = None
+    def _temporary_file(self) -> IO[bytes]:
+        return self._cleanups.enter_context(tempfile.TemporaryFile())

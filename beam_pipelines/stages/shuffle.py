@@ -8,30 +8,34 @@ from itertools import pairwise
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_pipelines.core.base.blocks import from_arrow, to_arrow
 from beam_pipelines.core.base.files import Folder, open_file
 from beam_pipelines.stages.wiring import map_tuple
 
-_BUFFER_BYTES = 16 << 20  # Few large pieces instead of one for every block and partition.
+_BUFFER_BYTES = 16 << 20  # This makes a few large pieces, not one for each block and partition.
 
-Piece = bytes | tuple[str, int, int]  # Rows, or where they lie: path, offset and size.
+# A piece is some rows of one partition: their Arrow bytes, or the path, offset and size of those.
+_Piece = bytes | tuple[str, int, int]
 
 
 @dataclass(frozen=True)
 class Scratch:
-    """Where a job keeps its working files."""
+    """Says where a run keeps its working files, and whether shuffled rows go through files too."""
 
     store: Folder
-    # Dataflow has a shuffle service. Other runners group in memory, so they get only addresses.
+    # Dataflow has a shuffle service. Other runners group in memory, so they are given only
+    # the addresses of rows that were spilled to files.
     spill: bool = True
 
 
 class Shuffle(beam.PTransform):
-    """pa.Table -> (partition, pa.Table), one for each partition that has rows.
+    """Regroups the rows of Arrow tables by their `partition` column, which it removes.
 
-    Each number in `always` comes out too, with None if it has none.
+    It gives a pair of (partition, table) for each partition that has rows. The partitions in
+    `always` come out even if they have none, and then with None for the table.
     """
 
     def __init__(self, scratch: Scratch, always: beam.PCollection | None = None) -> None:
@@ -41,12 +45,14 @@ class Shuffle(beam.PTransform):
     def expand(self, tables: beam.PCollection) -> beam.PCollection:
         pieces = tables | beam.ParDo(_Scatter(self._scratch))
         if self._always is not None:
-            pieces = (pieces, self._always | beam.Map(_nothing)) | beam.Flatten()
+            pieces = (pieces, self._always | beam.Map(_empty_partition)) | beam.Flatten()
         return pieces | beam.GroupByKey() | map_tuple(_gather)
 
 
 @beam.typehints.with_output_types(tuple[int, object])
 class _Scatter(beam.DoFn):
+    """Buffers tables, and cuts them into a (partition, piece) for each of their partitions."""
+
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
 
@@ -64,20 +70,24 @@ class _Scatter(beam.DoFn):
     def finish_bundle(self) -> Iterator[object]:
         yield from map(GlobalWindows.windowed_value, self._flush())
 
-    def _flush(self) -> list[tuple[int, Piece]]:
+    def _flush(self) -> list[tuple[int, _Piece]]:
         if not self._tables:
             return []
         table = pa.concat_tables(self._tables).combine_chunks()
-        self.start_bundle()
-        order = pa.compute.sort_indices(table["partition"])
+        self._tables, self._bytes = [], 0
+        order = pc.sort_indices(table["partition"])
         partitions = table["partition"].take(order).to_numpy()
         table = table.drop_columns("partition").take(order)
         bounds = [0, *(np.flatnonzero(np.diff(partitions)) + 1), len(table)]
-        pieces = ((int(partitions[a]), to_arrow(table[a:b])) for a, b in pairwise(bounds))
-        if not self._scratch.spill:
-            return list(pieces)
+        pieces = (
+            (int(partitions[start]), to_arrow(table[start:end])) for start, end in pairwise(bounds)
+        )
+        return self._spill(pieces) if self._scratch.spill else list(pieces)
+
+    def _spill(self, pieces: Iterable[tuple[int, bytes]]) -> list[tuple[int, _Piece]]:
+        """Writes the pieces to one new file, and returns their addresses."""
         store, name = self._scratch.store, f"shuffle/{uuid.uuid4().hex}"
-        addresses: list[tuple[int, Piece]] = []
+        addresses: list[tuple[int, _Piece]] = []
         offset = 0
         with store.create(name) as file:
             for partition, piece in pieces:
@@ -87,16 +97,18 @@ class _Scatter(beam.DoFn):
         return addresses
 
 
-def _nothing(partition: int) -> tuple[int, object]:
+def _empty_partition(partition: int) -> tuple[int, object]:
     return partition, None
 
 
-def _gather(partition: int, pieces: Iterable[Piece | None]) -> tuple[int, pa.Table | None]:
-    tables = [from_arrow(_load(piece)) for piece in pieces if piece is not None]
-    return partition, pa.concat_tables(tables).combine_chunks() if tables else None
+def _gather(partition: int, pieces: Iterable[_Piece | None]) -> tuple[int, pa.Table | None]:
+    tables = [from_arrow(_read_piece(piece)) for piece in pieces if piece is not None]
+    if not tables:
+        return partition, None
+    return partition, pa.concat_tables(tables).combine_chunks()
 
 
-def _load(piece: Piece) -> bytes:
+def _read_piece(piece: _Piece) -> bytes:
     if isinstance(piece, bytes):
         return piece
     path, offset, size = piece

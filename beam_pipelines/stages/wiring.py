@@ -10,6 +10,7 @@ from beam_pipelines.core.base.files import Folder
 
 
 def map_tuple(function: Callable[..., Any], *arguments: object) -> beam.PTransform:
+    """Returns a step, named after `function`, that calls `function(*element, *arguments)`."""
     return function.__name__ >> beam.Map(_call, function, arguments)
 
 
@@ -18,7 +19,10 @@ def _call(element: Any, function: Any, arguments: Any) -> Any:
 
 
 class SaveResults(beam.PTransform):
-    """Writes all elements as one JSON array. With no element, it writes nothing."""
+    """Writes all elements to one file as a JSON array, for the launching process to read.
+
+    If there is no element, it writes no file.
+    """
 
     def __init__(self, store: Folder, name: str) -> None:
         super().__init__()
@@ -29,13 +33,14 @@ class SaveResults(beam.PTransform):
             results
             | beam.Map(_as_json)
             | beam.GroupByKey()
-            | map_tuple(_save, self._store, self._name)
+            | map_tuple(_save_results, self._store, self._name)
         )
 
 
 def _as_json(result: object) -> tuple[int, bytes]:
+    """Gives every result the same key, so that one worker gets them all."""
     return 0, orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _save(_: int, results: Iterable[bytes], store: Folder, name: str) -> None:
+def _save_results(_key: int, results: Iterable[bytes], store: Folder, name: str) -> None:
     store.write(name, b"[" + b",".join(results) + b"]")

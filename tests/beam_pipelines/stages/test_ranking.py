@@ -8,7 +8,7 @@ from beam_pipelines.stages import ranking
 
 @pytest.mark.extended
 def test_tensorflow_transform_keeps_the_commonest_terms_in_order(monkeypatch):
-    monkeypatch.setattr(ranking, "MOST_TERMS", 4)
+    monkeypatch.setattr(ranking, "MAX_TERMS", 4)
     counts = [[["a roma", 3], ["raro", 1], ["è", 5]], [], [["#LaScuola", 9], ["b", 3], ["a", 2]]]
     with ranking.Ranker() as ranker:
         assert list(ranker.rank(counts)) == [("#LaScuola", 9), ("è", 5), ("b", 3), ("a roma", 3)]

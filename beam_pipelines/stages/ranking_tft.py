@@ -1,4 +1,8 @@
-"""The lexicon's analysis in tensorflow-transform: a program, JSON counts in and JSON terms out."""
+"""The program that ranking.py starts, in which tensorflow-transform ranks the lexicon's terms.
+
+Its arguments are the number of terms to keep, and the descriptor of an open file. Once its standard
+input is closed, that file holds the counts as JSON. It prints the terms and their counts as JSON.
+"""
 
 import gc
 import os
@@ -17,20 +21,20 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from tfx_bsl.tfxio import tensor_adapter, tensor_representation_util
 
-_NAME = "lexicon"
+_VOCABULARY_NAME = "lexicon"
 _SCHEMA = pa.schema({"term": pa.large_list(pa.large_binary()), "count": pa.large_list(pa.int64())})
 
 
-def _top_terms(most: int, descriptor: int, folder: Path) -> dict[str, int]:
-    """The `most` commonest terms, in order. Of equal counts, the later in the alphabet leads."""
+def _top_terms(top_k: int, counts_descriptor: int, folder: Path) -> dict[str, int]:
+    """Returns the commonest terms in order. Of equal counts, the later in the alphabet leads."""
 
     def analyze(features: dict[str, tf.SparseTensor]) -> dict[str, tf.SparseTensor]:
         tft.vocabulary(
             features["term"].values,
             weights=features["count"].values,
-            top_k=most,
+            top_k=top_k,
             store_frequency=True,
-            vocab_filename=_NAME,
+            vocab_filename=_VOCABULARY_NAME,
         )
         return features
 
@@ -43,29 +47,35 @@ def _top_terms(most: int, descriptor: int, folder: Path) -> dict[str, int]:
         beam.Pipeline(FnApiRunner(), PipelineOptions([], pipeline_type_check=False)) as pipeline,
         tft_beam.Context(temp_dir=str(folder / "temp")),
     ):
-        batches = pipeline | beam.Impulse() | beam.FlatMap(_read_counts, descriptor)
+        batches = pipeline | beam.Impulse() | beam.FlatMap(_read_counts, counts_descriptor)
         transform = (batches, adapter) | tft_beam.AnalyzeDataset(analyze)
         _ = transform | tft_beam.WriteTransformFn(str(folder))
-    path = tft.TFTransformOutput(str(folder)).vocabulary_file_by_name(_NAME)
+    path = tft.TFTransformOutput(str(folder)).vocabulary_file_by_name(_VOCABULARY_NAME)
     assert path
-    lines = Path(path).read_bytes().splitlines()  # TensorFlow's own reader is slow by the line.
+    lines = Path(path).read_bytes().splitlines()  # TensorFlow's own reader is slow to give lines.
     rows = (line.decode().split(" ", 1) for line in lines)
     return {term: round(float(count)) for count, term in rows}
 
 
-def _read_counts(_: bytes, descriptor: int) -> Iterator[pa.RecordBatch]:
-    """Reading inside the pipeline lets its graph be built while the posts are still counted."""
-    sys.stdin.read()  # It closes once the counts are written.
+def _read_counts(_impulse: bytes, descriptor: int) -> Iterator[pa.RecordBatch]:
+    """Waits for the counts inside the pipeline, so its graph is built while posts are counted."""
+    sys.stdin.read()  # The parent closes it once the counts are written.
     with open(descriptor, "rb") as file:
         partitions = orjson.loads(file.read())
-    for counts in filter(None, partitions):
-        yield pa.record_batch([[column] for column in zip(*counts, strict=True)], schema=_SCHEMA)
+    for rows in filter(None, partitions):
+        terms, counts = zip(*rows, strict=True)
+        yield pa.record_batch([[terms], [counts]], schema=_SCHEMA)  # One example has them all.
 
 
-if __name__ == "__main__":
+def _main() -> None:
+    top_k, counts_descriptor = map(int, sys.argv[1:])
     gc.disable()  # The process is short, and a collection walks through all of TensorFlow.
     with tempfile.TemporaryDirectory() as scratch:
-        terms = _top_terms(int(sys.argv[1]), int(sys.argv[2]), Path(scratch))
+        terms = _top_terms(top_k, counts_descriptor, Path(scratch))
     sys.stdout.buffer.write(orjson.dumps(terms))
     sys.stdout.flush()
     os._exit(0)  # Unloading TensorFlow takes a second.
+
+
+if __name__ == "__main__":
+    _main()
