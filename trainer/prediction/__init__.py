@@ -1,1 +1,1 @@
-"""Using a trained model on raw text."""
+"""Runs a trained model on raw text, through one predictor for each task."""

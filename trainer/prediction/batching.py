@@ -167,12 +167,12 @@ def _fixed_batches(packing: Packing, batch_rows: int) -> Iterator[_Batch]:
         yield _Batch(indices, Packing(texts, packing.rows[indices] - first, packing.slots[indices]))
 
 
-def pack_texts(ids: Sequences, special: SpecialIds, most_tokens: int, positions: int) -> Packing:
+def pack_texts(ids: Sequences, special: SpecialIds, max_tokens: int, positions: int) -> Packing:
     """Packs all the texts into rows of one length, as training needs them.
 
-    A text is cut at `most_tokens`, which counts its start and end tokens.
+    A text is cut at `max_tokens`, which counts its start and end tokens.
     """
-    sizes = np.minimum(ids.lengths + 2, most_tokens)
+    sizes = np.minimum(ids.lengths + 2, max_tokens)
     length = _common_row_length(sizes, positions)
     return lay_out(ids, sizes, pack(sizes, length), length, special)
 

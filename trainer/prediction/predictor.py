@@ -58,8 +58,8 @@ class Predictor(ABC):
     answer_keys: ClassVar[tuple[str, ...]]  # The fields of its results that hold the answer.
     flags: ClassVar[tuple[str, ...]] = ()  # Those of `ModelOptions` that not every task has.
     default_batch_size: ClassVar[int] = ENCODER_BATCH_SIZE
-    # True if it samples a continuation. A repeated text is then computed anew, and so is an empty
-    # --text.
+    # True if it samples continuations. A repeated text then gets samples of its own, and --text
+    # may be empty.
     is_generative: ClassVar[bool] = False
 
     schema: pa.Schema  # The columns that it adds to a table.

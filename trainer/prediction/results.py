@@ -1,22 +1,27 @@
-"""What a model makes of one text. `str` shows it to people, and its fields are its JSON."""
+"""A model's answer for one text. `str` shows it to people, and its fields are its JSON."""
 
 import re
 from dataclasses import dataclass, field
 
 SAMPLE_BREAK = "\n---\n"
-NO_TEXT, TOO_LONG = "no_text", "too_long"
+
+# The reasons for which a model skips a text.
+NO_TEXT = "no_text"
+TOO_LONG = "too_long"
 
 
 @dataclass(frozen=True)
 class Result:
+    """The fields that every kind of answer has."""
+
     text: str
-    id: str | None = field(default=None, kw_only=True)  # From a file: its own, or file:position.
+    id: str | None = field(default=None, kw_only=True)  # The post's, if it came from a file.
     truncated: bool = field(default=False, kw_only=True)  # The model read only its start.
-    skipped: str | None = field(default=None, kw_only=True)  # Why there is no answer.
+    skipped: str | None = field(default=None, kw_only=True)  # The reason for no answer.
 
     @property
     def why(self) -> str:
-        """`skipped`, for people."""
+        """The reason why the text was skipped, in words for people."""
         return getattr(self, "detail", None) or (self.skipped or "").replace("_", " ")
 
 
@@ -33,27 +38,36 @@ class Skipped(Result):
 
 @dataclass(frozen=True)
 class Candidate:
+    """A token that could stand in a mask's place."""
+
     token: str
     probability: float
 
 
 @dataclass(frozen=True)
 class Filled(Result):
-    masks: list[list[Candidate]]  # For each mask, the likeliest first.
+    """The answer of a masked language model."""
+
+    masks: list[list[Candidate]]  # One list for each mask, with the likeliest first.
 
     def __str__(self) -> str:
         lines = [shown(self.text)]
         for number, candidates in enumerate(self.masks, 1):
             if len(self.masks) > 1:
                 lines.append(f"  [MASK] {number}")
-            lines += [f"  {each.probability:6.1%}  {shown(each.token)}" for each in candidates]
+            lines += [
+                f"  {candidate.probability:6.1%}  {shown(candidate.token)}"
+                for candidate in candidates
+            ]
         return "\n".join(lines)
 
 
 @dataclass(frozen=True)
 class Classified(Result):
+    """The answer of a classifier with one label column. The probabilities are by class."""
+
     label: str
-    probabilities: dict[str, float]  # By class.
+    probabilities: dict[str, float]
 
     def __str__(self) -> str:
         return f"{shown(self.label)}\t{self.probabilities[self.label]:.1%}\t{shown(self.text)}"
@@ -61,7 +75,7 @@ class Classified(Result):
 
 @dataclass(frozen=True)
 class ClassifiedByColumn(Result):
-    """Of a model that learnt several label columns."""
+    """The answer of a classifier with several label columns. Both fields are by column."""
 
     label: dict[str, str]
     probabilities: dict[str, dict[str, float]]
@@ -76,6 +90,8 @@ class ClassifiedByColumn(Result):
 
 @dataclass(frozen=True)
 class Embedded(Result):
+    """A text's embedding, which has length 1."""
+
     embedding: list[float]
 
     def __str__(self) -> str:
@@ -84,7 +100,9 @@ class Embedded(Result):
 
 @dataclass(frozen=True)
 class Written(Result):
-    outputs: list[str]  # A BART has one.
+    """Generated text. A BART gives one output."""
+
+    outputs: list[str]
 
     def __str__(self) -> str:
         return shown(self.outputs[0])
@@ -92,18 +110,22 @@ class Written(Result):
 
 @dataclass(frozen=True)
 class Continued(Written):
-    """Each output is one sample of what follows the text."""
+    """The answer of a GPT. Each output is one sample of what follows the text."""
 
     def __str__(self) -> str:
-        bare = self.text.rstrip(" ")  # The space that ends a prompt is part of the next word.
-        samples = ((bare if x.startswith(" ") else self.text) + x for x in self.outputs)
-        return shown_in_lines(SAMPLE_BREAK.join(samples))
+        samples = [
+            # A space that ends the prompt is part of the next word, and is not shown twice.
+            (self.text.rstrip(" ") if output.startswith(" ") else self.text) + output
+            for output in self.outputs
+        ]
+        return printable_text(SAMPLE_BREAK.join(samples))
 
 
-def shown_in_lines(text: str) -> str:
+def printable_text(text: str) -> str:
+    """Returns a text without control characters, except for its line breaks and tabs."""
     return re.sub(r"[^\n\t]+", lambda run: shown(run[0]), text)
 
 
 def shown(text: str) -> str:
-    """On one line. Control characters in a post must not drive the terminal."""
+    """Returns a text on one line, without control characters that could drive the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)

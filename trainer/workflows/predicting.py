@@ -23,7 +23,7 @@ from trainer.prediction.loaded_model import LoadedModel
 from trainer.prediction.mask_filler import FillMaskPredictor
 from trainer.prediction.options import ModelOptions, PredictOptions
 from trainer.prediction.predictor import OnText, Predictor
-from trainer.prediction.results import Result, shown, shown_in_lines
+from trainer.prediction.results import Result, printable_text, shown
 
 _LANGUAGE_MODEL_PREDICTORS: dict[Kind, type[Predictor]] = {
     ENCODER: FillMaskPredictor,
@@ -114,7 +114,7 @@ def print_predictions(options: PredictOptions) -> None:
 
 
 def _print_piece(piece: str) -> None:
-    print(shown_in_lines(piece), end="", flush=True)
+    print(printable_text(piece), end="", flush=True)
 
 
 def _as_json(predictor: Predictor, result: Result) -> str:

@@ -1,1 +1,1 @@
-"""The records: their schema, packing and masking."""
+"""Training records: their schema, packing and masking, and the TFRecord files' bytes."""

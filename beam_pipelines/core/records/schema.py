@@ -13,7 +13,7 @@ _PRESETS = {"packed": "modernbert-mini", "pairs": "bert-mini", "continuous": "gp
 
 @dataclass(frozen=True)
 class SpecialIds:
-    """Control ids by role, since tokenizers spell and number them differently."""
+    """The special tokens' ids by their role, since tokenizers spell and number them differently."""
 
     padding: int
     start: int
@@ -27,7 +27,7 @@ class SpecialIds:
 
 
 class Vocabulary(Protocol):
-    """What laying out and masking rows needs of a tokenizer, which explains each part."""
+    """The part of a tokenizer that packing and masking need. `Tokenizer` explains each member."""
 
     @property
     def special(self) -> SpecialIds: ...
@@ -44,7 +44,7 @@ class RecordSettings:
     """How token ids become records.
 
     packed:     `[CLS] post [SEP] [CLS] post [SEP] … padding`; `sequence_ids` counts posts from 1.
-    pairs:      `[CLS] A [SEP] B [SEP] padding`; `next_sentence_labels` is 1 when B is foreign.
+    pairs:      `[CLS] A [SEP] B [SEP] padding`; `next_sentence_labels` is 1 for a random B.
     continuous: `input_ids` alone, in text order; the last record of a file may be shorter.
     """
 
@@ -59,14 +59,15 @@ class RecordSettings:
 
     @property
     def preset(self) -> str:
-        """The model to train on such records, unless one is named."""
+        """The preset that is trained on such records, unless a model is named."""
         return _PRESETS[self.layout]
 
     def feature_lengths(self) -> dict[str, int]:
+        """Returns how many values each feature of a full record has."""
         length, predictions = self.max_seq_length, self.max_predictions_per_seq
         if self.layout == "continuous":
             return {"input_ids": length}
-        return {
+        lengths = {
             "input_ids": length,
             "input_mask": length,
             "segment_ids": length,
@@ -74,5 +75,7 @@ class RecordSettings:
             "masked_lm_ids": predictions,
             "masked_lm_weights": predictions,
             "next_sentence_labels": 1,
-            **({"sequence_ids": length} if self.layout == "packed" else {}),
         }
+        if self.layout == "packed":
+            lengths["sequence_ids"] = length
+        return lengths

@@ -4,6 +4,7 @@ Protocol buffers allow a varint to be longer than it must be. Giving all of a fe
 one width makes every record the same size, so that a batch is one byte matrix filled by columns.
 """
 
+import math
 from collections.abc import Mapping
 
 import google_crc32c
@@ -11,60 +12,72 @@ import numpy as np
 
 from beam_pipelines.core.records.schema import FLOAT_FEATURES
 
-_HEADER, _FOOTER = 12, 4  # A length and its checksum; the example's checksum.
+_HEADER_BYTES = 12  # The example's length, and the checksum of that length.
+_FOOTER_BYTES = 4  # The example's checksum.
+_CRC_MASK_DELTA = np.uint32(0xA282EAD8)
+
+# The field numbers of tensorflow/core/example/example.proto and feature.proto.
+_EXAMPLE_FEATURES = _FEATURES_ENTRY = _ENTRY_KEY = _LIST_VALUES = 1
+_ENTRY_VALUE = _FEATURE_FLOAT_LIST = 2
+_FEATURE_INT64_LIST = 3
+_LENGTH_DELIMITED = 2  # The wire type, which takes the lowest three bits of a field's tag.
+_HAS_MORE = 0x80  # It is set in every byte of a varint but the last.
 
 
 def to_tfrecords(features: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Features of shape [rows, values] become framed records, uint8 of shape [rows, size]."""
-    columns = []
+    """Turns features of shape [rows, values] into framed records, uint8 of shape [rows, bytes]."""
+    entries = []  # A part is [rows, bytes], or [bytes] if it is the same in every record.
     for name, values in sorted(features.items()):
-        floats = name in FLOAT_FEATURES
-        payload = values.astype("<f4").view(np.uint8) if floats else _varints(values)
-        # The headers of: packed values, in a FloatList or Int64List, in a Feature, in a map entry.
-        prefix = _field(1, b"", payload.shape[1])
-        prefix = _field(2 if floats else 3, prefix, payload.shape[1])
-        prefix = _field(1, name.encode(), 0) + _field(2, prefix, payload.shape[1])
-        columns.append((_field(1, prefix, payload.shape[1]), payload))
-    size = sum(len(prefix) + payload.shape[1] for prefix, payload in columns)
-    opening = _field(1, b"", size)
-    length = np.array([[len(opening) + size]], "<u8").view(np.uint8)
+        is_float = name in FLOAT_FEATURES
+        payload = values.astype("<f4").view(np.uint8) if is_float else _varints(values)
+        size = payload.shape[1]
+        header = _field_header(_LIST_VALUES, b"", size)
+        list_field = _FEATURE_FLOAT_LIST if is_float else _FEATURE_INT64_LIST
+        header = _field_header(list_field, header, size)
+        key = _field_header(_ENTRY_KEY, name.encode(), 0)
+        header = key + _field_header(_ENTRY_VALUE, header, size)
+        header = _field_header(_FEATURES_ENTRY, header, size)
+        entries += [np.frombuffer(header, np.uint8), payload]
+    entries_size = sum(part.shape[-1] for part in entries)
+    example_header = np.frombuffer(_field_header(_EXAMPLE_FEATURES, b"", entries_size), np.uint8)
+    example_size = len(example_header) + entries_size
+    length = np.array([[example_size]], "<u8").view(np.uint8)
 
-    parts = [length, _checksums(length), np.frombuffer(opening, np.uint8)]
-    for prefix, payload in columns:
-        parts += [np.frombuffer(prefix, np.uint8), payload]
-    records = np.empty((len(payload), _HEADER + len(opening) + size + _FOOTER), np.uint8)
+    records = np.empty((len(payload), _HEADER_BYTES + example_size + _FOOTER_BYTES), np.uint8)
     start = 0
-    for part in parts:
+    for part in [length, _checksums(length), example_header, *entries]:
         records[:, start : start + part.shape[-1]] = part
         start += part.shape[-1]
-    records[:, -_FOOTER:] = _checksums(records[:, _HEADER:-_FOOTER])
+    records[:, -_FOOTER_BYTES:] = _checksums(records[:, _HEADER_BYTES:-_FOOTER_BYTES])
     return records
 
 
-def _field(number: int, opening: bytes, rest: int) -> bytes:
-    """A length-delimited field up to and including `opening`; `rest` more bytes will follow."""
-    return (
-        bytes([number << 3 | 2]) + _varints(np.array([[len(opening) + rest]])).tobytes() + opening
-    )
+def _field_header(number: int, content_start: bytes, bytes_to_follow: int) -> bytes:
+    """Returns a length-delimited field's tag and length, and the start of its content."""
+    tag = bytes([(number << 3) | _LENGTH_DELIMITED])
+    length = _varints(np.array([[len(content_start) + bytes_to_follow]])).tobytes()
+    return tag + length + content_start
 
 
 def _varints(values: np.ndarray) -> np.ndarray:
-    width = max(1, -(-int(values.max(initial=0)).bit_length() // 7))
+    """Encodes [rows, values] as uint8 [rows, values * width], in the width of the largest value."""
+    width = max(1, math.ceil(int(values.max(initial=0)).bit_length() / 7))
     if width == 1:
         return values.astype(np.uint8, copy=False)
-    if width == 2:  # As most ids need. Adding the upper seven bits again moves them up by one.
+    if width == 2:
+        # Most ids need this width. Adding the upper seven bits again moves them up by one.
         short = values.astype("<u2")
-        return (short + (short & 0x3F80) | 0x80).astype("<u2", copy=False).view(np.uint8)
-    encoded = np.empty((*values.shape, width), np.uint8)  # [rows, values, width]
+        return ((short + (short & 0x3F80)) | _HAS_MORE).astype("<u2", copy=False).view(np.uint8)
+    encoded = np.empty((*values.shape, width), np.uint8)
     for index in range(width):
         low_bits = (values >> (7 * index)).astype(np.uint8)
-        encoded[..., index] = low_bits if index == width - 1 else low_bits | 0x80
+        encoded[..., index] = low_bits if index == width - 1 else low_bits | _HAS_MORE
     return encoded.reshape(len(values), values.shape[1] * width)
 
 
 def _checksums(rows: np.ndarray) -> np.ndarray:
-    """TFRecord's masked CRC-32C of each row, as [rows, 4] bytes."""
-    contents = rows.view(f"V{rows.shape[1]}")[:, 0].tolist()  # As bytes.
-    crc = np.fromiter(map(google_crc32c.value, contents), np.uint32, len(rows))
-    masked = ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
-    return masked.astype("<u4").view(np.uint8).reshape(-1, 4)
+    """Returns TFRecord's masked CRC-32C of each row, as [rows, 4] bytes."""
+    row_bytes = rows.view(f"V{rows.shape[1]}")[:, 0].tolist()
+    crc = np.fromiter(map(google_crc32c.value, row_bytes), np.uint32, len(rows))
+    rotated = (crc >> 15) | (crc << 17)
+    return (rotated + _CRC_MASK_DELTA).astype("<u4").view(np.uint8).reshape(-1, 4)

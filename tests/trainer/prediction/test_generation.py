@@ -121,7 +121,7 @@ def test_bfloat16_rounds_the_logits_a_little_and_leaves_the_model_alone(gpt):
     ids, weights = [7, 9, 8], gpt.arrays()
     generator = Generator(gpt, LETTERS, Generation(Sampling(0), 8, precision="bfloat16"))
     exact = toy_families.logits(gpt, [ids])[-1]
-    error = np.abs(generator.read(tf.constant([ids]))[0][0] - exact).max()
+    error = np.abs(generator.forward(tf.constant([ids]))[0][0] - exact).max()
     assert 1e-4 < error / exact.std() < 0.1
     assert gpt.arrays().keys() == weights.keys()
 
@@ -174,9 +174,11 @@ def test_generated_text_keeps_its_lines_but_cannot_drive_the_terminal():
 def test_sampling_draws_from_the_right_distribution(sampling, expected):
     logits, random = np.log(np.float32([1, 4, 1, 3, 2])), np.random.default_rng(0)
     logits[2] = -np.inf
-    shares = np.bincount([sampling.pick(logits, random) for _ in range(1000)], minlength=5) / 1000
-    np.testing.assert_allclose(shares, expected, atol=0.05)
-    assert ((shares == 0) == (np.array(expected) == 0)).all()
+    frequencies = (
+        np.bincount([sampling.pick(logits, random) for _ in range(1000)], minlength=5) / 1000
+    )
+    np.testing.assert_allclose(frequencies, expected, atol=0.05)
+    assert ((frequencies == 0) == (np.array(expected) == 0)).all()
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +221,7 @@ def test_a_space_after_the_prompt_does_not_change_what_follows(by_bytes):
 @given(st.integers(0, 10_000))
 def test_enough_beams_find_the_best_output(seed):
     table = np.log(np.random.default_rng(seed).dirichlet(np.ones(3), (3, 3)))  # [step, last, next]
-    search = BeamSearch(beams=15, end=0, most_tokens=3)
+    search = BeamSearch(beams=15, end=0, max_new_tokens=3)
     for step in table:
         search.advance(step[search.tokens])
     paths = [[*body, 0][:3] for n in range(4) for body in itertools.product([1, 2], repeat=n)]

@@ -14,8 +14,8 @@ from trainer.models.module import Tensor
 from trainer.prediction.generation.decoding import (
     BeamSearch,
     forbidden_ids,
-    tell_unknown,
-    traced,
+    trace_step,
+    warn_of_unknown,
     whole_characters,
 )
 
@@ -23,17 +23,29 @@ _EXTRA_TOKENS = 200  # By default, an output may be this much longer than its in
 
 
 def encode_source(preprocessing: Preprocessing, text: str) -> list[int]:
+    """Returns a raw text's ids, with the mask id for each [MASK], and without start or end."""
     if MASK in text:
         return preprocessing.encode_with_masks(text)
     return preprocessing.encode([text])[0].tolist()
 
 
 class Infiller:
+    """Generates by beam search with a key-value cache, for a batch of sources at once."""
+
     def __init__(self, model: Bart, preprocessing: Preprocessing) -> None:
         self._model, self._preprocessing = model, preprocessing
         self._tokenizer = preprocessing.tokenizer
         self._forbidden = forbidden_ids(self._tokenizer, self._tokenizer.special.unknown)
-        self._step = traced(self._next)
+        self._step = trace_step(self._decode_step)
+
+    def encode(self, text: str) -> list[int]:
+        """Returns a raw text as the encoder reads it, and names any unknown characters."""
+        preprocessing, special = self._preprocessing, self._tokenizer.special
+        ids = encode_source(preprocessing, text)
+        if special.unknown in ids:
+            normalized = preprocessing.normalize(text.replace(MASK, ""))
+            warn_of_unknown(self._tokenizer, normalized, "it reads as an unknown token")
+        return [special.start, *ids, special.end]
 
     def decode(self, ids: list[int], source_text: str) -> str:
         """Returns an output as text, and says so if it was cut off before its end token."""
@@ -46,55 +58,54 @@ class Infiller:
             )
         return whole_characters(self._tokenizer.decode(ids))
 
-    def encode(self, text: str) -> list[int]:
-        preprocessing, special = self._preprocessing, self._tokenizer.special
-        ids = encode_source(preprocessing, text)
-        if special.unknown in ids:
-            normalized = preprocessing.normalize(text.replace(MASK, ""))
-            tell_unknown(self._tokenizer, normalized, "it reads as an unknown token")
-        return [special.start, *ids, special.end]
-
     def tokens(
         self, sources: Sequence[Sequence[int]], beams: int, most_tokens: int | None
     ) -> list[list[int]]:
-        """What follows the start token, for each source."""
+        """Returns each source's output: the ids that follow the start token."""
         special, config = self._tokenizer.special, self._model.config
-        limits = [
-            min(most_tokens or len(ids) + _EXTRA_TOKENS, config.max_length - 1) for ids in sources
-        ]
-        searches = [BeamSearch(beams, special.end, limit) for limit in limits]
-        source = tf.nest.map_structure(lambda x: tf.repeat(x, beams, 0), self._encoded(sources))
-        opening = [config.decoder_start(special.end), special.start]
-        scores, cache = self._read(tf.constant([opening] * len(sources) * beams), [], source)
+        searches = []
+        for ids in sources:
+            limit = min(most_tokens or len(ids) + _EXTRA_TOKENS, config.max_length - 1)
+            searches.append(BeamSearch(beams, special.end, limit))
+
+        # The batch has one row for each beam of each source.
+        encoded = tf.nest.map_structure(
+            lambda tensor: tf.repeat(tensor, beams, axis=0), self._run_encoder(sources)
+        )
+        first_ids = [config.decoder_start(special.end), special.start]
+        rows = len(sources) * beams
+        log_probs, kv_cache = self._run_decoder(tf.constant([first_ids] * rows), [], encoded)
         while True:
-            scores = np.array(scores)
-            scores[:, self._forbidden] = -np.inf
-            for search, own in zip(searches, np.split(scores, len(searches)), strict=True):
+            log_probs = np.array(log_probs)
+            log_probs[:, self._forbidden] = -np.inf
+            for search, of_beams in zip(searches, np.split(log_probs, len(searches)), strict=True):
                 if not search.is_done:
-                    search.advance(own)
+                    search.advance(of_beams)
             if all(search.is_done for search in searches):
                 return [search.best() for search in searches]
-            ids = tf.constant(np.hstack([each.tokens for each in searches]), tf.int32)
-            parents = np.hstack([each.parents + n * beams for n, each in enumerate(searches)])
-            scores, cache = self._step(ids, tf.constant(parents), cache, source)
+            next_ids = tf.constant(np.hstack([search.tokens for search in searches]), tf.int32)
+            parents = [search.parents + index * beams for index, search in enumerate(searches)]
+            parent_rows = tf.constant(np.hstack(parents))
+            log_probs, kv_cache = self._step(next_ids, parent_rows, kv_cache, encoded)
 
-    def _encoded(self, sources: Sequence[Sequence[int]]) -> Source:
+    def _run_encoder(self, sources: Sequence[Sequence[int]]) -> Source:
         lengths = np.array([len(ids) for ids in sources])
-        present = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(present.shape, self._tokenizer.special.padding, np.int32)
-        ids[present] = np.concatenate(sources)
-        return self._model.encode(tf.constant(ids), tf.cast(present, tf.int32), Dropout())
+        is_token = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(is_token.shape, self._tokenizer.special.padding, np.int32)
+        ids[is_token] = np.concatenate(sources)
+        return self._model.encode(tf.constant(ids), tf.cast(is_token, tf.int32), Dropout())
 
-    def _next(
-        self, ids: Tensor, parents: Tensor, cache: list[KeysValues], source: Source
+    def _decode_step(
+        self, ids: Tensor, parent_rows: Tensor, kv_cache: list[KeysValues], encoded: Source
     ) -> tuple[Tensor, list[KeysValues]]:
-        """Each row, of texts times beams, goes on from the row of the cache that is its parent."""
-        cache = tf.nest.map_structure(lambda x: tf.gather(x, parents), cache)
-        return self._read(ids[:, None], cache, source)
+        """Decodes one more token in each row, which continues its parent's row of the cache."""
+        kv_cache = tf.nest.map_structure(lambda tensor: tf.gather(tensor, parent_rows), kv_cache)
+        return self._run_decoder(ids[:, None], kv_cache, encoded)
 
-    def _read(
-        self, ids: Tensor, cache: list[KeysValues], source: Source
+    def _run_decoder(
+        self, ids: Tensor, kv_cache: list[KeysValues], encoded: Source
     ) -> tuple[Tensor, list[KeysValues]]:
-        past = CachedPast(cache, ids.shape[1])
-        states = self._model.decode(ids, tf.ones_like(ids), past, source, Dropout())
+        """Returns the next token's log probabilities, and the cache with `ids` added to it."""
+        past = CachedPast(kv_cache, ids.shape[1])
+        states = self._model.decode(ids, tf.ones_like(ids), past, encoded, Dropout())
         return tf.nn.log_softmax(self._model.token_logits(states[:, -1])), past.cache

@@ -22,17 +22,19 @@ from trainer.prediction.generation.decoding import (
     Sampling,
     Speller,
     forbidden_ids,
-    tell_unknown,
-    traced,
+    trace_step,
+    warn_of_unknown,
 )
 from trainer.prediction.results import SAMPLE_BREAK, Continued
 
 # Positions are absolute, so a full cache cannot slide. This much of it is read again instead.
-_KEPT_SHARE = 0.75
+_KEPT_FRACTION = 0.75
 
 
 @dataclass(frozen=True)
 class Generation:
+    """The settings of generation, which come from the flags of rondine-predict."""
+
     sampling: Sampling
     max_new_tokens: int
     samples: int = 1
@@ -43,33 +45,42 @@ class Generation:
 
 
 class Samples(NamedTuple):
+    """The continuations of one prompt."""
+
     outputs: list[str]
     truncated: bool  # True if the model read only the end of the prompt.
 
 
 class Generator:
+    """Samples with a key-value cache, for several continuations of one prompt at once."""
+
     def __init__(self, model: Gpt, preprocessing: Preprocessing, settings: Generation) -> None:
-        self._model, self._preprocessing, self._settings = model, preprocessing, settings
+        self._model = model
+        self._preprocessing = preprocessing
+        self._settings = settings
         self._tokenizer = preprocessing.tokenizer
         self._forbidden = forbidden_ids(self._tokenizer)
-        # The table's mean is kept apart: it puts GPT-2's logits near -100, and would cost a digit.
-        table = tf.convert_to_tensor(model.tokens.table)
-        self._mean_token = tf.reduce_mean(table, axis=0)
-        self._output: Callable[[Tensor], Tensor]
+        # The mean embedding is kept out of the output layer. It puts GPT-2's logits near -100,
+        # which would cost a digit of precision.
+        embeddings = tf.convert_to_tensor(model.tokens.table)
+        self._mean_embedding = tf.reduce_mean(embeddings, axis=0)
+        centred = embeddings - self._mean_embedding
+        self._output_layer: Callable[[Tensor], Tensor]
         if settings.precision == "bfloat16":
             if not (cpu_has_bfloat16() or tf.config.list_physical_devices("GPU")):
                 say("This processor emulates bfloat16, so --precision=float32 would be faster.")
-            self._model, self._output = rounded(model), RoundedDense(table - self._mean_token)
+            self._model = _to_bfloat16(model)
+            self._output_layer = _Bfloat16Dense(centred)
         else:  # In float32, a transposed copy is nearly twice as fast for one row.
-            self._output = partial(tf.matmul, b=tf.transpose(table - self._mean_token))
-        self._step = traced(lambda ids, cache: self.read(ids[:, None], cache))
-        self._read_again = tf.function(self.read, autograph=False)
+            self._output_layer = partial(tf.matmul, b=tf.transpose(centred))
+        self._step = trace_step(lambda ids, kv_cache: self.forward(ids[:, None], kv_cache))
+        self._rebuild_cache = tf.function(self.forward, autograph=False)
 
     def with_settings(self, settings: Generation) -> Self:
         """Returns a generator that shares this one's weights and graphs, and so its precision."""
-        twin = copy.copy(self)
-        twin._settings = settings
-        return twin
+        copied = copy.copy(self)
+        copied._settings = settings
+        return copied
 
     def __call__(self, text: str, show: Callable[[str], object]) -> Continued:
         samples = self.generate(text, show)
@@ -130,7 +141,7 @@ class Generator:
         ids = tokenizer.encode([normalized])[0].tolist()
         if tokenizer.special.unknown in ids:
             # Training seldom or never shows that token, so what follows it would be noise.
-            tell_unknown(tokenizer, normalized, "it passes over")
+            warn_of_unknown(tokenizer, normalized, "it passes over")
             ids = [token for token in ids if token != tokenizer.special.unknown]
         if config.add_bos_token:
             ids = [tokenizer.special.start, *ids]
@@ -140,73 +151,80 @@ class Generator:
                 f"The prompt has {len(ids):,} tokens, and the model's context is "
                 f"{config.max_length:,}. It reads only the last {config.max_length:,}."
             )
-        return ids[-config.max_length :] or [self._opening()], is_truncated
+        return ids[-config.max_length :] or [self._first_token()], is_truncated
 
     def tokens(
-        self, prompt: Sequence[int], randoms: Sequence[np.random.Generator]
+        self, prompt: Sequence[int], rngs: Sequence[np.random.Generator]
     ) -> Iterator[list[int | None]]:
-        """After each step, each sample's new token, or None once it has written the end token."""
-        end, samples = self._tokenizer.special.end, len(randoms)
-        context = self._model.config.max_length
+        """Yields each step's new token for each sample, or None once that sample has ended.
+
+        There is one sample for each random number generator.
+        """
+        samples, context = len(rngs), self._model.config.max_length
         with warnings.catch_warnings(action="ignore"):  # Keras doubts a softmax over one token.
-            read_once = self.read(tf.constant([prompt]))
-        logits, cache = tf.nest.map_structure(lambda x: tf.repeat(x, samples, axis=0), read_once)
-        cached = np.array([prompt] * samples, np.int32)  # [samples, tokens in the cache]
-        ended = np.zeros(samples, bool)
-        for remaining in reversed(range(self._settings.max_new_tokens)):
-            scores = np.array(logits)
-            scores[:, self._forbidden] = -np.inf
-            picked = np.array(list(map(self._settings.sampling.pick, scores, randoms)), np.int32)
-            ended |= picked == end
-            if ended.all():
+            prefilled = self.forward(tf.constant([prompt]))
+        logits, kv_cache = tf.nest.map_structure(
+            lambda tensor: tf.repeat(tensor, samples, axis=0), prefilled
+        )
+        cached_ids = np.array([prompt] * samples, np.int32)  # [samples, tokens in the cache]
+        has_ended = np.zeros(samples, bool)
+        for steps_left in reversed(range(self._settings.max_new_tokens)):
+            logits = np.array(logits)
+            logits[:, self._forbidden] = -np.inf
+            picked = np.array(list(map(self._settings.sampling.pick, logits, rngs)), np.int32)
+            has_ended |= picked == self._tokenizer.special.end
+            if has_ended.all():
                 return
-            yield [None if over else int(token) for token, over in zip(picked, ended, strict=True)]
-            if not remaining:
+            yield [
+                None if ended else int(token)
+                for token, ended in zip(picked, has_ended, strict=True)
+            ]
+            if not steps_left:
                 return
-            cached = np.column_stack([cached, picked])
-            if cached.shape[1] > context:
-                cached = cached[:, -max(1, int(_KEPT_SHARE * context)) :]
-                logits, cache = self._read_again(tf.constant(cached))
+            cached_ids = np.column_stack([cached_ids, picked])
+            if cached_ids.shape[1] > context:
+                cached_ids = cached_ids[:, -max(1, int(_KEPT_FRACTION * context)) :]
+                logits, kv_cache = self._rebuild_cache(tf.constant(cached_ids))
             else:
-                logits, cache = self._step(tf.constant(picked), cache)
+                logits, kv_cache = self._step(tf.constant(picked), kv_cache)
 
-    def read(
-        self, ids: Tensor, cache: Sequence[KeysValues] = ()
+    def forward(
+        self, ids: Tensor, kv_cache: Sequence[KeysValues] = ()
     ) -> tuple[Tensor, list[KeysValues]]:
-        """[samples, count] -> the logits of the next token, and the cache with `ids` in it."""
-        past = CachedPast(cache, ids.shape[1])
+        """Returns the next token's logits, and the cache with `ids`, [samples, count], added."""
+        past = CachedPast(kv_cache, ids.shape[1])
         states = self._model(ids, past, Dropout())[:, -1]
-        shared = tf.reduce_sum(states * self._mean_token, axis=1, keepdims=True)
-        return self._output(states) + shared, past.cache
+        mean_logit = tf.reduce_sum(states * self._mean_embedding, axis=1, keepdims=True)
+        return self._output_layer(states) + mean_logit, past.cache
 
-    def _opening(self) -> int:
-        """What stands before a new text. A character model may never have seen an end token."""
+    def _first_token(self) -> int:
+        """Returns what precedes a new text. A character model may never have seen an end token."""
         pieces = self._tokenizer.pieces
         return pieces.index("\n") if "\n" in pieces else self._tokenizer.special.end
 
 
-class RoundedDense:
-    """Takes and gives float32, so that only the matrix product is rounded."""
+class _Bfloat16Dense:
+    """A dense layer that takes and gives float32, so that only its matrix product is rounded."""
 
-    def __init__(self, rows: Tensor, bias: Tensor | None = None) -> None:
-        # [outputs, inputs], which a few rows of input multiply faster than its transpose.
-        self._rows = tf.cast(rows, tf.bfloat16)
+    def __init__(self, weights: Tensor, bias: Tensor | None = None) -> None:
+        # They are [outputs, inputs], which a few rows of input multiply faster than the transpose.
+        self._weights = tf.cast(weights, tf.bfloat16)
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = tf.reshape(tf.cast(x, tf.bfloat16), [-1, x.shape[-1]])
-        y = tf.cast(tf.matmul(flat, self._rows, transpose_b=True), tf.float32)
+        y = tf.cast(tf.matmul(flat, self._weights, transpose_b=True), tf.float32)
         return tf.reshape(y if self._bias is None else y + self._bias, [*x.shape[:-1], -1])
 
 
-def rounded(part: Any) -> Any:
-    """A twin of a model, or of a part of one, whose dense layers are rounded."""
+def _to_bfloat16(part: Any) -> Any:
+    """Returns a shallow copy of a model, or of a part of one, with bfloat16 dense layers."""
     if isinstance(part, Dense):
-        return RoundedDense(tf.transpose(part.kernel), part.bias)
+        return _Bfloat16Dense(tf.transpose(part.kernel), part.bias)
     if isinstance(part, list):
-        return list(map(rounded, part))
+        return list(map(_to_bfloat16, part))
     if not isinstance(part, Module):
         return part
-    twin = copy.copy(part)
-    vars(twin).update({name: rounded(value) for name, value in vars(part).items()})
-    return twin
+    copied = copy.copy(part)
+    vars(copied).update({name: _to_bfloat16(value) for name, value in vars(part).items()})
+    return copied

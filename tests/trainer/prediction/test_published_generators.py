@@ -31,7 +31,7 @@ TOKENS, BEAMS = 20, [1, 3]
 @pytest.fixture(scope="module")
 def compare(peer_python, tmp_path_factory):
     """Holds a model to the ids, logits and outputs that transformers gets from `folder`."""
-    command = [peer_python, Path(__file__).with_name("writing_oracle.py")]
+    command = [peer_python, Path(__file__).with_name("generation_oracle.py")]
     output = tmp_path_factory.mktemp("oracle") / "logits.npz"
 
     def check(source, folder, texts):
@@ -68,7 +68,7 @@ def decoded_logits(generator, ids):
     """Those that generation picks from, token by token through the cache."""
     cache = ()
     for token in ids:
-        logits, cache = generator.read(tf.constant([[token]]), cache)
+        logits, cache = generator.forward(tf.constant([[token]]), cache)
         yield logits.numpy()
 
 
