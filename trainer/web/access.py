@@ -88,10 +88,10 @@ def _matches(given: str, secret: str) -> bool:
 
 def _basic_auth_password(headers: Headers) -> bytes:
     try:
-        credentials = base64.b64decode(headers.get("authorization", "")[len("Basic ") :])
+        user_and_password = base64.b64decode(headers.get("authorization", "")[len("Basic ") :])
     except ValueError:
         return b""
-    return credentials.partition(b":")[2]
+    return user_and_password.partition(b":")[2]
 
 
 def _hostname_and_port(headers: Headers) -> tuple[str | None, int | None]:

@@ -13,7 +13,7 @@ PATIENCE = 180_000  # Milliseconds. Only a failing test waits this long.
 @dataclass
 class Server:
     process: subprocess.Popen
-    url: str  # As it was printed.
+    url: str  # This is the address that it printed.
 
     @property
     def origin(self):

@@ -15,7 +15,7 @@ def folders(tmp_path):
 
 @pytest.fixture
 def app(folders):
-    """With a file, two datasets and a model of each kind. Nothing in them can be trained or run."""
+    """The work folder holds a file, two datasets and a model of each kind, all stand-ins."""
     (folders.uploads / "posts.csv").write_text("text,label\nciao a tutti,yes\nbuona notte,no\n")
     stand_ins.dataset(folders.workdir / "data/book", "continuous")
     stand_ins.dataset(folders.workdir / "data/posts", "packed")

@@ -39,14 +39,14 @@ def checkpoint(folder, **state):
 
 
 def metrics(steps, split):
-    """The loss is 1/step."""
+    """Returns lines of metrics.jsonl in which the loss is 1/step."""
     line = {"split": split, "accuracy": 0.5, "tokens_per_second": 9, "steps_left": 0}
     lines = ({"step": step, "loss": 1 / (step or 1), **line} for step in steps)
     return "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in lines).encode()
 
 
 def past_job(jobs, kind, folder, state="done"):
-    """A server that starts after this finds it."""
+    """Stores a job, which a server that starts after this finds."""
     command = [f"rondine-{kind}", f"--output={folder}"]
     job = Job(kind, folder.rpartition("/")[2], folder, [command], state=state)
     jobs._save(job)
