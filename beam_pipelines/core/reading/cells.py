@@ -1,4 +1,8 @@
-"""A cell of a table, or a value of JSON, as a text, an id, a language or an account."""
+"""Converts a table's cell, or a JSON value, to a text, an id, a language or an account.
+
+It also undoes the escapes that certain tools write in texts. Each of those is an exact format, so
+nothing is guessed.
+"""
 
 import json
 import re
@@ -9,18 +13,32 @@ from beam_pipelines.core.reading.columns import (
     ACCOUNT_NAME_KEYS,
     ACCOUNT_PRIVACY_KEYS,
 )
+from beam_pipelines.core.reading.posts import SURPRISES, without_surrogates
 
-_NOBODY = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
+# Tools write these where an account or a post is missing.
+_MISSING_MARKS = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
+_PYTHON_BYTES = re.compile(
+    r"""b(['"])((?:\\x[0-9a-f]{2}|\\[\\'nrt]|(?!\1)[ -\[\]-~])*+)\1""",
+)
+# R writes a character that its locale lacks as <U+0421>, or as its UTF-8 bytes: <f0><9f><98><8d>.
+# It may take a byte for a character too, as in <ed><U+00A0><U+00BD>.
+_R_ESCAPE = re.compile(
+    r"(<[c-f][0-9a-f]>(?:<[89ab][0-9a-f]>|<U\+00[89AB][0-9A-F]>){1,3})"
+    r"|<U\+([0-9A-F]{4}|000[0-9A-F]{5})>"
+)
+_SURROGATE_PAIRS = re.compile("[\ud800-\udfff]+")
 
 
 class Account(NamedTuple):
+    """Who wrote a post. `author` and `handle` are as in `Post`."""
+
     author: str | None
     handle: str | None = None
     is_private: bool = False
 
 
 def as_text(value: object) -> str:
-    """A typed cell as it would stand in a CSV file."""
+    """Returns a cell of any type as it would stand in a CSV file."""
     if type(value) is str:
         return value
     if isinstance(value, float):
@@ -31,37 +49,44 @@ def as_text(value: object) -> str:
 
 
 def as_id(value: object) -> str | None:
-    """None also for an id that a spreadsheet rounded, as 1.6E+18: many posts would share it."""
+    """Returns a post's id, or None if there is none.
+
+    An id that a spreadsheet has rounded, such as 1.6E+18, counts as none: many posts would share
+    it.
+    """
     if type(value) is str:
         text = value.strip()
-    elif value is None or type(value) is int:
-        return None if value is None else str(value)
-    elif isinstance(value, dict):  # MongoDB's exports wrap them.
+    elif value is None:
+        return None
+    elif type(value) is int:
+        return str(value)
+    elif isinstance(value, dict):  # MongoDB's exports wrap ids in an object.
         inner = value.get("$numberLong") or value.get("$oid")
         text = inner if type(inner) is str else ""
     else:
         text = "" if isinstance(value, list) else as_text(value)
     if "." not in text and "+" not in text:
         return text or None
-    if re.fullmatch(r"\d{1,15}\.0", text):  # What pandas writes in a column with gaps.
+    if re.fullmatch(r"\d{1,15}\.0", text):  # pandas writes ids like this in a column with gaps.
         return text[:-2]
     return None if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text) else text or None
 
 
 def as_reference(value: object) -> str | None:
-    """Another post's id or an account's, where tools have their words for a missing one."""
+    """Returns the id of another post or of an account, or None for a tool's mark for none."""
     text = as_id(value)
-    return None if text is None or text in _NOBODY else text.removeprefix("@") or None
+    return None if text is None or text in _MISSING_MARKS else text.removeprefix("@") or None
 
 
 def as_language(value: object) -> str | None:
+    """Returns a language tag, or a list of them joined by commas."""
     if isinstance(value, list):
         value = ",".join(tag for tag in value if isinstance(tag, str))
     return value.strip() or None if isinstance(value, str) else None
 
 
 def as_account(id: object, name: object = None) -> Account:
-    """From an account's id and its name, of which either may be an object that holds both."""
+    """Returns the account with this id and name. Either may be an object that holds both."""
     is_private = False
     for given in (name, id):
         if isinstance(given, dict):
@@ -70,3 +95,49 @@ def as_account(id: object, name: object = None) -> Account:
             name = next(filter(None, map(given.get, ACCOUNT_NAME_KEYS)), name)
     author, handle = as_reference(id), as_reference(name)
     return Account(author or handle, author and handle, is_private)
+
+
+def undo_escapes(text: str) -> tuple[str, str | None]:
+    """Returns the text without Python's or R's escapes, and the name of that repair or None."""
+    if text.startswith(("b'", 'b"')) and (found := _PYTHON_BYTES.fullmatch(text)):
+        if (decoded := from_byte_escapes(found[2].encode().decode("unicode_escape"))) is not None:
+            return decoded, "python_bytes"
+    elif "<" in text and (plain := _R_ESCAPE.sub(_r_character, text)) != text:
+        return _SURROGATE_PAIRS.sub(_join_surrogates, plain), "r_escapes"
+    return text, None
+
+
+def from_byte_escapes(text: str) -> str | None:
+    """Reads the characters as bytes of UTF-8. Returns None if they are not that."""
+    try:
+        return text.encode("latin-1").decode()
+    except UnicodeError:
+        return None
+
+
+def from_takeout_segments(cell: str) -> str | None:
+    """Returns the text of a YouTube comment from Google Takeout, else None.
+
+    Takeout writes it as pieces of JSON: {"text":"a"},{"text":"b"}.
+    """
+    try:
+        pieces = json.loads(f"[{cell}]", strict=False)
+        pieces = pieces[0].get("takeoutSegments", pieces)
+        return without_surrogates("".join(piece.get("text", "") for piece in pieces))
+    except SURPRISES:
+        return None
+
+
+def _r_character(escape: re.Match[str]) -> str:
+    """Returns the character that one match of `_R_ESCAPE` stands for."""
+    if escape[2]:
+        return chr(int(escape[2], 16))
+    try:
+        return bytes.fromhex("".join(re.findall("(..)>", escape[1]))).decode(errors="surrogatepass")
+    except UnicodeError:
+        return escape[0]
+
+
+def _join_surrogates(halves: re.Match[str]) -> str:
+    """Joins each pair of surrogates into its character, and drops a lone one."""
+    return halves[0].encode("utf-16-le", "surrogatepass").decode("utf-16-le", "ignore")

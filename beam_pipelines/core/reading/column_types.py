@@ -48,7 +48,7 @@ def field_for(name: str, kinds: CellKinds) -> pa.Field:
     types = {_TYPES.get(kind) if isinstance(kind, str) else kind for kind in kinds}
     if len(types) > 1 or None in types:
         return pa.field(name, pa.string(), metadata={_PLAIN_TYPE: "string"})
-    only_type = types.pop() if types else pa.string()
+    only_type: pa.DataType = types.pop() if types else pa.string()
     if pa.types.is_dictionary(only_type):
         # Categories are written as they come, so their order would not be the input's.
         only_type = pa.dictionary(only_type.index_type, only_type.value_type)

@@ -1,4 +1,8 @@
-"""Which column of a table, or key of an object, holds the text, the id, the time and so on."""
+"""Finds which column of a table, or key of an object, holds the text, the id, the time and so on.
+
+This module owns the usual names of those columns. A column is "wordless" if it holds numbers, dates
+or the like, and so cannot be the text.
+"""
 
 import re
 import unicodedata
@@ -15,7 +19,7 @@ from beam_pipelines.core.reading.posts import (
     showable,
 )
 
-# Best first. Two columns of the same rank are ambiguous.
+# The plain names of text columns, by rank, best first. Two columns of one rank are ambiguous.
 _TEXT_NAMES = (
     "fulltext rawcontent extendedtweetfulltext tweetfulltext textraw textoriginal",
     "text texts tweet tweets tweettext content body message testo texto texte "
@@ -24,11 +28,24 @@ _TEXT_NAMES = (
     "messaggio contenuto commento frase videodescription videodesc 评论",
 )
 _RANKS = {name: rank for rank, names in enumerate(_TEXT_NAMES) for name in names.split()}
+# The ranks. A compound is two words, such as `clean_text`, whose last says that it is text.
 FULL_TEXT, USUAL, RARER, COMPOUND = range(4)
-_LAST_WORDS = {"text", "tweet", "tweets", "content", "body", "message", "testo"}
-_OTHER_WORDS = {"id", "url", "link", "is", "has", "alt", "spoiler", "quoted", "user", "data"}
+_COMPOUND_ENDINGS = {"text", "tweet", "tweets", "content", "body", "message", "testo"}
+_NOT_TEXT_BEGINNINGS = {
+    "id",
+    "url",
+    "link",
+    "is",
+    "has",
+    "alt",
+    "spoiler",
+    "quoted",
+    "user",
+    "data",
+}
+_MAX_NAME_CHARACTERS = 60
 
-# The first of each that a table has.
+# The plain names of the other columns. Of each list, the first that a table has is used.
 ID_NAMES = (
     *("idstr", "tweetid", "idtweet", "statusid", "id", "postid", "messageid", "uri"),
     *("微博id", "mid", "commentid", "评论id", "cid"),
@@ -55,9 +72,11 @@ _REPOST_NAMES = (
     "retweetedtweetid retweettweetid retweetid repostof"
 )
 _REDDIT_NAMES = frozenset({"subreddit", "selftext", "upvoteratio", "numcomments", "commsnum"})
+_COMMENT_PREFIXES = ("comment", "reply", "评论")
 _AUDIENCE_NAMES = ("visibility", "subreddittype")
 _LOCK_NAMES = ("userprotected", "authorprotected")
-OTHER_NAMES = frozenset(
+# The usual names of columns that do not hold the text.
+METADATA_NAMES = frozenset(
     (*ID_NAMES, *_LANGUAGE_NAMES, *f"{_TIME_NAMES} {_AUTHOR_ID_NAMES} {_AUTHOR_NAMES}".split())
 )
 
@@ -101,75 +120,85 @@ class Header(NamedTuple):
         return True
 
 
-class Details(NamedTuple):
-    """What a table says beside texts, ids and languages. Indexes are from 0."""
+class MetadataColumns(NamedTuple):
+    """The indexes, from 0, of the columns beside the text, the id and the language."""
 
     keep: tuple[int, ...] = ()
     time: int | None = None
-    author: int | None = None  # An id, where the table has a name too.
+    author: int | None = None  # The account's id, where the table has its name too.
     handle: int | None = None
     repost_of: int | None = None
-    time_of_day: int | None = None  # Where `time` is only a date.
-    title: int | None = None
-    audience: int | None = None
-    locked: int | None = None  # Whether the account is protected.
-    time_name: str = ""
+    time_of_day: int | None = None  # It is set where `time` may be only a date.
+    title: int | None = None  # A Reddit submission's title, which is part of its text.
+    audience: int | None = None  # It says who may see the post.
+    locked: int | None = None  # It says whether the account is protected.
+    time_name: str = ""  # The plain name of the `time` column.
+    # These say which tool wrote the table, where its texts need a repair.
     is_reddit: bool = False
     is_twarc: bool = False
     is_takeout: bool = False
 
 
 class Columns(NamedTuple):
-    """Indexes from 0."""
+    """The indexes, from 0, of the columns that a post is made from."""
 
     text: int
-    short_text: int | None = None  # Stands in where `text` is a full-text column that is empty.
+    short_text: int | None = None  # It stands in where `text` is an empty full-text cell.
     id: int | None = None
     language: int | None = None
-    details: Details | None = None
+    metadata: MetadataColumns | None = None
 
-    def used(self) -> list[int]:
-        keep, *others = self.details or Details()
-        return sorted({i for i in (*self[:4], *keep, *others) if type(i) is int})
+    def used_indexes(self) -> list[int]:
+        """Returns the index of every column that must be read, in order."""
+        keep, *others = self.metadata or MetadataColumns()
+        values = (self.text, self.short_text, self.id, self.language, *keep, *others)
+        return sorted({value for value in values if type(value) is int})  # Which leaves out bools.
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """` Tweet Text (raw)` and `tweet_text` are the same name."""
+    """Returns a name's letters and digits in lower case, without what is in parentheses.
+
+    So ` Tweet Text (raw)` and `tweet_text` have the same plain name.
+    """
     name = re.sub(r"(?<=.)\([^()]*\)", "", unicodedata.normalize("NFKC", name[:1000]))
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def text_rank(name: str) -> int | None:
-    """How surely a column of this name holds the text; lower is surer."""
-    return _text_rank(name) if len(name) <= 60 else None
+    """Returns how surely a column of this name holds the text: lower is surer, None is not."""
+    return _text_rank(name) if len(name) <= _MAX_NAME_CHARACTERS else None
 
 
 @lru_cache(maxsize=4096)
 def _text_rank(name: str) -> int | None:
     rank = _RANKS.get(plain_name(name))
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    if rank is None and len(words) == 2 and words[1] in _LAST_WORDS:
-        return None if words[0] in _OTHER_WORDS else COMPOUND
+    if rank is None and len(words) == 2 and words[1] in _COMPOUND_ENDINGS:
+        return None if words[0] in _NOT_TEXT_BEGINNINGS else COMPOUND
     return rank
 
 
-def named(names: Sequence[str], wanted: str) -> list[int]:
+def indexes_named(names: Sequence[str], wanted: str) -> list[int]:
+    """Returns the columns with exactly this name, else those with its plain name."""
     exact = [index for index, name in enumerate(names) if name == wanted]
     plain = plain_name(wanted)
     return exact or [i for i, name in enumerate(names) if plain and plain_name(name) == plain]
 
 
 def index_of(names: Sequence[str], wanted: str, flag: str | None = None) -> int:
-    """The column with this name, else with this number, from 1."""
-    found = named(names, wanted)
+    """Returns the index of the column with this name, else with this number, from 1.
+
+    `flag` is the option that gave the name, for the error if there is no such column.
+    """
+    found = indexes_named(names, wanted)
     if len(found) == 1:
         return found[0]
     if wanted.isdecimal() and len(wanted) < 9 and 1 <= int(wanted) <= len(names):
         return int(wanted) - 1
     problem = "several columns are" if found else "no column is"
     raise FormatError(
-        f"{problem} called {wanted!r}; use a name or number from: {listing(names)}",
+        f"{problem} called {wanted!r}; use a name or number from: {_numbered_list(names)}",
         code=NO_SUCH_COLUMN,
         flag=flag,
     )
@@ -196,75 +225,88 @@ def has_text_column(names: Sequence[str], wordless: frozenset[int], text: str | 
 
 @lru_cache(maxsize=256)
 def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Fields) -> Columns:
-    """`wordless` columns hold numbers or the like, so that `tweets` there is a count."""
+    """Returns the columns that `fields` names, and for the rest those of the usual names.
+
+    A `wordless` column is not taken for the text: one called `tweets` is then a count.
+    """
     keep = tuple(index_of(names, name, fields.keep_flag) for name in fields.keep)
     if fields.text is not None:
         text, short_text = index_of(names, fields.text, "text_field"), None
     else:
         text, short_text = _text_columns(names, wordless, keep if fields.are_labels else ())
     plain = [plain_name(name) for name in names]
-    reply = re.match("comment|reply|评论|", plain[text])[0]  # type: ignore[index]
+    # In a table of comments, the text column's name starts with a word that others start with too.
+    comment_prefix = next((word for word in _COMMENT_PREFIXES if plain[text].startswith(word)), "")
 
-    def first(*usual: str) -> int | None:
+    def first_present(*usual: str) -> int | None:
         found = (plain.index(name) for name in usual if name in plain)
         return next((index for index in found if index != text), None)
 
-    def own(usual: str) -> int | None:
-        """In a table of comments, `comment_date` comes before `date`, which may be the post's."""
+    def best_usual(usual: str) -> int | None:
+        """In a table of comments, prefers `comment_date` to the post's `date`."""
         listed = usual.split()
-        if not reply:
-            return first(*listed)
+        if not comment_prefix:
+            return first_present(*listed)
         others = (name for name in listed if not name.startswith(("post", "tweet")))
-        return first(*(reply + name for name in listed), *others)
+        return first_present(*(comment_prefix + name for name in listed), *others)
 
-    def chosen(name: str | None, usual: str, flag: str) -> int | None:
+    def named_or_usual(name: str | None, usual: str, flag: str) -> int | None:
         if not name:
-            return own(usual)
+            return best_usual(usual)
         return None if name == NO_FIELD else index_of(names, name, flag)
 
-    time = chosen(fields.time_column, _TIME_NAMES, "time_field")
+    time = named_or_usual(fields.time_column, _TIME_NAMES, "time_field")
     time_name = "" if time is None else plain[time]
     is_reddit = not _REDDIT_NAMES.isdisjoint(plain)
-    is_comment = reply or not {"parentid", "linkid", "commentid"}.isdisjoint(plain)
+    is_comment = comment_prefix or not {"parentid", "linkid", "commentid"}.isdisjoint(plain)
     is_twarc = {"conversationid", "authorid"} <= {*plain} or "twarcversion" in plain
-    details = Details(
-        keep,
-        time,
-        author=chosen(fields.author, _AUTHOR_ID_NAMES, "author_field"),
-        handle=None if fields.author else own(_AUTHOR_NAMES),
-        repost_of=first(*_REPOST_NAMES.split()),
-        time_of_day=first("time", "ora", "hora")
-        if time_name in ("date", "data", "fecha")
+    is_date_only = time_name in ("date", "data", "fecha")
+    # Without a screen name beside it, `protected` is as likely to be a label.
+    lock_names = (*_LOCK_NAMES, "protected") if "screenname" in plain else _LOCK_NAMES
+    metadata = MetadataColumns(
+        keep=keep,
+        time=time,
+        author=named_or_usual(fields.author, _AUTHOR_ID_NAMES, "author_field"),
+        handle=None if fields.author else best_usual(_AUTHOR_NAMES),
+        repost_of=first_present(*_REPOST_NAMES.split()),
+        time_of_day=first_present("time", "ora", "hora") if is_date_only else None,
+        title=first_present("title")
+        if is_reddit and fields.text is None and not is_comment
         else None,
-        title=first("title") if is_reddit and fields.text is None and not is_comment else None,
-        audience=first(*_AUDIENCE_NAMES),
-        locked=first(*_LOCK_NAMES, *["protected"] * ("screenname" in plain)),
+        audience=first_present(*_AUDIENCE_NAMES),
+        locked=first_present(*lock_names),
         time_name=time_name,
         is_reddit=is_reddit,
         is_twarc=is_twarc,
         is_takeout="commentcreatetimestamp" in plain,
     )
-    id = first(*_own_id_names(plain, plain[text], reply))
+    id = first_present(*_own_id_names(plain, plain[text], comment_prefix))
     return Columns(
-        text, short_text, id, first(*_LANGUAGE_NAMES), None if details == Details() else details
+        text,
+        short_text,
+        id,
+        first_present(*_LANGUAGE_NAMES),
+        None if metadata == MetadataColumns() else metadata,
     )
 
 
 def _text_columns(
     names: Sequence[str], wordless: frozenset[int], labels: tuple[int, ...]
 ) -> tuple[int, int | None]:
+    """Returns the indexes for `Columns.text` and `Columns.short_text`."""
     plain = [plain_name(name) for name in names]
-    free = [
+    candidates = [
         index
         for index, name in enumerate(plain)
         if index not in labels and (index not in wordless or name == "text")
     ]
-    ranks = {index: rank for index in free if (rank := text_rank(names[index])) is not None}
+    ranks = {index: rank for index in candidates if (rank := text_rank(names[index])) is not None}
     if not ranks:  # A video's text is its description. Elsewhere that is more likely an account's.
-        of_video = any(name.startswith(("video", "aweme", "play")) for name in plain)
-        last: tuple[str, ...] = ("desc", "description") if of_video else ("desc",)
-        last = ("title",) if "subreddit" in plain else last
-        ranks = {index: COMPOUND for index in free if plain[index] in last}
+        is_of_videos = any(name.startswith(("video", "aweme", "play")) for name in plain)
+        last_resorts = ["desc", "description"] if is_of_videos else ["desc"]
+        if "subreddit" in plain:
+            last_resorts = ["title"]
+        ranks = {index: COMPOUND for index in candidates if plain[index] in last_resorts}
     best = [index for index, rank in ranks.items() if rank == min(ranks.values())]
     if len(best) != 1:
         raise unclear_text_column(names)
@@ -273,10 +315,13 @@ def _text_columns(
     return best[0], next((index for index, rank in ranks.items() if rank == USUAL), None)
 
 
-def _own_id_names(plain: Sequence[str], text: str, reply: str) -> tuple[str, ...]:
-    """A comment's row names the post or video that it answers too, which is not its own id."""
-    if reply:
-        return reply + "id", "idstr", "id", "commentid", "cid"
+def _own_id_names(plain: Sequence[str], text: str, comment_prefix: str) -> tuple[str, ...]:
+    """Returns the names under which to look for the row's id, best first.
+
+    A comment's row also names the post or the video that it answers, which is not its own id.
+    """
+    if comment_prefix:
+        return comment_prefix + "id", "idstr", "id", "commentid", "cid"
     if not text.startswith(("post", "tweet", "微博")):
         if "desc" in text:
             return "idstr", "id", "videoid", "awemeid", "noteid", *ID_NAMES
@@ -287,12 +332,13 @@ def _own_id_names(plain: Sequence[str], text: str, reply: str) -> tuple[str, ...
 
 def unclear_text_column(names: Sequence[str]) -> FormatError:
     return FormatError(
-        f"cannot tell which column holds the text; give --text_field one of: {listing(names)}",
+        "cannot tell which column holds the text; "
+        f"give --text_field one of: {_numbered_list(names)}",
         code=UNCLEAR_TEXT_COLUMN,
         flag="text_field",
     )
 
 
-def listing(names: Sequence[str]) -> str:
-    shown = [f"{n} {showable(name.strip()[:40])!r}" for n, name in enumerate(names[:60], 1)]
-    return ", ".join(shown) + (", …" if len(names) > 60 else "")
+def _numbered_list(names: Sequence[str]) -> str:
+    entries = [f"{n} {showable(name.strip()[:40])!r}" for n, name in enumerate(names[:60], 1)]
+    return ", ".join(entries) + (", …" if len(names) > 60 else "")

@@ -1,4 +1,7 @@
-"""What a file is known by: digests of its start, and the checksum of its decompressed bytes."""
+"""Identifies a file by its content: digests of its start, and a checksum of all its bytes.
+
+Both are taken after decompression, so a file is recognized when it has been compressed.
+"""
 
 import contextlib
 import io
@@ -17,22 +20,32 @@ _HEAD_LENGTHS = (1, 8, 64, 512, EDGE_BYTES)
 
 
 class Extent(NamedTuple):
-    """A file's content, up to some byte."""
+    """The size and the checksum of a file's content, from its start up to some byte.
+
+    Datasets store it under these field names.
+    """
 
     size: int = 0
     checksum: str = "crc32c:00000000"
-    lines: int = 0  # That have ended,
-    line_start: int = 0  # and where the next begins.
+    lines: int = 0  # The number of lines that have ended.
+    line_start: int = 0  # The offset at which the next line begins.
     tail: str = ""  # A digest of the last bytes. A bucket's checksum comes without it.
 
     def matches(self, other: "Extent") -> bool:
-        """Among thousands of small files of one size, two may well share a 32-bit checksum."""
+        """True if both describe the same bytes.
+
+        The tails are compared too, where both have one: among thousands of small files of one size,
+        two may well share a 32-bit checksum.
+        """
         tails = {self.tail, other.tail} - {""}
         return (self.size, self.checksum) == (other.size, other.checksum) and len(tails) < 2
 
 
 def head_of(file: BinaryIO) -> bytes:
-    """The file's first bytes mostly suffice, which in a bucket spares downloading more."""
+    """Returns the first `EDGE_BYTES` of the decompressed content.
+
+    As many stored bytes mostly suffice, which in a bucket spares downloading more.
+    """
     file.seek(0)
     for source in (io.BytesIO(file.read(EDGE_BYTES)), file):
         head = b"".join(streams.take(streams.chunks_of(source), EDGE_BYTES, len)[0])
@@ -42,31 +55,36 @@ def head_of(file: BinaryIO) -> bytes:
 
 
 def head_digests(head: bytes) -> tuple[str, ...]:
-    """Of ever longer starts, so that a short file shares all of its own with a grown copy."""
+    """Returns digests of ever longer starts, so a short file shares them with a grown copy."""
     return tuple(xxh3_64_hexdigest(head[:n])[:12] for n in _HEAD_LENGTHS if n <= len(head))
 
 
 def extents(file: BinaryIO, sizes: Collection[int] = ()) -> Iterator[Extent]:
-    """In one pass: at each of the sizes that the file reaches, and then at its end."""
-    return _continued(Extent(), b"", streams.chunks_of(file), sizes)
+    """Yields, in one pass, the extent at each of `sizes` that the file reaches, and at its end."""
+    return _extents_from(Extent(), b"", streams.chunks_of(file), sizes)
 
 
 def extended(file: BinaryIO, known: Extent) -> Extent | None:
-    """The whole of a plain file that has grown, from its new bytes. None if its old end differs."""
+    """Returns the extent of an uncompressed file that has grown, reading only its new bytes.
+
+    Returns None if the bytes at which `known` ended have changed.
+    """
     file.seek(max(0, known.size - EDGE_BYTES))
     tail = file.read(min(known.size, EDGE_BYTES))
     if xxh3_64_hexdigest(tail) != known.tail:
         return None
-    return next(_continued(known, tail, iter(partial(file.read, 1 << 20), b""), ()))
+    return next(_extents_from(known, tail, iter(partial(file.read, 1 << 20), b""), ()))
 
 
-def _continued(
+def _extents_from(
     start: Extent, tail: bytes, chunks: Iterator[bytes], sizes: Collection[int]
 ) -> Iterator[Extent]:
-    size, checksum, lines, line_start, _ = start
-    crc, stops = int(checksum.removeprefix("crc32c:"), 16), sorted(sizes, reverse=True)
+    """Continues `start`, whose last bytes are `tail`, over the chunks that follow it."""
+    size, lines, line_start = start.size, start.lines, start.line_start
+    crc = int(start.checksum.removeprefix("crc32c:"), 16)
+    stops = sorted(sizes, reverse=True)  # The next size at which to yield is the last.
 
-    def so_far() -> Extent:
+    def current_extent() -> Extent:
         return Extent(size, f"crc32c:{crc:08x}", lines, line_start, xxh3_64_hexdigest(tail))
 
     with contextlib.suppress(FormatError):  # A cut-off file is known by what can be read of it.
@@ -80,5 +98,5 @@ def _continued(
                 tail = (tail + piece[-EDGE_BYTES:])[-EDGE_BYTES:]
                 if stops and stops[-1] == size:
                     stops.pop()
-                    yield so_far()
-    yield so_far()
+                    yield current_extent()
+    yield current_extent()

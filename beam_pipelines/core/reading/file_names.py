@@ -1,9 +1,10 @@
-"""What a file's name says about it."""
+"""Tells from a file's name whether it may hold posts."""
 
 import re
 
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|zst|zstd|xz)$")
-_NOT_DATA = {  # By reason, the whole names.
+# For each reason to pass a file over, a pattern of whole names.
+_NOT_DATA = {
     "hidden": r"\..*",
     "unfinished": r".*\.(tmp|temp|part|partial|crdownload|download|filepart|gstmp)",
     "a backup or lock": r"~\$.*|#.*#|.*~|.*\.(swp|bak|lock)",
@@ -17,7 +18,11 @@ _NOT_DATA = {  # By reason, the whole names.
     "a tool's own": r"_(success|metadata|common_metadata|started_.*|committed_.*)|thumbs\.db"
     r"|dataset_infos?\.json",
 }
-_REASONS = re.compile("|".join(f"(?P<_{n}>{p})" for n, p in enumerate(_NOT_DATA.values())), re.S)
+_REASON_OF_GROUP = {f"reason_{number}": reason for number, reason in enumerate(_NOT_DATA)}
+_ANY_NOT_DATA = re.compile(
+    "|".join(f"(?P<{group}>{_NOT_DATA[reason]})" for group, reason in _REASON_OF_GROUP.items()),
+    re.DOTALL,
+)
 _TOOLS_FOLDERS = ("_temporary", "_work", "_stream", "__MACOSX", "__pycache__")
 _ARCHIVE_TWEETS = re.compile(
     r"((community-|note-|twitter-circle-)?tweets?|direct-messages?(-group)?)"
@@ -27,32 +32,36 @@ _POSTS_IN_A_SCRIPT = re.compile(rb'(\xef\xbb\xbf)?\s*(window\.YTD\.tweets?\.|(\[
 
 
 def suffix_of(name: str) -> str:
-    """`csv` for `Posts.CSV.gz`."""
+    """Returns the suffix before that of any compression: `csv` for `Posts.CSV.gz`."""
     _, dot, suffix = _base_name(name).rpartition(".")
     return suffix if dot else ""
 
 
 def why_not_entered(folder: str) -> str | None:
+    """Returns the reason to pass over a folder of this name, or None."""
     if folder.startswith("."):
         return "hidden"
     return "a tool's own" if folder in _TOOLS_FOLDERS else None
 
 
 def why_not_data(name: str) -> str | None:
-    """Why a file that was found in a folder is not even opened."""
-    match = _REASONS.fullmatch(_base_name(name))
-    return list(_NOT_DATA)[int(match.lastgroup[1:])] if match and match.lastgroup else None
+    """Returns the reason not even to open a file that was found in a folder, or None."""
+    match = _ANY_NOT_DATA.fullmatch(_base_name(name))
+    return _REASON_OF_GROUP[match.lastgroup] if match and match.lastgroup else None
 
 
 def why_not_posts(name: str, head: bytes) -> str | None:
-    """X's archive keeps likes, settings and its viewer in .js files, as it does tweets."""
+    """Returns the reason to pass over a .js file that starts with `head`, or None.
+
+    X's archive keeps likes, settings and its viewer in .js files, as it does tweets.
+    """
     if suffix_of(name) != "js" or _ARCHIVE_TWEETS.fullmatch(_base_name(name)):
         return None
     return None if _POSTS_IN_A_SCRIPT.match(head) else "a script or settings"
 
 
 def is_data_file(name: str) -> bool:
-    """Whether its path below a folder is enough to say that a file is to be read."""
+    """True if a file's path below a folder is enough to say that it is to be read."""
     is_entered = not any(map(why_not_entered, name.split("/")[:-1]))
     return is_entered and not (why_not_data(name) or why_not_posts(name, b""))
 

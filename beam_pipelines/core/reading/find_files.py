@@ -1,4 +1,4 @@
-"""The readable files of a file, a folder, a glob or an archive, and why the others are not."""
+"""Finds the files to read in a file, a folder, a glob or an archive, and names the others."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from typing import TypeVar
 from beam_pipelines.core.base import files
 from beam_pipelines.core.reading import archives, content, file_names, streams
 from beam_pipelines.core.reading.input_file import InputFile, opened_archive, printable
-from beam_pipelines.core.reading.listing import Found, Sieve, Skipped, list_files
+from beam_pipelines.core.reading.listing import Found, NameFilter, Skipped, list_files
 from beam_pipelines.core.reading.posts import NO_FILES, FormatError
 from beam_pipelines.errors import UserError
 
@@ -20,14 +20,20 @@ _MAX_NAMES = 3  # For each reason in a message.
 
 
 def find_files(pattern: str, flag: str = "--input", output: str | None = None) -> Found:
-    """At least one file. `output` is a dataset folder whose own files are to be passed over."""
+    """Returns at least one file, with each archive replaced by its members.
+
+    `flag` is the option that gave `pattern`, for messages. `output` is a dataset folder whose own
+    files are to be passed over.
+    """
     listed = list_files(pattern, output)
-    for fault in listed.faults:
+    if listed.faults:
+        fault = listed.faults[0]
         raise UserError(f"Cannot read {printable(fault.filename)}: {fault.strerror}.")
-    top, found = files.absolute(pattern), Found(skipped=listed.skipped)
-    for each in side_by_side(lambda file: look_into(file, file.path == top), listed.files):
-        found.files += each.files
-        found.skipped += each.skipped
+    top = files.absolute(pattern)
+    found = Found(skipped=listed.skipped)
+    for contents in side_by_side(lambda file: look_into(file, file.path == top), listed.files):
+        found.files += contents.files
+        found.skipped += contents.skipped
     if not found.files:
         why = f" of posts. {describe(found.skipped)}" if found.skipped else "."
         raise UserError(
@@ -37,9 +43,12 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
 
 
 def look_into(file: InputFile, is_named: bool = False) -> Found:
-    """The file itself, or what it holds. An archive that `is_named` outright is the input."""
+    """Returns the file itself with the digests of its start, or the members of an archive.
+
+    `is_named` says that the user named this very file. Its members' names then lack the archive's.
+    """
     found = Found()
-    _look_into(file, is_named, archives.Budget.of(file.size), 0, found)
+    _add_file(file, is_named, archives.Budget.of(file.size), 0, found)
     return found
 
 
@@ -57,55 +66,67 @@ def describe(skipped: Iterable[Skipped]) -> str:
     return f"Passed over {sum(map(len, by_category.values())):,}: {'; '.join(parts)}."
 
 
-def side_by_side(work: Callable[[InputFile], ResultT], some: Sequence[InputFile]) -> list[ResultT]:
-    """In a bucket most of the time goes in waiting."""
-    if all(files.is_local(file.path) or file.archive for file in some):
-        return list(map(work, some))
+def side_by_side(
+    work: Callable[[InputFile], ResultT], inputs: Sequence[InputFile]
+) -> list[ResultT]:
+    """Calls `work` on each file. In a bucket it uses threads, since most time is waiting."""
+    if all(files.is_local(file.path) or file.archive for file in inputs):
+        return list(map(work, inputs))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(work, some))
+        return list(pool.map(work, inputs))
 
 
-def _look_into(
+def _add_file(
     file: InputFile, is_named: bool, budget: archives.Budget, depth: int, found: Found
 ) -> None:
+    """Adds a file to `found`. `depth` is the number of archives that it lies in."""
     with file.open() as opened:
         head = content.head_of(opened)
         is_archive = archives.is_archive(opened, head)
         if depth and not is_archive and streams.compression_of(opened):
+            # What a compressed member expands to counts too. Damage is left for its reader.
             chunks = streams.chunks_of(opened)
             while taken := streams.take(chunks, 1, len)[0]:
                 budget.spend(len(taken[0]))
-        if is_archive and depth == archives.MOST_NESTING:
-            raise archives.past_limit(f"lies in {depth} others")
+        if is_archive and depth == archives.MAX_NESTING:
+            raise archives.limit_error(f"lies in {depth} others")
     file = replace(file, heads=content.head_digests(head))
     if is_archive:
-        _unpack(file, "" if is_named else f"{file.name}/", budget, depth, found)
+        _add_members(file, "" if is_named else f"{file.name}/", budget, depth, found)
     elif not is_named and (reason := file_names.why_not_posts(file.name, head)):
         found.skip(file.name, reason)
     else:
         found.files.append(file)
 
 
-def _unpack(
+def _add_members(
     archive: InputFile, prefix: str, budget: archives.Budget, depth: int, found: Found
 ) -> None:
+    """Adds an archive's members to `found`, with `prefix` before their names."""
     try:
         members = opened_archive(archive).members(budget)
     except FormatError as error:
         raise error.in_file(archive.shown) from None
-    sieve, passed = Sieve({member.name for member in members}.__contains__), set()
+    name_filter = NameFilter({member.name for member in members}.__contains__)
+    passed_over = set()
     for member in members:
-        if skipped := sieve.skips(member.name):
-            passed.add(skipped)
+        if skipped := name_filter.check(member.name):
+            passed_over.add(skipped)
         elif not member.is_plain:
-            passed.add(Skipped(member.name, "not a plain file"))
+            passed_over.add(Skipped(member.name, "not a plain file"))
         else:
             path, name = f"{archive.path}/{member.name}", prefix + printable(member.name)
             file = InputFile(
-                path, name, member.size, archive.modified, archive.changed, (), archive, member
+                path=path,
+                name=name,
+                size=member.size,
+                modified=archive.modified,
+                changed=archive.changed,
+                archive=archive,
+                member=member,
             )
-            _look_into(file, False, budget, depth + 1, found)
-    for name, reason in sorted(passed):
+            _add_file(file, False, budget, depth + 1, found)
+    for name, reason in sorted(passed_over):
         found.skip(prefix + name, reason)
     if not members:
         found.skip(archive.name, "empty")

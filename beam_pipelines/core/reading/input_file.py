@@ -1,4 +1,4 @@
-"""One file to read, be it on a disk, in a bucket or in an archive."""
+"""One file to read, whether it is on a disk, in a bucket or in an archive."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from beam_pipelines.core.base import files, gcs
 from beam_pipelines.core.reading import content, read_posts, streams
-from beam_pipelines.core.reading.archives import MOST_NESTING, Archive, Budget, Member
+from beam_pipelines.core.reading.archives import MAX_NESTING, Archive, Budget, Member
 from beam_pipelines.core.reading.columns import Header
 from beam_pipelines.core.reading.posts import FormatError, InputError, Post, ReadSettings, Reject
 from beam_pipelines.errors import UserError
@@ -23,38 +23,42 @@ from beam_pipelines.errors import UserError
 
 @dataclass(frozen=True)
 class InputFile:
-    path: str  # A member's continues that of its archive.
+    """A file as it was when it was listed."""
+
+    path: str  # A member's path is its archive's, a slash, and its name in there.
     name: str  # Its path below the input that found it.
     size: int
     modified: float
-    changed: int = 0  # Its inode's last change or its generation, which no program can set back.
-    heads: tuple[str, ...] = ()  # Digests of its start, once it has been looked into.
-    archive: "InputFile | None" = None
+    # Its inode's last change, or its generation in a bucket. No program can set these back.
+    changed: int = 0
+    heads: tuple[str, ...] = ()  # Digests of its start, which `find_files` fills in.
+    archive: "InputFile | None" = None  # The archive that holds it, if any.
     member: Member | None = None
 
     @property
     def shown(self) -> str:
+        """Its path for messages, with escapes for any bytes that are not UTF-8."""
         return printable(self.path)
 
     @property
     def stored_path(self) -> str:
-        """Its own, or that of the outermost archive."""
+        """Its own path, or that of the outermost archive that holds it."""
         return self.archive.stored_path if self.archive else self.path
 
     @property
     def place(self) -> str:
-        """Stands for its path in a dataset, which may be published."""
+        """A hash of its path. A dataset stores this instead, since it may be published."""
         return xxh3_64_hexdigest(self.shown.encode())
 
     @property
     def stamp(self) -> str:
-        """It stays for as long as the file is left alone."""
+        """A hash of its path, size and times, which stays while the file is left alone."""
         parts = (self.shown, self.size, self.modified, self.changed, self.member)
         return xxh3_64_hexdigest(ascii(parts).encode())
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """As it was when it was listed: what has been added since is left for the next time."""
+        """Opens it as it was when it was listed. What was added since is left for next time."""
         try:
             if self.archive and self.member:
                 with opened_archive(self.archive).open(self.member) as file:
@@ -63,7 +67,7 @@ class InputFile:
             with self._open_stored() as whole:
                 file = io.BufferedReader(_Start(whole, self.size, self.path), content.EDGE_BYTES)
                 if self.heads and content.head_digests(content.head_of(file)) != self.heads:
-                    raise _changed(self.path)
+                    raise _replaced_error(self.path)
                 file.seek(0)
                 yield file
         except FormatError as error:
@@ -75,11 +79,14 @@ class InputFile:
         byte_range: read_posts.ByteRange | None = None,
         opened: BinaryIO | None = None,
     ) -> Iterator[Post | Reject]:
-        """Whatever is wrong with its content is a UserError, raised after all that precedes it."""
+        """Yields its records, from `opened` if the caller has the file open already.
+
+        Whatever is wrong with its content is an InputError, raised after all the records before it.
+        """
         with contextlib.nullcontext(opened) if opened else self.open() as file:
             try:
                 yield from read_posts.read_posts(
-                    file, self.shown, settings, byte_range, self.beside
+                    file, self.shown, settings, byte_range, self.read_sibling
                 )
             except (UserError, OSError):
                 raise
@@ -98,56 +105,69 @@ class InputFile:
             return read_posts.is_splittable(file, self.shown, settings)
 
     def measure(self, opened: BinaryIO | None = None) -> content.Extent:
-        """All of its content. A bucket knows the checksum of a file that is not compressed."""
+        """Returns the extent of all its content.
+
+        An uncompressed file in a bucket is not downloaded for this, since the bucket knows its
+        checksum.
+        """
         with contextlib.nullcontext(opened) if opened else self.open() as file:
             is_object = not (self.archive or files.is_local(self.path))
             if is_object and self.size > content.EDGE_BYTES and not streams.compression_of(file):
                 return content.Extent(self.size, files.file_checksum(self.path))
             return next(content.extents(file))
 
-    def beside(self, name: str) -> bytes | None:
-        """The content of another file in its folder."""
+    def read_sibling(self, name: str) -> bytes | None:
+        """Returns the content of another file in its folder, or None."""
         if not (self.archive and self.member):
             with contextlib.suppress(FileNotFoundError):
                 return files.read_file(posixpath.join(posixpath.dirname(self.path), name))
             return None
         archive = opened_archive(self.archive)
         path = posixpath.join(posixpath.dirname(self.member.name), name)
-        if not (member := archive.find(path, Budget.of(self.archive.size))):
+        member = archive.find(path, Budget.of(self.archive.size))
+        if not member:
             return None
         with archive.open(member) as file:
             return file.read()
 
     def _open_stored(self) -> BinaryIO:
-        """The first look follows the listing closely, so it need not ask what the object is now."""
+        """Opens the file on its disk or in its bucket.
+
+        The first opening follows the listing closely, so it need not ask the bucket for the
+        object's size and generation again.
+        """
         if self.heads or files.is_local(self.path):
             return files.open_file(self.path)
         return gcs.open_object(self.path, self.size, self.changed)
 
 
 def printable(name: str) -> str:
-    """A name need not be UTF-8."""
+    """Returns a file's name with escapes for any bytes that are not UTF-8."""
     return name.encode(errors="backslashreplace").decode()
 
 
-@functools.lru_cache(maxsize=MOST_NESTING + 1)
+@functools.lru_cache(maxsize=MAX_NESTING + 1)
 def opened_archive(file: InputFile) -> Archive:
-    """Kept open from one member to the next, or each would cost as much as all before it."""
+    """Returns the archive, which stays open from one member to the next.
+
+    Otherwise each member of a compressed tar would cost as much as all those before it.
+    """
     with contextlib.ExitStack() as stack:
         archive = Archive(stack.enter_context(file.open()))
         weakref.finalize(archive, stack.pop_all().close)
     return archive
 
 
-os.register_at_fork(after_in_child=opened_archive.cache_clear)  # They would share a position.
+# Parent and child would otherwise share each open file's position.
+os.register_at_fork(after_in_child=opened_archive.cache_clear)
 
 
-def _changed(path: str) -> OSError:
+def _replaced_error(path: str) -> OSError:
     return FileNotFoundError(errno.ENOENT, "It was replaced while it was being read", path)
 
 
 class _Start(io.RawIOBase):
-    """The first bytes of a file."""
+    """The first `size` bytes of a file, as a file of their own."""
 
     def __init__(self, file: BinaryIO, size: int, path: str) -> None:
         self._file, self._size, self._path, self._position = file, size, path, 0
@@ -159,17 +179,21 @@ class _Start(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError("A position before the start of the file")
         self._position = position
         return position
 
     def readinto(self, buffer: Any) -> int:
-        if (wanted := min(len(buffer), self._size - self._position)) <= 0:
+        wanted = min(len(buffer), self._size - self._position)
+        if wanted <= 0:
             return 0
         self._file.seek(self._position)
-        if not (found := self._file.read(wanted)):
-            raise _changed(self._path)
-        buffer[: len(found)] = found
-        self._position += len(found)
-        return len(found)
+        data = self._file.read(wanted)
+        if not data:
+            raise _replaced_error(self._path)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

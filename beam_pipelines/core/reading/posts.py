@@ -1,4 +1,4 @@
-"""What every reader takes and gives."""
+"""The settings that every reader takes, and the posts, rejects and errors that it gives."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from beam_pipelines.errors import UserError
 
 TextUnit = Literal["line", "paragraph", "file"]
 
-NO_FIELD = "none"  # For a time or an author that is not wanted.
+NO_FIELD = "none"  # In `Fields`, this says that no time or no author is wanted.
 
 _DATE_ORDERS = {":dmy": True, ":mdy": False}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -17,27 +17,32 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Fields:
-    """Each is a column's name or number, or a JSON key. None means the usual names."""
+    """The columns that the user has named.
+
+    Each is a column's name or number, or a JSON key. None means that the usual names are tried.
+    """
 
     text: str | None = None
     time: str | None = None  # It may end in :dmy or :mdy.
     author: str | None = None
-    keep: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()  # Further columns, whose cells become `Post.fields`.
 
     are_labels: ClassVar[bool] = False
     keep_flag: ClassVar[str] = "keep_fields"  # The option that gives `keep`.
 
     @property
     def day_first(self) -> bool | None:
+        """The order of day and month that `time` asks for, or None if it asks for none."""
         return _DATE_ORDERS.get((self.time or "")[-4:].lower())
 
     @property
     def time_column(self) -> str | None:
+        """`time` without its :dmy or :mdy."""
         return (self.time if self.day_first is None else (self.time or "")[:-4]) or None
 
 
 class LabelFields(Fields):
-    """`keep` names columns that every record must have, and that cannot be its text."""
+    """Fields whose `keep` names label columns: every post has them, and none is its text."""
 
     are_labels = True
     keep_flag = "label_field"
@@ -45,27 +50,33 @@ class LabelFields(Fields):
 
 @dataclass(frozen=True)
 class ReadSettings:
+    """How the flags say that files are to be read."""
+
     fields: Fields = Fields()
     encoding: str = "utf-8"
     text_unit: TextUnit = "line"  # What one record of a plain text file is.
     keep_line_breaks: bool = False
-    whole_rows: bool = False  # Fill in each `record`, and give empty texts their places.
-    # Which of `fields` a dataset remembers. In a file that lacks one, the usual names apply.
+    whole_rows: bool = False  # If True, `record` is filled in, and empty texts are records too.
+    # These of `fields` come from a dataset's earlier runs, and not from a flag. In a file that
+    # lacks one of them, the usual names apply.
     remembered: tuple[str, ...] = ()
 
     @property
     def by_line(self) -> bool:
+        """True if each line of a plain text file is one post."""
         return self.text_unit == "line" and not self.keep_line_breaks
 
 
 class Post(NamedTuple):
-    position: int  # From 1: the line where the record starts, or its row or place in an array.
-    id: str | None  # The post's own, if it has one.
+    """A record that holds a text to be used."""
+
+    position: int  # The line where the record starts, its row or its place in an array, from 1.
+    id: str | None  # The id that the input gives it, if any. See `post_id`.
     text: str
-    language: str | None = None  # The payload's tags, joined by commas.
+    language: str | None = None  # The input's language tags, joined by commas.
     created_at: int | None = None  # Microseconds since 1970, UTC.
     author: str | None = None  # The account's lasting id, else its name.
-    handle: str | None = None  # Its name, where `author` is an id.
+    handle: str | None = None  # The account's name, where `author` is an id.
     repost_of: str | None = None  # The id of the post that this one retweets or boosts.
     fields: tuple[str, ...] | None = None  # The values of `Fields.keep`.
     repair: str | None = None  # Which tool's escapes were undone in the text.
@@ -78,17 +89,17 @@ class Reject(NamedTuple):
     position: int
     reason: str  # "unreadable", "too_large", "delete_notice", "not_a_post", …
     text: str  # The raw record, as far as it can be shown.
-    detail: str = ""  # For people: the likely cause, and the flag that mends it.
-    id: str | None = None  # Of the post that a `delete_notice` deletes,
-    author: str | None = None  # or of the account.
+    detail: str = ""  # The likely cause and the way to mend it, in words for the user.
+    id: str | None = None  # The post that a `delete_notice` deletes.
+    author: str | None = None  # The account that a `delete_notice` deletes.
     record: dict[str, Any] | None = None
 
 
-# For the hot loops: Post(...) runs Python code, and takes twice as long.
+# The hot loops use this, because Post(...) runs Python code and takes twice as long.
 post_from_tuple = partial(tuple.__new__, Post)
 
 MAX_RECORD_CHARACTERS = 64_000_000
-MAX_MESSAGE_BYTES = 7_000_000  # What Dataflow takes from Pub/Sub.
+MAX_MESSAGE_BYTES = 7_000_000  # This is the most that Dataflow takes from Pub/Sub.
 
 
 # The codes of errors and rejects, for callers that must tell one from another.
@@ -109,6 +120,7 @@ class FormatError(Exception):
         self.flag = flag
 
     def in_file(self, path: str) -> "InputError":
+        """Returns the error for the user, with the file's path before the problem."""
         return InputError(path, str(self), self.code, self.flag)
 
 
@@ -131,12 +143,12 @@ class InputError(UserError):
         return f"{member}: {self.problem}." if member else f"{self.problem}."
 
 
-# What a value of an unforeseen shape makes code raise. A fault of the storage is none of these.
+# Code raises these when a value has an unforeseen shape. A storage fault is none of them.
 SURPRISES = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def showable(raw: str) -> str:
-    """The text with each undecodable byte as U+FFFD, so that it can be written as UTF-8."""
+    """Returns the text with U+FFFD for each undecodable byte, so that it is valid Unicode."""
     return _SURROGATE.sub("\ufffd", raw)
 
 
@@ -146,7 +158,7 @@ def without_surrogates(text: str) -> str:
 
 
 def is_decoded(raw: str) -> bool:
-    """Whether every byte was valid; `streams.decode` marks the others as surrogates."""
+    """True if every byte was valid. `streams.decode` marks the others as surrogates."""
     try:
         raw.encode()
     except UnicodeEncodeError:

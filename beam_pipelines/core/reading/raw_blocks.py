@@ -18,7 +18,7 @@ RAW = pa.schema(
         "raw": pa.string(),
         "language": pa.string(),
         "reason": pa.string(),
-        "detail": pa.string(),  # Why a reject is one, or the repair that a post's text had.
+        "detail": pa.string(),  # A reject's likely cause, or the repair that a post's text had.
         "created_at": pa.timestamp("us", "UTC"),
         "author": pa.string(),
         "handle": pa.string(),
@@ -31,19 +31,19 @@ CHARACTERS_IN_A_BLOCK = 4 << 20
 
 
 def to_blocks(records: Iterable[tuple[str, Post | Reject]]) -> Iterator[pa.Table]:
-    """Raw blocks from records, each with the name of its file."""
+    """Packs records into raw blocks. Each record comes with its file's name below the input."""
     files: list[str] = []
-    held: list[Post | Reject] = []
+    pending: list[Post | Reject] = []
     characters = 0
     for file, record in records:
         files.append(file)
-        held.append(record)
+        pending.append(record)
         characters += len(record.text)
-        if len(held) == POSTS_IN_A_BLOCK or characters > CHARACTERS_IN_A_BLOCK:
-            yield _raw_block(files, held)
-            files, held, characters = [], [], 0
-    if held:
-        yield _raw_block(files, held)
+        if len(pending) == POSTS_IN_A_BLOCK or characters > CHARACTERS_IN_A_BLOCK:
+            yield _raw_block(files, pending)
+            files, pending, characters = [], [], 0
+    if pending:
+        yield _raw_block(files, pending)
 
 
 def position_ids(block: pa.Table) -> pa.ChunkedArray:
@@ -58,18 +58,21 @@ def post_ids(block: pa.Table) -> pa.ChunkedArray:
 
 
 def _raw_block(files: list[str], records: list[Post | Reject]) -> pa.Table:
+    # Rejects take the shape of posts, so that one `zip` turns all the records into columns.
     posts: list[Any] = records
     reasons: list[str | None] = [None] * len(records)
     for row in [row for row, record in enumerate(records) if type(record) is Reject]:
-        position, reasons[row], text, detail, id, author, _ = posts[row]
-        posts[row] = Post(position, id, text, author=author, repair=detail)
+        reject = posts[row]
+        reasons[row] = reject.reason
+        posts[row] = Post(
+            reject.position, reject.id, reject.text, author=reject.author, repair=reject.detail
+        )
     columns: dict[str, Any] = dict(zip(Post._fields, zip(*posts, strict=True), strict=True))
-    columns |= {"file": files, "raw": columns["text"], "detail": columns["repair"]}
-    columns["reason"] = reasons
-    arrays = [
-        pa.nulls(len(files), field.type)  # Far quicker, and most inputs lack most columns.
-        if columns[field.name][0] is None and columns[field.name].count(None) == len(files)
-        else columns[field.name]
-        for field in RAW
-    ]
+    columns.update(file=files, raw=columns["text"], detail=columns["repair"], reason=reasons)
+    arrays = []
+    for field in RAW:
+        values = columns[field.name]
+        is_all_null = values[0] is None and values.count(None) == len(values)
+        # `pa.nulls` is far quicker than converting, and most inputs lack most columns.
+        arrays.append(pa.nulls(len(values), field.type) if is_all_null else values)
     return pa.table(arrays, schema=RAW)

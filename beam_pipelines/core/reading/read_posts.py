@@ -1,4 +1,4 @@
-"""Files and messages in, posts and rejects out. Other packages need only this and `posts`."""
+"""Reads a file or a message of any format as posts and rejects."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.columns import Header
-from beam_pipelines.core.reading.file_names import is_data_file
+from beam_pipelines.core.reading.file_names import is_data_file  # noqa: F401
 from beam_pipelines.core.reading.formats.delimited import split_rows
-from beam_pipelines.core.reading.formats.detection import Format, detect
+from beam_pipelines.core.reading.formats.detection import Format, detect_format
 from beam_pipelines.core.reading.formats.json_records import (
-    items_of,
+    json_items,
     read_documents,
     read_json,
     read_json_lines,
@@ -20,7 +20,7 @@ from beam_pipelines.core.reading.formats.json_records import (
 from beam_pipelines.core.reading.formats.parquet import read_parquet, read_parquet_header
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.formats.plain_text import read_text, read_tool_lines
-from beam_pipelines.core.reading.formats.tables import read_table, read_table_header
+from beam_pipelines.core.reading.formats.tables import read_table_header, read_table_rows
 from beam_pipelines.core.reading.formats.workbooks import read_workbook, read_workbook_header
 from beam_pipelines.core.reading.platforms import meta, x_archive
 from beam_pipelines.core.reading.posts import (
@@ -39,23 +39,15 @@ from beam_pipelines.core.reading.posts import (
 from beam_pipelines.core.reading.times import Clock
 from beam_pipelines.errors import UserError
 
-__all__ = [
-    "UNREADABLE_REASONS",
-    "check_unreadable",
-    "count_lines",
-    "is_data_file",
-    "is_splittable",
-    "read_message",
-    "read_posts",
-    "read_rows",
-]
-
 UNREADABLE_REASONS = frozenset({"unreadable", "too_large"})
 
-Beside = Callable[[str], bytes | None]  # The content of another file in the same folder, by name.
+# Given a name, this returns the content of that file in the same folder, or None.
+ReadSibling = Callable[[str], bytes | None]
 ByteRange = tuple[int, int]
 
-_KEYED = ("json_lines", "json_documents", "tool_lines")  # Each record has keys of its own.
+# In these formats, each record has keys of its own.
+_KEYED_FORMATS = ("json_lines", "json_documents", "tool_lines")
+_KEY_CHECK_RECORDS = 1000  # JSON is refused if none of so many records is a post or a notice.
 _HEADER_RECORDS = 100  # The keys of so many JSON records are taken for the columns.
 
 
@@ -64,23 +56,24 @@ def read_posts(
     name: str,
     settings: ReadSettings,
     byte_range: ByteRange | None = None,
-    beside: Beside | None = None,
+    read_sibling: ReadSibling | None = None,
 ) -> Iterator[Post | Reject]:
-    """Every record of a seekable file, in order. A fault is raised after all that precede it.
+    """Yields every record of a seekable file, in order. A fault is raised after all before it.
 
-    With `byte_range`, those whose line starts in [start, end), with positions from 1 within the
-    range. All the records of a file that is not splittable belong to the range that starts at 0.
+    With `byte_range`, it yields those whose line starts in [start, end), with positions from 1
+    within the range. All the records of a file that is not splittable belong to the range that
+    starts at 0.
     """
-    with _naming(name):
-        source = _Source.open(file, name, settings)
-        if byte_range and not source.is_splittable():
+    with _errors_naming(name):
+        detected = _DetectedFile.open(file, name, settings)
+        if byte_range and not detected.is_splittable():
             if byte_range[0] > 0 or byte_range[1] <= 0:
                 return
             byte_range = None
-        clock = Clock(settings.fields, source.find_date_order)
-        records = source.records(source.reader(clock), byte_range)
-        if beside and source.format.archive_part:
-            records = _joined(records, source.format.archive_part, beside)
+        clock = Clock(settings.fields, detected.find_date_order)
+        records = detected.records(detected.reader(clock), byte_range)
+        if read_sibling and detected.format.archive_part:
+            records = _with_x_archive_parts(records, detected.format.archive_part, read_sibling)
         yield from records
         if not byte_range or byte_range[0] == 0 < byte_range[1]:
             clock.check()
@@ -101,12 +94,15 @@ def read_rows(
 
 def read_header(file: BinaryIO, name: str, settings: ReadSettings) -> Header:
     """Returns the columns that the start of a file shows, whether or not it has those sought."""
-    with _naming(name):
-        return _Source(file, name, settings, detect(file, name, settings)).header()
+    with _errors_naming(name):
+        return _DetectedFile(file, name, settings, detect_format(file, name, settings)).header()
 
 
 def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
-    """The records in one message of JSON. Never raises, as a failed message comes back for ever."""
+    """Returns the records in one message of JSON.
+
+    It never raises, since a message that fails is delivered again for ever.
+    """
     if len(data) > MAX_MESSAGE_BYTES:
         return [too_large(1, data[:1000].decode(errors="replace"), "7 MB for a message")]
     try:
@@ -116,28 +112,31 @@ def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
     reader = PayloadReader(settings, Clock(settings.fields))
     records = read_json(raw, 1, reader, settings.encoding)
     if "text" in settings.remembered and not any(isinstance(each, Post) for each in records):
-        return read_message(data, _forgetting(settings, "text"))
+        return read_message(data, _without_field(settings, "text"))
     if not records:
         return [Reject(1, "not_a_post" if raw.strip() else "unreadable", raw, "it is empty")]
-    return [records[0], *(each._replace(position=n) for n, each in enumerate(records[1:], 2))]
+    # The first has its position already, and most messages hold no other.
+    others = [record._replace(position=n) for n, record in enumerate(records[1:], 2)]
+    return [records[0], *others]
 
 
 def is_splittable(file: BinaryIO, name: str, settings: ReadSettings) -> bool:
-    """Whether byte ranges of the file can be read apart."""
-    with _naming(name):
-        return _Source.open(file, name, settings).is_splittable()
+    """True if byte ranges of the file can be read apart."""
+    with _errors_naming(name):
+        return _DetectedFile.open(file, name, settings).is_splittable()
 
 
 def count_lines(file: BinaryIO, byte_range: ByteRange) -> int:
-    """How many lines, blank ones too, start in [start, end)."""
-    count, last = 0, b"\n"
+    """Returns how many lines, blank ones too, start in [start, end)."""
+    count, last_has_ended = 0, True
     for chunk in filter(None, streams.chunks_in_range(file, *byte_range)):
-        count, last = count + chunk.count(b"\n"), chunk
-    return count + (not last.endswith(b"\n"))
+        count += chunk.count(b"\n")
+        last_has_ended = chunk.endswith(b"\n")
+    return count if last_has_ended else count + 1
 
 
 def check_unreadable(name: str, read: int, unreadable: int, detail: str) -> None:
-    """Fails a file whose bad records are too many to be accidents."""
+    """Fails a file whose unreadable records are too many to be accidents."""
     if unreadable > 10 and unreadable * 100 > read:
         raise UserError(
             f"{name}: {unreadable:,} of {read:,} records are unreadable. Likely cause: {detail}."
@@ -145,7 +144,8 @@ def check_unreadable(name: str, read: int, unreadable: int, detail: str) -> None
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _errors_naming(name: str) -> Iterator[None]:
+    """Turns any fault in a file's content into an InputError with the file's name."""
     try:
         yield
     except FormatError as error:
@@ -156,24 +156,29 @@ def _naming(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _DetectedFile:
+    """A file whose format is known, and the settings that apply to it."""
+
     file: BinaryIO
     name: str
     settings: ReadSettings
     format: Format
 
     @staticmethod
-    def open(file: BinaryIO, name: str, settings: ReadSettings) -> "_Source":
-        for choice in settings.remembered:
+    def open(file: BinaryIO, name: str, settings: ReadSettings) -> "_DetectedFile":
+        """Detects the format, after dropping each remembered column that the file lacks."""
+        for field_name in settings.remembered:
             column = (
-                settings.fields.time_column if choice == "time" else vars(settings.fields)[choice]
+                settings.fields.time_column
+                if field_name == "time"
+                else vars(settings.fields)[field_name]
             )
             if column not in (None, NO_FIELD) and not _has_column(file, name, settings, column):
-                settings = _forgetting(settings, choice)
-        source = _Source(file, name, settings, detect(file, name, settings))
-        if source.format.kind in _KEYED:
-            source._check_keys()
-        return source
+                settings = _without_field(settings, field_name)
+        detected = _DetectedFile(file, name, settings, detect_format(file, name, settings))
+        if detected.format.kind in _KEYED_FORMATS:
+            detected._check_keys()
+        return detected
 
     def is_splittable(self) -> bool:
         kind, settings = self.format.kind, self.settings
@@ -185,18 +190,20 @@ class _Source:
         )
 
     def reader(self, clock: Clock) -> PayloadReader:
+        """Returns the reader of this file's JSON values."""
         part = self.format.archive_part
-        only = x_archive.reader_for(part) if part else meta.reader_for(self.name)
-        return PayloadReader(self.settings, clock, only)
+        platform = x_archive.reader_for(part) if part else meta.reader_for(self.name)
+        return PayloadReader(self.settings, clock, platform)
 
     def records(
         self, reader: PayloadReader, byte_range: ByteRange | None = None
     ) -> Iterator[Post | Reject]:
+        """Returns the records, by way of the parser of the file's format."""
         format, settings, clock = self.format, self.settings, reader.clock
-        if format.kind not in _KEYED and meta.reader_for(self.name):
+        if format.kind not in _KEYED_FORMATS and meta.reader_for(self.name):
             return iter([Reject(1, "not_a_post", "", "an attachment or note in Meta's download")])
         if format.kind in ("workbook", "parquet"):
-            return self._from_its_end(clock)
+            return self._read_seeking(clock)
         chunks = streams.chunks_of(self.file)
         if byte_range:
             chunks = streams.chunks_in_range(self.file, *byte_range)
@@ -212,15 +219,15 @@ class _Source:
             rows = split_rows(
                 lines, format.dialect, settings.encoding, keep_empty=settings.whole_rows
             )
-            return read_table(rows, settings, clock)
+            return read_table_rows(rows, settings, clock)
         return read_text(lines, settings)
 
     def header(self) -> Header:
         format, settings = self.format, self.settings
-        if format.kind in _KEYED:
+        if format.kind in _KEYED_FORMATS:
             fields = replace(settings.fields, keep=())
-            source = replace(self, settings=replace(settings, fields=fields, whole_rows=True))
-            records = source.records(source.reader(Clock(fields)))
+            detected = replace(self, settings=replace(settings, fields=fields, whole_rows=True))
+            records = detected.records(detected.reader(Clock(fields)))
             sample, _ = streams.take(records, _HEADER_RECORDS, lambda _: 1)
             names = dict.fromkeys(key for record in sample for key in record.record or ())
             return Header(tuple(names), any(isinstance(record, Post) for record in sample))
@@ -235,16 +242,21 @@ class _Source:
         return read_table_header(rows, settings.fields)
 
     def find_date_order(self) -> bool | None:
-        """Reads from the start to the first date that tells, in the middle of another reading."""
-        place, clock = self.file.tell(), Clock(self.settings.fields)
+        """Returns whether days come before months, or None if no date shows it.
+
+        It reads from the start of the file in the middle of another reading, whose offset it
+        restores.
+        """
+        offset, clock = self.file.tell(), Clock(self.settings.fields)
         with suppress(FormatError):  # The other reading will come to it.
             for _ in self.records(self.reader(clock)):
                 if clock.day_first is not None:
                     break
-        self.file.seek(place)
+        self.file.seek(offset)
         return clock.day_first
 
-    def _from_its_end(self, clock: Clock) -> Iterator[Post | Reject]:
+    def _read_seeking(self, clock: Clock) -> Iterator[Post | Reject]:
+        """Yields the records of a format whose index is at the end of the file."""
         with streams.seekable(self.file) as plain:
             if self.format.kind == "workbook":
                 yield from read_workbook(plain, self.settings, clock)
@@ -254,41 +266,49 @@ class _Source:
     def _check_keys(self) -> None:
         """Refuses JSON that lacks the keys sought, as a table would be refused."""
         reader = self.reader(Clock(self.settings.fields))
-        is_known = False  # Whether a post or a platform's notice has come.
+        is_known = False  # True once a post or a platform's notice has come.
         with suppress(FormatError):  # Reading will raise it, after the records before it.
             for count, record in enumerate(self.records(reader), 1):
                 is_known = is_known or isinstance(record, Post) or not record.detail
-                if (is_known and not reader.missing) or (not is_known and count == 1000):
+                if (is_known and not reader.missing_keys) or (
+                    not is_known and count == _KEY_CHECK_RECORDS
+                ):
                     break
-        problems = [*reader.missing.values()] if is_known else [reader.first_problem]
+        problems = list(reader.missing_keys.values()) if is_known else [reader.first_problem]
         if problem := next(filter(None, problems), None):
             raise problem
 
 
 def _has_column(file: BinaryIO, name: str, settings: ReadSettings, column: str) -> bool:
-    alone = replace(settings, fields=Fields(column, NO_FIELD, NO_FIELD), remembered=())
+    """True if the file can be read with this column as its text."""
+    as_text = replace(settings, fields=Fields(column, NO_FIELD, NO_FIELD), remembered=())
     with suppress(FormatError):
-        source = _Source.open(file, name, alone)
-        next(source.records(source.reader(Clock(alone.fields))), None)
+        detected = _DetectedFile.open(file, name, as_text)
+        next(detected.records(detected.reader(Clock(as_text.fields))), None)
         return True
     return False
 
 
-def _forgetting(settings: ReadSettings, choice: str) -> ReadSettings:
-    unset: dict[str, Any] = {choice: None}
-    remembered = tuple(each for each in settings.remembered if each != choice)
+def _without_field(settings: ReadSettings, field_name: str) -> ReadSettings:
+    """Returns the settings without the remembered "text", "time" or "author" column."""
+    unset: dict[str, Any] = {field_name: None}
+    remembered = tuple(each for each in settings.remembered if each != field_name)
     return replace(settings, fields=replace(settings.fields, **unset), remembered=remembered)
 
 
-def _joined(records: Iterable[Post | Reject], part: str, beside: Beside) -> Iterator[Post | Reject]:
-    def sibling(name: str) -> list[Post] | None:
-        if (content := beside(name)) is None:
+def _with_x_archive_parts(
+    records: Iterable[Post | Reject], part: str, read_sibling: ReadSibling
+) -> Iterator[Post | Reject]:
+    """Completes a file of X's archive with the account and long posts beside it."""
+
+    def sibling_posts(name: str) -> list[Post] | None:
+        if (content := read_sibling(name)) is None:
             return None
         found = read_posts(io.BytesIO(content), name, ReadSettings())
         return [record for record in found if isinstance(record, Post)]
 
     if not x_archive.holds_posts(part):
         return iter(records)
-    items = items_of(streams.decode([beside("account.js") or b""], "utf-8"))
+    items = json_items(streams.decode([read_sibling("account.js") or b""], "utf-8"))
     account = x_archive.account_in(item for item, _ in items)
-    return x_archive.joined(records, part, account, sibling)
+    return x_archive.with_long_posts(records, part, account, sibling_posts)

@@ -1,10 +1,19 @@
-"""From the values of a row, or of a plain JSON object, to its post."""
+"""Makes a post from the cells of a table's row, or from the values of a plain JSON object."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
-from beam_pipelines.core.reading.cells import as_account, as_id, as_language, as_reference, as_text
-from beam_pipelines.core.reading.columns import Columns, Details
+from beam_pipelines.core.reading.cells import (
+    as_account,
+    as_id,
+    as_language,
+    as_reference,
+    as_text,
+    from_takeout_segments,
+    undo_escapes,
+)
+from beam_pipelines.core.reading.columns import Columns, MetadataColumns
 from beam_pipelines.core.reading.platforms.common import html_to_text
 from beam_pipelines.core.reading.posts import (
     Post,
@@ -12,33 +21,38 @@ from beam_pipelines.core.reading.posts import (
     not_public,
     post_from_tuple,
 )
-from beam_pipelines.core.reading.repairs import from_takeout_segments, repaired
 from beam_pipelines.core.reading.times import Clock
 
 _REDDIT_REMOVED = ("[removed]", "[deleted]", "[ Removed by Reddit ]", "[deleted by user]")
+_OPTIONAL_COLUMNS = attrgetter(
+    "time", "author", "handle", "repost_of", "time_of_day", "title", "audience", "locked"
+)
 
 
-def post_of(position: int, values: Sequence[Any], columns: Columns, clock: Clock) -> Post | Reject:
-    """The values of the text columns are strings, and the others of any type."""
-    text_at, short_text_at, id_at, language_at, details = columns
+def row_to_post(
+    position: int, values: Sequence[Any], columns: Columns, clock: Clock
+) -> Post | Reject:
+    """Returns a row's post. Its text cells must be strings, and the rest may be anything."""
+    text_at, short_text_at, id_at, language_at, metadata = columns
     text, repair = values[text_at], None
     if not text and short_text_at is not None:
         text = values[short_text_at]
-    if "<" in text or text[:1] == "b":  # Far quicker than the call.
-        text, repair = repaired(text)
+    if "<" in text or text[:1] == "b":  # This test is far quicker than the call.
+        text, repair = undo_escapes(text)
     id = None if id_at is None else as_id(values[id_at])
     language = None if language_at is None else as_language(values[language_at])
     post = post_from_tuple(
         (position, id, text, language, None, None, None, None, None, repair, None)
     )
-    return post if details is None else _with_details(post, values, details, clock)
+    return post if metadata is None else _with_metadata(post, values, metadata, clock)
 
 
-def _with_details(
-    post: Post, values: Sequence[Any], details: Details, clock: Clock
+def _with_metadata(
+    post: Post, values: Sequence[Any], metadata: MetadataColumns, clock: Clock
 ) -> Post | Reject:
+    """Adds the time, the author and the kept cells, or rejects a private or removed post."""
     time, author, handle, repost_of, time_of_day, title, audience, locked = [
-        None if index is None else values[index] for index in details[1:9]
+        None if index is None else values[index] for index in _OPTIONAL_COLUMNS(metadata)
     ]
     account = as_account(author, handle)
     if (
@@ -48,29 +62,30 @@ def _with_details(
     ):
         return not_public(post.position)
     text, repair = post.text, post.repair
-    if details.is_twarc and "\\n" in text and "\n" not in text:
+    if metadata.is_twarc and "\\n" in text and "\n" not in text:
         text, repair = text.replace("\\n", "\n"), "twarc_newlines"
-    if details.is_takeout and (joined := from_takeout_segments(text)) is not None:
+    if metadata.is_takeout and (joined := from_takeout_segments(text)) is not None:
         text, repair = joined, "takeout_segments"
-    if audience and text.startswith("<p>"):  # Mastodon's statuses, saved as a table.
+    if audience and text.startswith("<p>"):  # These are Mastodon's statuses.
         text = html_to_text(text)
-    if details.is_reddit:
+    if metadata.is_reddit:
         parts = [part for part in (as_text(title), text) if part.strip()]
         text = "\n\n".join(part for part in parts if part.strip() not in _REDDIT_REMOVED)
         if parts and not text:
-            # With no id: Reddit numbers comments and submissions apart, so it could name either.
+            # It has no id, which could name two posts: Reddit numbers comments and submissions
+            # apart.
             return Reject(post.position, "delete_notice", parts[-1])
     if ":" in as_text(time_of_day) and (date := as_text(time).removesuffix(" 00:00:00")):
         time = time if ":" in date else f"{date} {time_of_day}"
-    return Post(
+    return Post(  # Keywords would slow every row down.
         post.position,
         post.id,
         text,
         post.language,
-        None if time is None else clock.read(time, details.time_name),
+        None if time is None else clock.read(time, metadata.time_name),
         account.author,
         account.handle,
         as_reference(repost_of) if repost_of else None,
-        tuple(as_text(values[index]) for index in details.keep) if details.keep else None,
+        tuple(as_text(values[index]) for index in metadata.keep) if metadata.keep else None,
         repair,
     )

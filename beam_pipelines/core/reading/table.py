@@ -87,9 +87,11 @@ def open_table(
         found = find_files(source, flag)
         if found.skipped:
             say(describe(found.skipped))
-        source, typed_as = found.files, source
+        inputs, typed_as = tuple(found.files), source
+    else:
+        inputs = tuple(source)
     is_relative = files.is_local(typed_as) and not typed_as.startswith(("/", "~"))
-    return Table(tuple(source), settings or ReadSettings(), flag, is_relative)
+    return Table(inputs, settings or ReadSettings(), flag, is_relative)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,21 @@
-"""Times as people have them, in microseconds since 1970. One with no zone is taken as UTC."""
+"""Parses times in the forms that people have them in, to microseconds since 1970.
+
+A time with no zone is taken as UTC.
+"""
 
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from beam_pipelines.core.reading.posts import Fields, FormatError, showable
+from beam_pipelines.core.reading.posts import UNCLEAR_DATE_ORDER, Fields, FormatError, showable
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_SECONDS = (631_152_000, 4_102_444_800)  # 1990 to 2100. Any other number is no time.
-_SERIAL_DAYS, _SERIAL_OF_1970 = (32_874, 73_051), 25_569  # The same, as spreadsheets count.
+_SECONDS = (631_152_000, 4_102_444_800)  # Only a number from 1990 to 2100 is a time.
+_SERIAL_DAYS = (32_874, 73_051)  # The same years, in the days that spreadsheets count.
+_SERIAL_OF_1970 = 25_569
+
+_MAX_TIME_CHARACTERS = 70
 
 _NUMBER = re.compile(r"(\d+)(?:[.,](\d+))?")
 _TIME_OF_DAY = re.compile(
@@ -17,7 +23,8 @@ _TIME_OF_DAY = re.compile(
     r"\s*(?:(?:utc|gmt)?([-+])(\d\d?):?(\d\d)?\b)?"
 )
 _DOTTED_TIME = re.compile(r"(?<=\d{4} )(\d\d?)\.(\d\d)(?:\.(\d\d))?$")
-_MONTH_NAMES = (  # Their starts, in English, Italian, Spanish, Portuguese, French and German.
+# How each month's name starts in English, Italian, Spanish, Portuguese, French and German.
+_MONTH_NAMES = (
     *("jan|gen|ene|jän", "feb|fev|fév", "mar|mär|mrz", "apr|abr|avr", "may|mag|mai"),
     *("jun|giu|juin", "jul|lug|juil", "aug|ago|aoû|aou", "sep|set", "oct|ott|out|okt", "nov"),
     "dec|dic|dez|déc",
@@ -47,76 +54,91 @@ _ZONE = re.compile(rf"\b(?:{'|'.join(_ZONE_HOURS)})\b")
 _YEAR_FIRST = re.compile(r"\D*(\d{4})[-/.年년] ?(\d\d?)[-/.月월] ?(\d\d?)\D*")
 _YEAR_LAST = re.compile(r"\D*(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)\D*")
 
+# Given a date and its first two numbers, this says whether the day comes first, if that is known.
+_Order = Callable[[str, int, int], bool | None]
+
 
 class Clock:
     """Reads one file's times, which all have day and month in the same order.
 
-    `find_order` looks through the file for a date that tells. Without it, only the dates so far do.
+    `find_order` looks through the file for a date that shows the order. Without it, only the dates
+    read so far can.
     """
 
     def __init__(self, fields: Fields, find_order: Callable[[], bool | None] | None = None) -> None:
         self.day_first = fields.day_first
         self._column = fields.time_column
         self._find_order = find_order
-        self._has_read = False
-        self._not_a_time = ""
+        self._has_read_a_time = False
+        self._first_other_value = ""
 
     def read(self, value: object, column: str) -> int | None:
+        """Returns the time in a cell, or None. `column` is the plain name of its column."""
         # A column called `time` may as well hold durations, which look like counts of days.
-        time = _parse(value, self._order, column != "time")
+        time = _parse(value, self._is_day_first, column != "time")
         if time is not None:
-            self._has_read = True
-        elif self._column and not self._not_a_time and value is not None:
-            self._not_a_time = str(value).strip()[:40]
+            self._has_read_a_time = True
+        elif self._column and not self._first_other_value and value is not None:
+            self._first_other_value = str(value).strip()[:40]
         return time
 
     def check(self) -> None:
-        """Refuses a column that --time_field names, if it has held only other things."""
-        if self._not_a_time and not self._has_read:
+        """Refuses the column that --time_field names if it has held values, but never a time."""
+        if self._first_other_value and not self._has_read_a_time:
             raise FormatError(
-                f"--time_field={self._column} holds {showable(self._not_a_time)!r}, which is no "
-                "time; write times as in 2024-03-01 17:30"
+                f"--time_field={self._column} holds {showable(self._first_other_value)!r}, "
+                "which is no time; write times as in 2024-03-01 17:30",
+                flag="time_field",
             )
 
-    def _order(self, date: str, first: int, second: int) -> bool | None:
-        own = True if first > 12 else False if second > 12 else None
+    def _is_day_first(self, date: str, first: int, second: int) -> bool | None:
+        """Returns the order for a date whose first two numbers are `first` and `second`."""
+        by_this_date = (
+            first > 12 if max(first, second) > 12 else None
+        )  # It is None if the date cannot tell.
         if self.day_first is None:
-            self.day_first = self._find_order() if self._find_order else own
+            self.day_first = self._find_order() if self._find_order else by_this_date
         if self.day_first is None and "." in date and self._find_order:
             self.day_first = True  # Nobody writes the month first with full stops.
         if not self._find_order:
-            return self.day_first if own is None else own
+            return self.day_first if by_this_date is None else by_this_date
         if self.day_first is None:
             raise FormatError(
                 f"the date {date} is ambiguous, and no other says whether the day or the month "
                 "comes first; write dates as in 2024-03-01, or give --time_field=:dmy or "
-                "--time_field=:mdy (after the column's name, if you name it), or --time_field=none"
+                "--time_field=:mdy (after the column's name, if you name it), or --time_field=none",
+                code=UNCLEAR_DATE_ORDER,
+                flag="time_field",
             )
-        if own not in (None, self.day_first):
+        if by_this_date not in (None, self.day_first):
             raise FormatError(
                 f"the date {date} has day and month in another order than the earlier dates or "
-                "--time_field; write them as in 2024-03-01, or give --time_field=none"
+                "--time_field; write them as in 2024-03-01, or give --time_field=none",
+                code=UNCLEAR_DATE_ORDER,
+                flag="time_field",
             )
         return self.day_first
 
 
-def instant(value: object) -> int | None:
-    """A platform's own time, in which day and month are never in doubt."""
+def parse_platform_time(value: object) -> int | None:
+    """Returns a time that a platform wrote, where day and month are never in doubt."""
     return _parse(value, lambda *_: None, False)
 
 
-_Order = Callable[[str, int, int], bool | None]  # Whether the day is first in this date.
-
-
 def _parse(value: object, order: _Order, may_be_days: bool) -> int | None:
-    if value is None or isinstance(value, dict | list) or len(text := str(value).strip()) > 70:
+    """Returns the time, or None. With `may_be_days`, a number may be a spreadsheet's day count."""
+    if value is None or isinstance(value, dict | list):
+        return None
+    text = str(value).strip()
+    if len(text) > _MAX_TIME_CHARACTERS:
         return None
     try:
         if number := _NUMBER.fullmatch(text):
             if number[2] or len(text) not in (8, 14):  # Those are 20240301 and 20240301173000.
                 return _from_number(number[1], number[2] or "", may_be_days)
             text = f"{text[:8]}T{text[8:] or '00'}"
-        elif (tweeted := _TWITTER.fullmatch(text)) and tweeted[1] in _ENGLISH_MONTHS:  # For speed.
+        elif (tweeted := _TWITTER.fullmatch(text)) and tweeted[1] in _ENGLISH_MONTHS:
+            # `_from_words` could read Twitter's format too, but far more slowly.
             text = f"{tweeted[4]}-{_ENGLISH_MONTHS[tweeted[1]]:02}-{tweeted[2]}T{tweeted[3]}"
         try:
             time: datetime | None = datetime.fromisoformat(text)
@@ -130,6 +152,7 @@ def _parse(value: object, order: _Order, may_be_days: bool) -> int | None:
 
 
 def _from_number(whole: str, decimals: str, may_be_days: bool) -> int | None:
+    """Reads a Unix time in any unit from seconds to nanoseconds, or a count of days."""
     number, unit = int(whole + decimals), 10 ** len(decimals)
     if may_be_days and _SERIAL_DAYS[0] <= int(whole) < _SERIAL_DAYS[1]:
         return round((number / unit - _SERIAL_OF_1970) * 86_400) * 10**6
@@ -140,17 +163,21 @@ def _from_number(whole: str, decimals: str, may_be_days: bool) -> int | None:
 
 
 def _from_words(text: str, order: _Order) -> datetime | None:
+    """Reads a lower-cased date, with or without a time of day, that is not in ISO format."""
     text = _DOTTED_TIME.sub(lambda time: ":".join(filter(None, time.groups())), text)
     since_midnight = timedelta()
     if clock := _TIME_OF_DAY.search(text):
-        hour, minute, second, decimals, half, sign, zone_hours, zone_minutes = clock.groups("0")
-        hours = int(hour) if half == "0" else int(hour) % 12 + 12 * (half == "p")
-        if sign == "0":
+        hour, minute, second, decimals, am_or_pm, sign, zone_hours, zone_minutes = clock.groups("")
+        hours = int(hour)
+        if am_or_pm:
+            hours = hours % 12 + (12 if am_or_pm == "p" else 0)
+        if not sign:
             zone = _ZONE.search(text)
             offset = 60 * _ZONE_HOURS[zone[0]] if zone else 0
         else:
-            offset = int(sign + "1") * (60 * int(zone_hours) + int(zone_minutes))
-        seconds = float(f"{second}.{decimals}")
+            offset = 60 * int(zone_hours) + int(zone_minutes or 0)
+            offset = -offset if sign == "-" else offset
+        seconds = float(f"{second or 0}.{decimals or 0}")
         since_midnight = timedelta(hours=hours, minutes=int(minute) - offset, seconds=seconds)
         text = f"{text[: clock.start()]} {text[clock.end() :]}"
     date = _date(re.sub(r"\(.*\)", "", text), order)
@@ -158,21 +185,23 @@ def _from_words(text: str, order: _Order) -> datetime | None:
 
 
 def _date(text: str, order: _Order) -> tuple[int, int, int] | None:
-    if found := _YEAR_FIRST.fullmatch(text):
-        return int(found[1]), int(found[2]), int(found[3])
-    if found := _YEAR_LAST.fullmatch(text):
-        day, month = int(found[1]), int(found[3])
+    """Returns the year, the month and the day, or None."""
+    if match := _YEAR_FIRST.fullmatch(text):
+        return int(match[1]), int(match[2]), int(match[3])
+    if match := _YEAR_LAST.fullmatch(text):
+        day, month = int(match[1]), int(match[3])
         if not (0 < min(day, month) <= 12 and max(day, month) <= 31):
             return None
-        date = text[found.start(1) : found.end(4)]
-        if (day_first := day == month or order(date, day, month)) is None:
+        date = text[match.start(1) : match.end(4)]
+        day_first = day == month or order(date, day, month)
+        if day_first is None:
             return None
-        return (_year(found[4]), month, day) if day_first else (_year(found[4]), day, month)
+        return (_year(match[4]), month, day) if day_first else (_year(match[4]), day, month)
     numbers, months = re.findall(r"\d+", text), list(_MONTH.finditer(text))
     if len(numbers) != 2 or not months:
         return None
     day_text, year = numbers[::-1] if len(numbers[0]) == 4 else numbers
-    # The last, since `martedì` looks like March.
+    # The last name is the month, since the weekday `martedì` looks like March.
     return _year(year), months[-1].lastindex or 0, int(day_text)
 
 

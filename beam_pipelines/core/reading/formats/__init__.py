@@ -1,1 +1,1 @@
-"""One module for each file format."""
+"""Recognizes and parses each file format."""

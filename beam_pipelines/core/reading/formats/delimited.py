@@ -1,4 +1,4 @@
-"""CSV and TSV: finds a file's dialect, and splits its lines into rows of cells.
+"""Finds the dialect of a CSV or TSV file, and splits its lines into rows of cells.
 
 A broken row costs only itself.
 """
@@ -14,8 +14,8 @@ from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
 from beam_pipelines.core.reading.formats.tables import (
     SAMPLE_ROWS,
     Cells,
+    find_named_header,
     is_wordless,
-    named_header,
     usual_width,
     wordless_columns,
 )
@@ -35,23 +35,26 @@ from beam_pipelines.core.reading.posts import (
 Quoting = Literal["doubled", "backslash", "none"]
 
 # Decoded text holds no surrogate but the mark of a bad byte, so these two are free.
-ONE_COLUMN = "\ud801"
-_STRAY_RETURN = "\ud800"  # The csv module would end the row at it.
-_CODE_FENCE = re.compile(r"```\w*\s*")  # Around a table that was pasted from a chat.
+_ONE_COLUMN = "\ud801"  # The separator of a table with one column.
+_STRAY_RETURN = "\ud800"  # It stands in for \r, at which the csv module would end the row.
+_CODE_FENCE = re.compile(r"```\w*\s*")  # These surround a table that was pasted from a chat.
 _BAD_QUOTES = 'a quoted cell is not closed, or a quote inside it is not written as ""'
 
 _SEPARATORS = "\t,;|"
-_QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')  # With doubled quotes inside, so not by chance.
+# A quoted cell with doubled quotes inside, which does not come about by chance.
+_QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 
 
 class Dialect(NamedTuple):
+    """How a file separates and quotes its cells."""
+
     separator: str
     quoting: Quoting = "doubled"
-    spaced: bool = False  # A space follows each separator.
-    width: int = 0  # Cells in a row; 0 while unknown.
-    header_line: int = 0
-    skipped_lines: int = 0
+    spaced: bool = False  # If True, a space follows each separator.
+    width: int = 0  # The number of cells in a row, or 0 while that is unknown.
+    header_line: int = 0  # It counts from 1, and is 0 if no header is known.
+    skipped_lines: int = 0  # Excel's `sep=;` line is no row.
 
 
 def split_rows(
@@ -61,17 +64,21 @@ def split_rows(
     is_head: bool = False,
     keep_empty: bool = False,
 ) -> Iterator[Cells | Reject]:
-    """`is_head` says that the lines are only the file's start, and may stop inside a cell."""
+    """Yields each row that is not empty, and a reject for each broken one.
+
+    `is_head` says that the lines are only the file's start, and may stop inside a cell. With
+    `keep_empty`, `""` in a table of one column is a row too.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
-    feed = _Feed(lines)
+    feed = _LineFeed(lines)
     for _ in range(dialect.skipped_lines):
         next(feed, None)
-    reader = _reader(feed, dialect)
+    reader = _csv_reader(feed, dialect)
     while feed.start_row():
         values = _next_row(reader)
         if values is None and is_head and feed.ran_out:
             feed.rewind(keep=0)
-            values = next(_reader(feed, dialect, strict=False))
+            values = next(_csv_reader(feed, dialect, strict=False))
         if values is None:
             raw, oversized = feed.raw(), feed.size > MAX_RECORD_CHARACTERS
             feed.rewind(keep=1)  # The lines after an unclosed quote are rows of their own.
@@ -87,20 +94,20 @@ def split_rows(
                 yield undecodable(feed.position, feed.raw(), encoding)
                 continue
         is_empty_text = keep_empty and dialect.width == 1 and feed.raw() == '""'
-        if (is_empty_text or any(map(str.strip, values))) and not _CODE_FENCE.fullmatch(
-            feed.taken[0]
-        ):
+        is_row = is_empty_text or any(map(str.strip, values))
+        if is_row and not _CODE_FENCE.fullmatch(feed.taken[0]):
             yield Cells(feed.position, values)
 
 
 def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """Returns the next row's cells, or None if it is broken."""
     try:
         return next(reader)
     except csv.Error:
         return None
 
 
-def _reader(lines: Iterator[str], dialect: Dialect, strict: bool = True) -> Iterator[list[str]]:
+def _csv_reader(lines: Iterator[str], dialect: Dialect, strict: bool = True) -> Iterator[list[str]]:
     if dialect.quoting == "backslash":
         # Any other backslash is text, as in ¯\_(ツ)_/¯, which the csv module would drop.
         escape = re.compile(rf'(\\[\\"{re.escape(dialect.separator)}])|\\')
@@ -115,29 +122,33 @@ def _reader(lines: Iterator[str], dialect: Dialect, strict: bool = True) -> Iter
     )
 
 
-class _Feed:
-    """Gives lines to the csv module, and can take back those of the current row."""
+class _LineFeed:
+    """Gives lines to the csv module, and can put back those of the current row."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = iter(lines)
         self._returned: deque[str] = deque()
-        self._read = self._reread = 0  # In characters.
-        self.taken: list[str] = []
-        self.position = 1
-        self.size = 0
-        self.ran_out = False
+        self._characters_read = self._characters_reread = 0
+        self.taken: list[str] = []  # The lines of the current row.
+        self.position = 1  # The number of its first line.
+        self.size = 0  # Its characters.
+        self.ran_out = False  # True if the lines ended inside it.
 
     def start_row(self) -> bool:
+        """Begins the next row. False if no line is left."""
         self.position += len(self.taken)
         self.taken, self.size, self.ran_out = [], 0, False
         return self._has_line()
 
     def rewind(self, keep: int) -> None:
+        """Puts back all but the first `keep` lines of the current row, to be read again."""
         returned, self.taken = self.taken[keep:], self.taken[:keep]
         self._returned.extendleft(reversed(returned))
-        self._reread += sum(map(len, returned))
+        self._characters_reread += sum(map(len, returned))
         self.size = sum(map(len, self.taken))
-        if self._reread > 16 * self._read + 100_000:  # Else reading would take quadratic time.
+        if (
+            self._characters_reread > 16 * self._characters_read + 100_000
+        ):  # Else reading would take quadratic time.
             raise FormatError(f"line {self.position}: {_BAD_QUOTES}")
 
     def raw(self) -> str:
@@ -145,11 +156,11 @@ class _Feed:
 
     def _has_line(self) -> bool:
         if not self._returned and (line := next(self._lines, None)) is not None:
-            self._read += len(line)
+            self._characters_read += len(line)
             self._returned.append(line)
         return bool(self._returned)
 
-    def __iter__(self) -> "_Feed":
+    def __iter__(self) -> "_LineFeed":
         return self
 
     def __next__(self) -> str:
@@ -164,48 +175,59 @@ class _Feed:
         return line.rstrip("\r\n").replace("\r", _STRAY_RETURN) + "\n"
 
 
-class Trial(NamedTuple):
-    """The first rows, as one dialect reads them."""
+class _Trial(NamedTuple):
+    """The first rows of a file, as one dialect reads them."""
 
     dialect: Dialect
     header: Cells | None
     body: list[Cells]
-    faults: int  # Rows that are broken or of another width.
-    fit: float  # The share of the others.
+    faults: int  # The number of rows that are broken or of another width.
+    fit: float  # The share of the rows that are sound.
 
 
 def find_dialect(
     lines: Sequence[str],
     is_whole: bool,
-    declared: bool,
+    is_named_table: bool,
     settings: ReadSettings,
 ) -> Dialect | None:
-    """None for plain text. A file `declared` a table by its name needs less evidence."""
+    """Returns the dialect that reads a file's first lines best, or None for plain text.
+
+    `is_whole` says that they are all its lines. A file whose suffix says that it is a table needs
+    less evidence.
+    """
     hint = _EXCEL_HINT.fullmatch(lines[0]) if lines else None
 
-    def best_trial(separator: str) -> Trial:
-        dialect = Dialect(separator, spaced=_is_spaced(lines, separator), skipped_lines=bool(hint))
+    def best_trial(separator: str) -> _Trial:
+        is_spaced = _is_spaced(lines, separator)
+        dialect = Dialect(separator, spaced=is_spaced, skipped_lines=1 if hint else 0)
         trials = [
-            _try(lines, dialect._replace(quoting=quoting), is_whole, settings.fields)
-            for quoting in _quotings(lines, separator)
+            _try_dialect(lines, dialect._replace(quoting=quoting), is_whole, settings.fields)
+            for quoting in _possible_quotings(lines, separator)
         ]
         return min(trials, key=lambda trial: (trial.faults, -len(trial.body)))
 
     if hint:
         return best_trial(hint[1]).dialect
     trials = [best_trial(mark) for mark in _SEPARATORS if any(mark in line for line in lines)]
-    if not declared and not settings.by_line:
+    if not is_named_table and not settings.by_line:
         trials = [trial for trial in trials if trial.header]  # The flags say to expect prose.
-    if tables := [trial for trial in trials if _is_table(trial, declared)]:
-        return max(
-            tables,
-            key=lambda t: (bool(t.header), t.fit, t.dialect.separator == "\t", t.dialect.width),
-        ).dialect
-    return best_trial(ONE_COLUMN).dialect if declared else None
+    if tables := [trial for trial in trials if _is_table(trial, is_named_table)]:
+        return max(tables, key=_preference).dialect
+    return best_trial(_ONE_COLUMN).dialect if is_named_table else None
+
+
+def _preference(trial: _Trial) -> tuple[bool, float, bool, int]:
+    """Ranks the trials: a header counts most, then sound rows, then tabs, and then width."""
+    return bool(trial.header), trial.fit, trial.dialect.separator == "\t", trial.dialect.width
 
 
 def with_best_quoting(dialect: Dialect, lines: Sequence[str], is_whole: bool) -> Dialect:
-    """Quotes may be too rare for the first rows to tell, so these lines are many more."""
+    """Returns the dialect with the quoting under which the fewest rows are broken.
+
+    Quotes may be too rare for the first rows to tell, so this takes many more lines than
+    `find_dialect`.
+    """
 
     def faults(quoting: Quoting) -> tuple[int, int]:
         try:
@@ -217,32 +239,32 @@ def with_best_quoting(dialect: Dialect, lines: Sequence[str], is_whole: bool) ->
             sound = [row for row in sound if not any(map(_QUOTED.fullmatch, row.values))]
         return len(rows) - len(sound), -len(sound)
 
-    quotings = _quotings(lines, dialect.separator)
-    return dialect._replace(quoting=min(quotings, key=faults)) if quotings[1:] else dialect
+    quotings = _possible_quotings(lines, dialect.separator)
+    return dialect._replace(quoting=min(quotings, key=faults)) if len(quotings) > 1 else dialect
 
 
-def _quotings(lines: Sequence[str], separator: str) -> list[Quoting]:
+def _possible_quotings(lines: Sequence[str], separator: str) -> list[Quoting]:
     quotings: list[Quoting] = ["doubled"]
     if any('\\"' in line for line in lines):
         quotings.append("backslash")
-    if separator in "\t|" and any('"' in line for line in lines):  # They are rare in text.
+    if separator in "\t|" and any('"' in line for line in lines):  # These two are rare in text.
         quotings.append("none")
     return quotings
 
 
-def _try(
+def _try_dialect(
     lines: Sequence[str],
     dialect: Dialect,
     is_whole: bool,
     fields: Fields,
-) -> Trial:
+) -> _Trial:
     try:
         rows = list(islice(split_rows(lines, dialect, "", is_head=not is_whole), SAMPLE_ROWS))
     except FormatError:
-        return Trial(dialect._replace(width=1), None, [], len(lines), 0)
+        return _Trial(dialect._replace(width=1), None, [], len(lines), 0)
     cells = [row for row in rows if isinstance(row, Cells)]
-    header = named_header(cells, fields)
-    if header and len(header.values) == 1 and dialect.separator != ONE_COLUMN:
+    header = find_named_header(cells, fields)
+    if header and len(header.values) == 1 and dialect.separator != _ONE_COLUMN:
         header = None
     start = header.position if header else 0
     body = [row for row in cells if row.position > start]
@@ -250,42 +272,44 @@ def _try(
     count = sum(row.position > start for row in rows)
     faults = count - sum(_fits(row, width) for row in body)
     dialect = dialect._replace(width=width, header_line=start)
-    return Trial(dialect, header, body, faults, 1 - faults / count if count else 1)
+    return _Trial(dialect, header, body, faults, 1 - faults / count if count else 1)
 
 
 def _fits(row: Cells, width: int) -> bool:
+    """True if the row has `width` cells, and any further ones are empty."""
     return len(row.values) >= width and not any(row.values[width:])
 
 
 def _is_spaced(lines: Sequence[str], separator: str) -> bool:
-    """Whether a space follows most separators outside quotes, as it does in prose."""
+    """True if a space follows most separators outside quotes, as it does in prose."""
     unquoted = re.sub(r'"[^"]*"?', "_", "\n".join(lines))
     return separator != "\t" and unquoted.count(separator + " ") > 0.6 * unquoted.count(separator)
 
 
-def _is_table(trial: Trial, declared: bool) -> bool:
-    dialect, header, body, _, fit = trial
+def _is_table(trial: _Trial, is_named_table: bool) -> bool:
+    """True if the rows look more like a table than like prose that holds the separator."""
+    dialect, header, body, fit = trial.dialect, trial.header, trial.body, trial.fit
     if dialect.width < 2:
         return False
-    if header and (declared or any(plain_name(name) in ID_NAMES for name in header.values)):
+    if header and (is_named_table or any(plain_name(name) in ID_NAMES for name in header.values)):
         return True
     # The first row may be a header of unusual names.
-    rows = [row for row in body[0 if header else 1 :] if len(row.values) > 1]
+    rows = [row for row in (body if header else body[1:]) if len(row.values) > 1]
     has_numbers = bool(wordless_columns(rows))
     if header:
-        terse = all(len(name.split()) <= 3 for name in header.values)
-        return fit >= 0.6 and terse and (has_numbers or not dialect.spaced)
-    if len(body) < (1 if declared else 3):
+        has_short_names = all(len(name.split()) <= 3 for name in header.values)
+        return fit >= 0.6 and has_short_names and (has_numbers or not dialect.spaced)
+    if len(body) < (1 if is_named_table else 3):
         return False
     if len(rows) >= max(0.8 * (len(body) - 1), 1) and has_numbers:
         return fit >= 0.7 or all(is_wordless(row.values[0]) for row in rows)
     if dialect.spaced:
         return False
-    if declared:
+    if is_named_table:
         return fit >= 0.7
-    return fit >= 0.9 and any(_is_labels(rows, i) for i in range(dialect.width))
+    return fit >= 0.9 and any(_has_single_words(rows, i) for i in range(dialect.width))
 
 
-def _is_labels(rows: Sequence[Cells], index: int) -> bool:
-    """Whether every row has a single word here: a label, a handle or an id."""
+def _has_single_words(rows: Sequence[Cells], index: int) -> bool:
+    """True if every row has a single word in this column: a label, a handle or an id."""
     return all(re.fullmatch(r"@?\w[\w.-]*", "".join(row.values[index : index + 1])) for row in rows)

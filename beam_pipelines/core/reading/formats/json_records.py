@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents that are read an item at a time: arrays and tweets.js."""
+"""Reads JSON Lines, and JSON documents an item at a time: arrays and X's tweets.js."""
 
 import json
 import re
@@ -20,12 +20,13 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
-from beam_pipelines.core.reading.rows import post_of
+from beam_pipelines.core.reading.rows import row_to_post
 
 # Unlike quicker parsers, it takes half a surrogate pair, NaN and a raw tab, as real files have.
 DECODER = json.JSONDecoder(strict=False)
-TOO_DEEP = "JSON nested past the limit of about 1,000 levels"
+_TOO_DEEP = "JSON nested past the limit of about 1,000 levels"
 
+# Each file of X's archive starts with an assignment, which names the part that it holds.
 ARCHIVE_PREFIX = re.compile(r"\s*window\.(?:YTD\.|(?=__THAR_CONFIG))(\w+)[\w.]*\s*=")
 _BETWEEN_VALUES = re.compile(r"[\s,;\ufeff]*")
 _READ_CHARACTERS = 1 << 16
@@ -35,10 +36,11 @@ _LONGEST_TOKEN = 16  # A fault this near the buffer's end may be a literal or es
 def read_json_lines(
     lines: Iterable[str], reader: PayloadReader, encoding: str
 ) -> Iterator[Post | Reject]:
-    """`read_json` for each line, with a short cut for runs of plain records."""
+    """Yields what `read_json` gives for each line, with a short cut for plain records."""
     plain_columns = lru_cache(maxsize=256)(reader.plain_columns)
-    parse = DECODER.scan_once  # type: ignore[attr-defined]  # `raw_decode`, less one call.
-    last_names, columns, text_key, id_key = None, None, "", None
+    parse = DECODER.scan_once  # type: ignore[attr-defined]  # It saves `raw_decode` a call.
+    last_names, columns = None, None  # The keys of the record before, and what they mean.
+    text_key, id_key = "", None  # `id_key` is set only if the records hold no other metadata.
     for position, line in enumerate(lines, 1):
         try:
             is_sound = len(line) <= MAX_RECORD_CHARACTERS and (line.isascii() or line.encode())
@@ -52,11 +54,11 @@ def read_json_lines(
             last_names, columns, id_key = names, plain_columns(names), None
             if columns:
                 text_key = names[columns.text]
-                if columns.id is not None and columns.language is columns.details is None:
+                if columns.id is not None and columns.language is None and columns.metadata is None:
                     id_key = names[columns.id]
         if not columns or type(text := record[text_key]) is not str or not text:
             yield from reader.read(record, position)
-        elif (  # The commonest record: an id and a text, with nothing to mend in either.
+        elif (  # The commonest record has an id and a text, with nothing to repair in either.
             id_key
             and (id := as_id(record[id_key]))
             and id.isascii()
@@ -68,14 +70,15 @@ def read_json_lines(
                 (position, id, text, None, None, None, None, None, None, None, None)
             )
         else:
-            yield from _plain(record, position, columns, reader)
+            yield from _read_plain(record, position, columns, reader)
 
 
-def _plain(
+def _read_plain(
     record: dict[str, object], position: int, columns: Columns, reader: PayloadReader
 ) -> list[Post | Reject]:
+    """Returns the record of an object whose columns are known, quickly if nothing is amiss."""
     try:
-        post = post_of(position, [*record.values()], columns, reader.clock)
+        post = row_to_post(position, [*record.values()], columns, reader.clock)
         "".join([value for value in post if type(value) is str]).encode()  # Half an emoji fails.
     except SURPRISES:
         return reader.read(record, position)
@@ -83,7 +86,7 @@ def _plain(
 
 
 def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> list[Post | Reject]:
-    """The records in the text of one JSON value."""
+    """Returns the records in the text of one JSON value."""
     if len(raw) > MAX_RECORD_CHARACTERS:
         return [too_large(position, raw)]
     raw = raw.lstrip("\ufeff").strip()  # Joined files have a byte-order mark at each seam.
@@ -94,7 +97,7 @@ def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> 
     try:
         value = DECODER.decode(raw.removesuffix(","))
     except RecursionError:
-        return [Reject(position, "unreadable", raw[:1000], TOO_DEEP)]
+        return [Reject(position, "unreadable", raw[:1000], _TOO_DEEP)]
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long").removesuffix(" at")
         return [Reject(position, "unreadable", raw, f"cut off or not JSON ({cause})")]
@@ -102,14 +105,15 @@ def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> 
 
 
 class CutOffError(FormatError):
-    """The JSON is right as far as it goes."""
+    """The JSON is right as far as it goes, but it stops too soon."""
 
 
 def read_documents(
     text: Iterator[str], reader: PayloadReader, encoding: str
 ) -> Iterator[Post | Reject]:
+    """Yields the records of a JSON document, numbered from 1."""
     position = 0
-    for value, raw in items_of(text):
+    for value, raw in json_items(text):
         if not is_decoded(raw):
             position += 1
             yield undecodable(position, raw, encoding)
@@ -119,52 +123,55 @@ def read_documents(
             yield record._replace(position=position)
 
 
-def items_of(text: Iterator[str]) -> Iterator[tuple[object, str]]:
-    """Each item of the top-level arrays and each other top-level value, with its source."""
-    buffer = _Buffer(text)
+def json_items(text: Iterator[str]) -> Iterator[tuple[object, str]]:
+    """Yields each item of a top-level array and each other top-level value, with its text."""
+    buffer = _JsonBuffer(text)
     in_array = False
     while character := buffer.peek():
         if character == ("]" if in_array else "["):
             in_array = not in_array
-            buffer.at += 1
+            buffer.offset += 1
         else:
             yield buffer.take_value()
     if in_array:
         raise buffer.cut_off()
 
 
-class _Buffer:
+class _JsonBuffer:
+    """Holds as much of a long JSON text as its next value needs."""
+
     def __init__(self, stream: Iterator[str]) -> None:
         self._stream = stream
         self._text = self._read(_READ_CHARACTERS)
         self._lines_before = 0
         prefix = ARCHIVE_PREFIX.match(self._text)
-        self.at = prefix.end() if prefix else 0
+        self.offset = prefix.end() if prefix else 0
 
     def peek(self) -> str:
-        """The next value's or bracket's first character; empty at the end."""
+        """Returns the first character of the next value or bracket, or "" at the end."""
         while True:
-            self.at = _BETWEEN_VALUES.match(self._text, self.at).end()  # type: ignore[union-attr]
-            if self.at < len(self._text) or not self._read_more():
-                return self._text[self.at : self.at + 1]
+            self.offset = _BETWEEN_VALUES.match(self._text, self.offset).end()  # type: ignore[union-attr]
+            if self.offset < len(self._text) or not self._read_more():
+                return self._text[self.offset : self.offset + 1]
 
     def take_value(self) -> tuple[object, str]:
+        """Returns the next value and its text, reading more until it is whole."""
         while True:
             near_end = len(self._text) - _LONGEST_TOKEN
             try:
-                value, end = DECODER.raw_decode(self._text, self.at)
+                value, end = DECODER.raw_decode(self._text, self.offset)
             except json.JSONDecodeError as error:
                 if error.pos < near_end and not error.msg.startswith("Unterminated"):
                     raise self._fault(error.pos, f"not JSON ({error.msg})") from None
                 if not self._read_more():
                     raise self.cut_off() from None
             except RecursionError:
-                raise self._fault(self.at, TOO_DEEP) from None
+                raise self._fault(self.offset, _TOO_DEEP) from None
             except ValueError:
-                raise self._fault(self.at, "a number is too long") from None
+                raise self._fault(self.offset, "a number is too long") from None
             else:
                 if end < near_end or isinstance(value, dict | list | str) or not self._read_more():
-                    start, self.at = self.at, end
+                    start, self.offset = self.offset, end
                     return value, self._text[start:end]
 
     def cut_off(self) -> CutOffError:
@@ -172,24 +179,25 @@ class _Buffer:
         return CutOffError(f"line {line}: the JSON is cut off or broken; copy or export it again")
 
     def _read_more(self) -> bool:
-        held = len(self._text) - self.at
-        room = MAX_RECORD_CHARACTERS + 2 * _LONGEST_TOKEN - held
+        """Drops what has been parsed and reads on. False at the end of the text."""
+        unparsed = len(self._text) - self.offset
+        room = MAX_RECORD_CHARACTERS + 2 * _LONGEST_TOKEN - unparsed
         if room <= 0:
             raise self._fault(
-                self.at,
+                self.offset,
                 f"one JSON value is over the limit of {MAX_RECORD_CHARACTERS:,} characters; "
                 "save the posts as JSON Lines or as one top-level array",
             )
         # Doubling keeps the repeated parsing of a long value linear.
-        more = self._read(min(max(held, _READ_CHARACTERS), room))
+        more = self._read(min(max(unparsed, _READ_CHARACTERS), room))
         if more:
-            self._lines_before += self._text.count("\n", 0, self.at)
-            self._text, self.at = self._text[self.at :] + more, 0
+            self._lines_before += self._text.count("\n", 0, self.offset)
+            self._text, self.offset = self._text[self.offset :] + more, 0
         return bool(more)
 
     def _read(self, characters: int) -> str:
         pieces, self._stream = streams.take(self._stream, characters, len)
-        return "".join(pieces) or next(self._stream, "")  # Which raises a fault that was put off.
+        return "".join(pieces) or next(self._stream, "")  # `next` raises a fault that was put off.
 
     def _line(self, offset: int) -> int:
         return self._lines_before + self._text.count("\n", 0, offset) + 1

@@ -1,4 +1,7 @@
-"""Parquet files, of which only the needed columns are read."""
+"""Reads Parquet files. For posts, only the columns that are needed are read.
+
+Arrow is imported where it is used, so that a command that reads no Parquet starts sooner.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,7 +21,7 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
-from beam_pipelines.core.reading.rows import post_of
+from beam_pipelines.core.reading.rows import row_to_post
 from beam_pipelines.core.reading.times import Clock
 
 _BATCH_BYTES = 1 << 24
@@ -26,13 +29,13 @@ _CELL_ROWS_AT_ONCE = 512
 
 
 def read_parquet(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
-    with _opened(file) as table:
-        yield from _posts(table, settings, clock)
+    with _opened(file) as parquet_file:
+        yield from _read_records(parquet_file, settings, clock)
 
 
 def read_parquet_header(file: BinaryIO, fields: Fields) -> Header:
-    with _opened(file) as table:
-        schema = table.schema_arrow
+    with _opened(file) as parquet_file:
+        schema = parquet_file.schema_arrow
     has_text = has_text_column(schema.names, _wordless_columns(schema), fields.text)
     return Header(tuple(unique_names(schema.names)), has_text)
 
@@ -42,8 +45,8 @@ def parquet_schema(file: BinaryIO) -> Any:
     if not next(streams.chunks_of(file), b"").startswith(b"PAR1"):
         return None
     try:
-        with streams.seekable(file) as plain, _opened(plain) as table:
-            schema = table.schema_arrow
+        with streams.seekable(file) as plain, _opened(plain) as parquet_file:
+            schema = parquet_file.schema_arrow
     except FormatError:
         return None  # Reading its posts says what is wrong with it.
     for index, name in enumerate(unique_names(schema.names)):
@@ -73,8 +76,8 @@ class ParquetCells:
     def _read(
         open_file: Callable[[], AbstractContextManager[BinaryIO]], names: list[str]
     ) -> Iterator[Any]:
-        with open_file() as packed, streams.seekable(packed) as file, _opened(file) as table:
-            for batch in table.iter_batches(_CELL_ROWS_AT_ONCE, use_threads=False):
+        with open_file() as packed, streams.seekable(packed) as file, _opened(file) as parquet_file:
+            for batch in parquet_file.iter_batches(_CELL_ROWS_AT_ONCE, use_threads=False):
                 yield batch.rename_columns(names)
 
 
@@ -92,33 +95,38 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
         raise FormatError("this Parquet file is cut off or damaged; copy it again") from error
 
 
-def _posts(table: Any, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
+def _read_records(
+    parquet_file: Any, settings: ReadSettings, clock: Clock
+) -> Iterator[Post | Reject]:
     from pyarrow import types
 
-    schema = table.schema_arrow
+    schema = parquet_file.schema_arrow
     names = tuple(schema.names)
     columns = find_columns(names, _wordless_columns(schema), settings.fields)
     if types.is_nested(schema.types[columns.text]):
         raise FormatError(f"the column {names[columns.text]!r} holds lists or records, not text")
-    needed = columns.used()
+    needed = columns.used_indexes()
     wanted = list(dict.fromkeys(names[index] for index in needed))
+    text_columns = (columns.text, columns.short_text)
     values: list[Any] = [None] * len(names)
     position = 0
-    for batch in table.iter_batches(_batch_rows(table.metadata), columns=wanted, use_threads=False):
-        for cells in zip(*(_cells(batch, names, index) for index in needed), strict=True):
+    for batch in parquet_file.iter_batches(
+        _rows_per_batch(parquet_file.metadata), columns=wanted, use_threads=False
+    ):
+        for cells in zip(*(_python_cells(batch, names, index) for index in needed), strict=True):
             position += 1
-            is_sound = True
+            is_valid_text = True
             for index, cell in zip(needed, cells, strict=True):
                 if isinstance(cell, bytes):
                     cell = cell.decode(settings.encoding, "surrogateescape")
-                    is_sound &= is_decoded(cell)
-                values[index] = as_text(cell) if index in columns[:2] else cell
+                    is_valid_text &= is_decoded(cell)
+                values[index] = as_text(cell) if index in text_columns else cell
             if len(values[columns.text]) > MAX_RECORD_CHARACTERS:
                 yield too_large(position, values[columns.text])
-            elif not is_sound:
+            elif not is_valid_text:
                 yield undecodable(position, values[columns.text], settings.encoding)
             else:
-                yield post_of(position, values, columns, clock)
+                yield row_to_post(position, values, columns, clock)
 
 
 def _wordless_columns(schema: Any) -> frozenset[int]:
@@ -131,17 +139,18 @@ def _wordless_columns(schema: Any) -> frozenset[int]:
     )
 
 
-def _cells(batch: Any, names: tuple[str, ...], index: int) -> list[Any]:
+def _python_cells(batch: Any, names: tuple[str, ...], index: int) -> list[Any]:
+    """Returns one column's cells. `index` is its place in the file, where names may repeat."""
     import pyarrow
 
-    namesakes = batch.schema.get_all_field_indices(names[index])
-    column = batch.column(namesakes[names[:index].count(names[index])])
+    same_name = batch.schema.get_all_field_indices(names[index])
+    column = batch.column(same_name[names[:index].count(names[index])])
     if pyarrow.types.is_timestamp(column.type):  # Python's times have no nanoseconds.
         column = column.cast(pyarrow.timestamp("us", column.type.tz and "UTC"), safe=False)
     return column.to_pylist()
 
 
-def _batch_rows(metadata: Any) -> int:
-    """Thousands of posts at a time, but only a few books."""
+def _rows_per_batch(metadata: Any) -> int:
+    """Returns how many rows to read at once: thousands of posts, but only a few books."""
     size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
     return max(1, min(4096, _BATCH_BYTES * metadata.num_rows // max(size, 1)))

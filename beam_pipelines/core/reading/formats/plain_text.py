@@ -1,10 +1,11 @@
-"""Plain text, by line, by paragraph or by file."""
+"""Reads plain text by line, by paragraph or by file, and the line formats of a few tools."""
 
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+from beam_pipelines.core.reading.cells import undo_escapes
 from beam_pipelines.core.reading.columns import text_rank
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.posts import (
@@ -18,13 +19,12 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
-from beam_pipelines.core.reading.repairs import repaired
 
-Style = Literal["twint", "fasttext", "events"]
+ToolStyle = Literal["twint", "fasttext", "events"]
 
 _TWINT = re.compile(r"(\d{1,20}) (\d{4}-\d\d-\d\d [\d:]{8} [^<>]{1,40}) <(\w+)> ?(.*)", re.DOTALL)
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,;]+)(?!\S)")
-_EVENT_FIELD = re.compile(r"(?:event|data|):")  # Mastodon's stream over HTTP.
+_EVENT_FIELD = re.compile(r"(?:event|data|):")  # These start the lines of Mastodon's HTTP stream.
 # A phone writes the date and the time as its language does, with a word such as `PM` or `下午`.
 _DATE = r"\d{1,4}\u200f?[./-] ?\d\d?\u200f?[./-] ?\d{1,4}\.?"
 _PART_OF_DAY = r"(?:[A-ZÖ]\.?\s?[A-ZÖ]\.?|(?:[^A-Z\d\s:\[\]-]{1,10}+\s?){1,3})?"
@@ -34,23 +34,26 @@ _WHATSAPP = re.compile(rf"[\u200e\u200f]?\[?\u200f?{_WHEN}(?:\] | - )([^:]{{1,50
 
 
 def read_text(lines: Iterable[str], settings: ReadSettings) -> Iterator[Post | Reject]:
+    """Returns the records of plain text. Its only column, which may be kept, is the text."""
     fields = settings.fields
     for name in fields.keep:
         if fields.are_labels or (name != fields.text and text_rank(name) is None):
             raise FormatError(f"plain text, so it has no column {name!r}; use a table or JSON")
     by_line = settings.by_line
-    records = read_lines(lines, settings.encoding) if by_line else _read_units(lines, settings)
+    records = _read_lines(lines, settings.encoding) if by_line else _read_units(lines, settings)
     if by_line and settings.whole_rows:
         records = _with_blank_lines(records)
     if not fields.keep:
         return records
     return (
-        each._replace(fields=(each.text,) * len(fields.keep)) if isinstance(each, Post) else each
-        for each in records
+        record._replace(fields=(record.text,) * len(fields.keep))
+        if isinstance(record, Post)
+        else record
+        for record in records
     )
 
 
-def read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
+def _read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
     for position, line in enumerate(lines, 1):
         if len(line) > MAX_RECORD_CHARACTERS:
             yield too_large(position, line)
@@ -58,20 +61,22 @@ def read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
             yield undecodable(position, line.rstrip("\r\n"), encoding)
         elif not line.isspace():
             text, repair = line.rstrip("\r\n"), None
-            if "<" in text or text[:1] == "b":  # Far quicker than the call.
-                text, repair = repaired(text)
+            if "<" in text or text[:1] == "b":  # This test is far quicker than the call.
+                text, repair = undo_escapes(text)
             yield post_from_tuple(
                 (position, None, text, None, None, None, None, None, None, repair, None)
             )
 
 
 def _with_blank_lines(records: Iterable[Post | Reject]) -> Iterator[Post | Reject]:
+    """Adds an empty post for each blank line between two records."""
     last = None
     for record in records:
-        yield from (
-            Post(n, None, "") for n in range((last or record).position + 1, record.position)
-        )
-        yield (last := record)
+        if last:
+            for position in range(last.position + 1, record.position):
+                yield Post(position, None, "")
+        yield record
+        last = record
 
 
 def _read_units(lines: Iterable[str], settings: ReadSettings) -> Iterator[Post | Reject]:
@@ -85,17 +90,19 @@ def _read_units(lines: Iterable[str], settings: ReadSettings) -> Iterator[Post |
 
 
 def _units(lines: Iterable[str], settings: ReadSettings) -> Iterator[tuple[int, str]]:
-    """Each unit's first line number and text, with the blank lines that follow it."""
+    """Yields each unit's first line number and its text, with the blank lines that follow it."""
     unit, start, after_blank = io.StringIO(), 0, False
     for position, line in enumerate(lines, 1):
-        blank = line.isspace()
-        ends = settings.text_unit == "line" or (settings.text_unit == "paragraph" and after_blank)
-        if not blank and start and ends:
+        is_blank = line.isspace()
+        ends_unit = settings.text_unit == "line" or (
+            settings.text_unit == "paragraph" and after_blank
+        )
+        if not is_blank and start and ends_unit:
             yield start, unit.getvalue()
             unit, start = io.StringIO(), 0
-        if not blank and not start:
+        if not is_blank and not start:
             start = position
-        after_blank = blank
+        after_blank = is_blank
         if unit.tell() > MAX_RECORD_CHARACTERS:
             continue
         if settings.keep_line_breaks:
@@ -106,10 +113,14 @@ def _units(lines: Iterable[str], settings: ReadSettings) -> Iterator[tuple[int, 
         yield start or 1, unit.getvalue()
 
 
-def style_of(lines: Sequence[str]) -> Style | None:
-    if not (filled := [line for line in lines[:200] if line.strip()]):
+def find_tool_style(lines: Sequence[str]) -> ToolStyle | None:
+    """Returns the tool that wrote these first lines, or None. It refuses a WhatsApp chat."""
+    filled = [line for line in lines[:200] if line.strip()]
+    if not filled:
         return None
-    if _WHATSAPP.match(filled[0]) and any(m and m[1] for m in map(_WHATSAPP.match, filled)):
+    if _WHATSAPP.match(filled[0]) and any(
+        match and match[1] for match in map(_WHATSAPP.match, filled)
+    ):
         raise FormatError("a WhatsApp chat, and private messages are not read; leave it out")
     if _TWINT.match(filled[0]):
         return "twint"
@@ -121,24 +132,24 @@ def style_of(lines: Sequence[str]) -> Style | None:
 
 
 def read_tool_lines(
-    lines: Iterable[str], style: Style, reader: PayloadReader, encoding: str
+    lines: Iterable[str], style: ToolStyle, reader: PayloadReader, encoding: str
 ) -> Iterator[Post | Reject]:
-    """Each line is read as the object that the tool would have written in JSON."""
+    """Reads each line as the object that the tool would have written in JSON."""
     event = ""
-    for record in read_lines(lines, encoding):
+    for record in _read_lines(lines, encoding):
         position, line = record.position, record.text
         if isinstance(record, Reject):
             yield record
         elif style == "twint":
-            found = _TWINT.match(line)
-            id, time, name, text = found.groups() if found else (None, None, None, line)
+            match = _TWINT.match(line)
+            id, time, name, text = match.groups() if match else (None, None, None, line)
             yield from reader.read({"id": id, "date": time, "user": name, "text": text}, position)
         elif style == "fasttext":
             label = ",".join(_FASTTEXT_LABEL.findall(line))
             text = _FASTTEXT_LABEL.sub("", line).strip().removeprefix(", ")
             yield from reader.read({"label": label, "text": text}, position)
         elif line.startswith("event:"):
-            event = line[6:].strip()
+            event = line.removeprefix("event:").strip()
         elif not line.startswith(":"):
             payload = line.removeprefix("data:").strip()
             yield from reader.read({"event": event, "payload": payload}, position)

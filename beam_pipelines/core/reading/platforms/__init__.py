@@ -1,30 +1,33 @@
-"""What each platform puts in its payloads. A platform is a module with `KEYS` and `read`.
+"""Knows what each platform puts in its JSON payloads.
 
-`read` is asked about each object that has one of the keys, and gives nothing if it is not its own.
+A platform has a set of keys and a reader. The reader is asked about each object that has one of
+the keys, and returns no records if the object is not that platform's.
 """
 
-from beam_pipelines.core.reading.platforms import (
-    bluesky,
-    discord,
-    mastodon,
-    meta,
-    reddit,
-    telegram,
-    twitter,
-    weibo,
-    youtube,
+from beam_pipelines.core.reading.platforms import bluesky, mastodon, meta, others, telegram, twitter
+from beam_pipelines.core.reading.platforms.common import Extracted, Payload, PlatformReader
+
+# They are asked in this order.
+_PLATFORMS: tuple[tuple[set[str], PlatformReader], ...] = (
+    (bluesky.KEYS, bluesky.read),
+    (mastodon.KEYS, mastodon.read),
+    (others.WEIBO_KEYS, others.read_weibo),
+    (twitter.KEYS, twitter.read),
+    (others.REDDIT_KEYS, others.read_reddit),
+    (telegram.KEYS, telegram.read),
+    (others.YOUTUBE_KEYS, others.read_youtube),
+    (others.DISCORD_KEYS, others.read_discord),
+    (meta.KEYS, meta.read),
 )
-from beam_pipelines.core.reading.platforms.common import Found, Payload
 
-_PLATFORMS = (bluesky, mastodon, weibo, twitter, reddit, telegram, youtube, discord, meta)
-
-# An object with none of these keys is an ordinary record.
-KEYS = frozenset(key for platform in _PLATFORMS for key in platform.KEYS)
+# An object with none of these keys is a plain record.
+KEYS = frozenset(key for keys, _ in _PLATFORMS for key in keys)
 
 
-def read(payload: Payload) -> list[Found]:
-    keys = KEYS.intersection(payload)
-    for platform in _PLATFORMS:
-        if not keys.isdisjoint(platform.KEYS) and (found := platform.read(payload)):
-            return found
+def read(payload: Payload) -> list[Extracted]:
+    """Returns the records in a platform's payload, or none if it is of no known platform."""
+    present = KEYS.intersection(payload)
+    for keys, reader in _PLATFORMS:
+        if not present.isdisjoint(keys) and (records := reader(payload)):
+            return records
     return meta.read_section(payload) if len(payload) == 1 else []

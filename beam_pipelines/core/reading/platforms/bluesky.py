@@ -1,4 +1,4 @@
-"""Bluesky: Jetstream's events of both versions, post views, threads and a repository's records."""
+"""Reads Bluesky: both versions of Jetstream, post views, threads and a repository's records."""
 
 import re
 from urllib.parse import quote
@@ -6,115 +6,131 @@ from urllib.parse import quote
 from beam_pipelines.core.reading.cells import as_account
 from beam_pipelines.core.reading.platforms.common import (
     PRIVATE,
-    Found,
+    Extracted,
     Payload,
     child,
     children,
-    deleted,
-    first,
-    no_post,
-    post,
-    string,
+    delete_notice,
+    first_string,
+    first_value,
+    make_post,
+    not_a_post,
 )
 
 KEYS = {"$type", "did", "record", "value", "thread", "replies", "parent", "error", "rev"}
 
-_POST = "app.bsky.feed.post"
-_EVENT = "network.bsky.jetstream."
+_POST_TYPE = "app.bsky.feed.post"
+_EVENT_PREFIX = "network.bsky.jetstream."
+_WORD_START = re.compile(rb"[\w\xe3-\xed]")  # The high bytes start Chinese, Japanese and Korean.
 
 
-def read(payload: Payload) -> list[Found]:
-    kind, frame = string(payload, "$type"), child(payload, "payload")
-    if string(frame, "$type").startswith(_EVENT):
+def read(payload: Payload) -> list[Extracted]:
+    kind, frame = first_string(payload, "$type"), child(payload, "payload")
+    if first_string(frame, "$type").startswith(_EVENT_PREFIX):
         return [_event(frame, frame)]
-    if kind.startswith(_EVENT):
+    if kind.startswith(_EVENT_PREFIX):
         return [_event(payload, payload)]
     is_event = "did" in payload and not {"kind", "time_us", "commit"}.isdisjoint(payload)
-    if is_event and "text" not in payload and not _record(payload):
+    if is_event and "text" not in payload and not _post_record(payload):
         return [_event(payload, child(payload, "commit"))]
     if kind == "error" or payload.keys() == {"error", "message"}:
-        return [no_post(payload)]
+        return [not_a_post(payload)]
     if kind.startswith("chat.bsky.") or ("rev" in payload and "did" in child(payload, "sender")):
         return [PRIVATE]
     thread = child(payload, "thread") or payload
-    if _record(child(thread, "post")) or _is_missing(thread):
+    if _post_record(child(thread, "post")) or _is_missing(thread):
         return _thread(thread)
-    return [_view(payload)] if _record(payload) else []
+    return [_view(payload)] if _post_record(payload) else []
 
 
-def _event(event: Payload, commit: Payload) -> Found:
+def _event(event: Payload, commit: Payload) -> Extracted:
     did, account = event.get("did"), child(event, "account")
     if account.get("active") is False and account.get("status") == "deleted":
-        return deleted(author=did or account.get("did"))
-    if commit.get("collection") == _POST:
-        uri = f"at://{did}/{_POST}/{commit.get('rkey')}"
+        return delete_notice(author=did or account.get("did"))
+    if commit.get("collection") == _POST_TYPE:
+        uri = f"at://{did}/{_POST_TYPE}/{commit.get('rkey')}"
         if commit.get("operation") == "delete":
-            return deleted(uri)
+            return delete_notice(uri)
         if record := child(commit, "record"):
-            time = first(record, "createdAt") or first(event, "time_us", "time")
+            time = first_value(record, "createdAt") or first_value(event, "time_us", "time")
             source = {**record, **event}
-            return post(source, uri, _text(record), time, as_account(did), record.get("langs"))
-    return no_post(event)
+            return make_post(
+                source, uri, _text(record), time, as_account(did), language=record.get("langs")
+            )
+    return not_a_post(event)
 
 
-def _thread(root: Payload) -> list[Found]:
-    found, waiting = [], [root]
+def _thread(root: Payload) -> list[Extracted]:
+    records, waiting = [], [root]
     while waiting:
         node = waiting.pop()
-        found.append(_view(view) if _record(view := child(node, "post")) else no_post(node))
+        view = child(node, "post")
+        records.append(_view(view) if _post_record(view) else not_a_post(node))
         waiting += reversed(children(node, "replies"))
-        waiting += filter(None, [child(node, "parent")])
-    return found
+        if parent := child(node, "parent"):
+            waiting.append(parent)
+    return records
 
 
 def _is_missing(node: Payload) -> bool:
-    return string(node, "$type").endswith(("#notFoundPost", "#blockedPost"))
+    return first_string(node, "$type").endswith(("#notFoundPost", "#blockedPost"))
 
 
-def _record(view: Payload) -> Payload:
+def _post_record(view: Payload) -> Payload:
+    """Returns the post's own record inside a view of it, or an empty object."""
     records = (child(view, "record"), child(view, "value"), view)
-    if f"/{_POST}/" in string(view, "uri") and "text" in records[0]:
+    if f"/{_POST_TYPE}/" in first_string(view, "uri") and "text" in records[0]:
         return records[0]
-    return next((each for each in records if string(each, "$type", "py_type") == _POST), {})
+    return next(
+        (each for each in records if first_string(each, "$type", "py_type") == _POST_TYPE), {}
+    )
 
 
-def _view(view: Payload) -> Found:
-    record, uri = _record(view), string(view, "uri")
+def _view(view: Payload) -> Extracted:
+    record, uri = _post_record(view), first_string(view, "uri")
     did = re.match(r"at://(did:[^/]+)", uri)
     account = as_account(did and did[1], child(view, "author"))
-    time = first(record, "createdAt", "created_at")
-    return post({**record, **view}, uri, _text(record), time, account, record.get("langs"))
+    time = first_value(record, "createdAt", "created_at")
+    return make_post(
+        {**record, **view}, uri, _text(record), time, account, language=record.get("langs")
+    )
 
 
 def _text(record: Payload) -> str:
-    """Facets say exactly where a shortened link or a handle ends. They count UTF-8 bytes."""
-    data = string(record, "text").encode(errors="surrogatepass")
+    """Returns a post's text, with its links in full and its handles without their domains.
+
+    Facets say exactly where a shortened link or a handle ends. They count UTF-8 bytes.
+    """
+    data = first_string(record, "text").encode(errors="surrogatepass")
     spans = []
     for facet in children(record, "facets"):
         index = child(facet, "index")
-        start, end = first(index, "byteStart", "byte_start"), first(index, "byteEnd", "byte_end")
+        start, end = (
+            first_value(index, "byteStart", "byte_start"),
+            first_value(index, "byteEnd", "byte_end"),
+        )
         if type(start) is int and type(end) is int and 0 <= start < end <= len(data):
             spans += [(start, end, feature) for feature in children(facet, "features")[:1]]
     pieces, done = [], 0
     try:
         for start, end, feature in sorted(spans, key=lambda span: span[0]):
             if start >= done:
-                shown = data[start:end].decode()
-                marked = _marked(shown, feature)
-                gap = " " * (
-                    marked != shown and bool(re.match(rb"[\w\xe3-\xed]", data[end : end + 1]))
-                )
-                pieces += [data[done:start].decode(), marked, gap]
+                written = data[start:end].decode()
+                replacement = _facet_text(written, feature)
+                needs_gap = replacement != written and _WORD_START.match(data, end)
+                gap = " " if needs_gap else ""
+                pieces += [data[done:start].decode(), replacement, gap]
                 done = end
         return "".join([*pieces, data[done:].decode()])
     except UnicodeError:  # The client counted characters, so no facet can be trusted.
-        return string(record, "text")
+        return first_string(record, "text")
 
 
-def _marked(shown: str, feature: Payload) -> str:
-    if "did" in feature and re.fullmatch(r"@[\w.-]+", shown):
-        return shown.partition(".")[0].replace("-", "_")[:16]
-    if not (uri := string(feature, "uri")).startswith("http"):
-        return shown
+def _facet_text(written: str, feature: Payload) -> str:
+    """Returns what stands in the text for a mention or a link. Other facets stay as written."""
+    if "did" in feature and re.fullmatch(r"@[\w.-]+", written):
+        return written.partition(".")[0].replace("-", "_")[:16]
+    if not (uri := first_string(feature, "uri")).startswith("http"):
+        return written
     link = quote(uri, safe="%/:=&?~#+!$,;'@()*[]")
-    return link if re.fullmatch(r"[^\s.]+\.\S+", shown) else f"{shown} {link}"
+    return link if re.fullmatch(r"[^\s.]+\.\S+", written) else f"{written} {link}"

@@ -1,4 +1,4 @@
-"""What a platform's reader gives, and ways into JSON of any shape."""
+"""What a platform's reader returns, and helpers that look safely into JSON of any shape."""
 
 import html
 import re
@@ -7,43 +7,58 @@ from typing import Any
 
 from beam_pipelines.core.reading.cells import Account, as_id, as_language, as_reference
 from beam_pipelines.core.reading.posts import Post, Reject, not_public
-from beam_pipelines.core.reading.times import instant
+from beam_pipelines.core.reading.times import parse_platform_time
 
 Payload = Mapping[str, Any]
-# A record and the object that it came from, which a reject shows. None: the object is yet to read.
-Found = tuple[Post | Reject | None, Payload]
-Platform = Callable[[Payload], list[Found]]
+# A record, and the object that it came from, which a reject shows. With None for the record, the
+# object is still to be read, as any other JSON value is.
+Extracted = tuple[Post | Reject | None, Payload]
+PlatformReader = Callable[[Payload], list[Extracted]]
 
-PRIVATE: Found = not_public(), {}
+# It stands for a post that is not public, and keeps nothing of it.
+PRIVATE: Extracted = not_public(), {}
 
 
-def post(
+def make_post(
     source: Payload,
     id: object,
     text: str,
     time: object,
     account: Account,
+    *,
     language: object = None,
     repost_of: object = None,
     repair: str | None = None,
-) -> Found:
+) -> Extracted:
+    """Returns a post made from a payload's raw values, or `PRIVATE` if its account is private."""
     if account.is_private:
         return PRIVATE
-    tags, original = as_language(language), as_reference(repost_of)
-    return Post(
-        0, as_id(id), text, tags, instant(time), *account[:2], original, None, repair
-    ), source
+    post = Post(
+        position=0,  # The caller knows it.
+        id=as_id(id),
+        text=text,
+        language=as_language(language),
+        created_at=parse_platform_time(time),
+        author=account.author,
+        handle=account.handle,
+        repost_of=as_reference(repost_of),
+        repair=repair,
+    )
+    return post, source
 
 
-def no_post(shown: Payload | None = None) -> Found:
-    return Reject(0, "not_a_post", ""), shown or {}
+def not_a_post(source: Payload | None = None) -> Extracted:
+    """Returns a reject, which shows `source` if that is given."""
+    return Reject(0, "not_a_post", ""), source or {}
 
 
-def deleted(id: object = None, author: object = None) -> Found:
-    return Reject(0, "delete_notice", "", "", as_id(id), as_reference(author)), {}
+def delete_notice(id: object = None, author: object = None) -> Extracted:
+    """Returns the notice that the post `id`, or the account `author`, has been deleted."""
+    return Reject(0, "delete_notice", "", id=as_id(id), author=as_reference(author)), {}
 
 
 def child(payload: Payload, *path: str) -> Payload:
+    """Returns the object at a path of keys, or an empty one."""
     for key in path:
         value = payload.get(key)
         payload = value if isinstance(value, dict) else {}
@@ -51,21 +66,25 @@ def child(payload: Payload, *path: str) -> Payload:
 
 
 def children(payload: Payload, *keys: str) -> list[Payload]:
+    """Returns the objects in the lists under these keys."""
     lists = (value for key in keys if isinstance(value := payload.get(key), list))
     return [item for items in lists for item in items if isinstance(item, dict)]
 
 
-def first(payload: Payload, *keys: str) -> Any:
+def first_value(payload: Payload, *keys: str) -> Any:
+    """Returns the first value under these keys that is neither null nor "", else None."""
     return next((value for key in keys if (value := payload.get(key)) not in (None, "")), None)
 
 
-def string(payload: Payload, *keys: str) -> str:
+def first_string(payload: Payload, *keys: str) -> str:
+    """Returns the first string under these keys that is not empty, else ""."""
     return next((value for key in keys if isinstance(value := payload.get(key), str) and value), "")
 
 
 def html_to_text(markup: str) -> str:
+    """Returns the text of a post's HTML, with its line breaks and paragraphs."""
     # Servers sanitize posts to a few plain tags, so there is no script or comment to parse.
     markup = re.sub(r"<br\s*/?>|</li>", "\n", markup)
     markup = re.sub(r"</(?:p|blockquote|pre|h\d)>\s*", "\n\n", markup)
-    markup = re.sub(r"&#(?=\d{20})", "&amp;#", markup)  # No character, and too long for `int`.
+    markup = re.sub(r"&#(?=\d{20})", "&amp;#", markup)  # It is too long for `int`.
     return html.unescape(re.sub(r"</?[a-zA-Z][^<>]*>", "", markup)).strip()

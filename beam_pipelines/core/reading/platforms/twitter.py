@@ -1,4 +1,4 @@
-"""Twitter and X: API v1.1 and v2, the web page's own objects, snscrape and compliance events."""
+"""Reads Twitter and X: API v1.1 and v2, the web page's objects, snscrape and compliance events."""
 
 import re
 from collections.abc import Mapping
@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from beam_pipelines.core.reading.cells import as_account, as_id
 from beam_pipelines.core.reading.platforms.common import (
     PRIVATE,
-    Found,
+    Extracted,
     Payload,
     child,
     children,
-    deleted,
-    first,
-    no_post,
-    post,
-    string,
+    delete_notice,
+    first_string,
+    first_value,
+    make_post,
+    not_a_post,
 )
 
 _TWEET_KEYS = (
@@ -38,7 +38,7 @@ KEYS = {
 }
 
 
-def read(payload: Payload) -> list[Found]:
+def read(payload: Payload) -> list[Extracted]:
     if includes := child(payload, "includes"):
         tweets = _by_id(children(includes, "tweets", "posts"))
         users = _by_id(children(includes, "users"))
@@ -48,51 +48,60 @@ def read(payload: Payload) -> list[Found]:
     if any(map(payload.get, _MESSAGE_KEYS)):
         return [PRIVATE]
     if "full_text" in child(payload, "legacy"):
-        found = _tweet(_from_web_page(payload), {}, {})
+        extracted = _tweet(_from_web_page(payload), {}, {})
     else:
-        found = None if _TWEET_KEYS.isdisjoint(payload) else _tweet(payload, {}, {})
-    found = found or _notice(payload)
-    return [found] if found else []
+        extracted = None if _TWEET_KEYS.isdisjoint(payload) else _tweet(payload, {}, {})
+    extracted = extracted or _notice(payload)
+    return [extracted] if extracted else []
 
 
-def _notice(payload: Payload) -> Found | None:
+def _notice(payload: Payload) -> Extracted | None:
+    """Returns the reject for a deletion or another of the API's notices, else None."""
     keys = {key for key in payload if not key.startswith("__")}  # Collectors add their own.
     if notice := child(payload, "delete"):
         status = child(notice, "status") or child(notice, "tweet") or child(notice, "post")
-        return deleted(first(status, "id_str", "id"))  # None for a like.
+        return delete_notice(first_value(status, "id_str", "id"))  # A deleted like gives None.
     if notice := child(payload, "user_delete"):
-        return deleted(author=first(child(notice, "user") or notice, "id_str", "id"))
+        return delete_notice(author=first_value(child(notice, "user") or notice, "id_str", "id"))
     if payload.get("action") == "delete" and "reason" in payload and not _full_text(payload):
-        return deleted(payload.get("id") if payload["reason"] == "deleted" else None)  # A batch job
+        # This is a line of the results of a batch compliance job.
+        return delete_notice(payload.get("id") if payload["reason"] == "deleted" else None)
     if keys and keys <= _WITHHELD_KEYS:
-        return deleted()
+        return delete_notice()
     is_count = "tweet_count" in keys and keys <= {"tweet_count", "start", "end"}
-    return no_post(payload) if is_count or (keys and keys <= _NOTICE_KEYS) else None
+    return not_a_post(payload) if is_count or (keys and keys <= _NOTICE_KEYS) else None
 
 
 def _tweet(
     tweet: Payload, tweets: Mapping[str, Payload], users: Mapping[str, Payload]
-) -> Found | None:
-    """`tweets` and `users` are those that a page of API v2 includes, by id."""
+) -> Extracted | None:
+    """Returns a tweet's record, or None if it has no text. A retweet gets its original in full.
+
+    `tweets` and `users` are those that a page of API v2 includes, by id.
+    """
     if not (text := _full_text(tweet)):
         return None
-    id = first(tweet, "id_str", "id")
+    id = first_value(tweet, "id_str", "id")
     if tweet.get("deleted_at"):
-        return deleted(id)
+        return delete_notice(id)
     original = child(tweet, "retweeted_status") or child(tweet, "retweetedTweet")
     for reference in children(tweet, "referenced_tweets", "referenced_posts"):
         if reference.get("type") in ("retweeted", "reposted"):
             original = tweets.get(as_id(reference.get("id")) or "", reference)
     if original_text := _full_text(original):
         prefix = re.match(r"RT @(\w+):", text)
-        name = string(_user(original, users), "screen_name", "username")
+        name = first_string(_user(original, users), "screen_name", "username")
         text = f"RT @{name or (prefix[1] if prefix else 'user')}: {original_text}"
     account = as_account(
-        first(tweet, "author_id", "user_id_str", "user_id"),
-        _user(tweet, users) or first(tweet, "screen_name", "user_screen_name", "username", "user"),
+        first_value(tweet, "author_id", "user_id_str", "user_id"),
+        _user(tweet, users)
+        or first_value(tweet, "screen_name", "user_screen_name", "username", "user"),
     )
-    time = first(tweet, "created_at", "date", "timestamp_ms")
-    return post(tweet, id, text, time, account, tweet.get("lang"), first(original, "id_str", "id"))
+    time = first_value(tweet, "created_at", "date", "timestamp_ms")
+    repost_of = first_value(original, "id_str", "id")
+    return make_post(
+        tweet, id, text, time, account, language=tweet.get("lang"), repost_of=repost_of
+    )
 
 
 def _user(tweet: Payload, users: Mapping[str, Payload]) -> Payload:
@@ -102,14 +111,14 @@ def _user(tweet: Payload, users: Mapping[str, Payload]) -> Payload:
 
 def _full_text(tweet: Payload) -> str:
     return (
-        string(child(tweet, "note_tweet") or child(tweet, "note_post"), "text")
-        or string(child(tweet, "extended_tweet"), "full_text")
-        or string(tweet, "full_text", "rawContent", "text", "content")
+        first_string(child(tweet, "note_tweet") or child(tweet, "note_post"), "text")
+        or first_string(child(tweet, "extended_tweet"), "full_text")
+        or first_string(tweet, "full_text", "rawContent", "text", "content")
     )
 
 
 def _from_web_page(result: Payload) -> Payload:
-    """What the page's GraphQL gives, and Zeeschuimer saves, in the shape of API v1.1."""
+    """Returns a tweet of the page's GraphQL, as Zeeschuimer saves it, in API v1.1's shape."""
     result = child(result, "tweet") or result
     tweet, user = child(result, "legacy"), child(result, "core", "user_results", "result")
     original = child(tweet, "retweeted_status_result", "result")

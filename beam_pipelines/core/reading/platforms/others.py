@@ -1,0 +1,94 @@
+"""Reads the platforms that need only a few lines each: Discord, Reddit, Weibo and YouTube."""
+
+import re
+
+from beam_pipelines.core.reading.cells import as_account
+from beam_pipelines.core.reading.platforms.common import (
+    PRIVATE,
+    Extracted,
+    Payload,
+    child,
+    children,
+    first_string,
+    first_value,
+    html_to_text,
+    make_post,
+    not_a_post,
+)
+
+DISCORD_KEYS = {"guild"}
+REDDIT_KEYS = {"kind"}
+WEIBO_KEYS = {"mblogid", "attitudes_count", "rootid"}
+YOUTUBE_KEYS = {"snippet", "extractor"}
+
+
+def read_discord(payload: Payload) -> list[Extracted]:
+    """Rejects the private channels in DiscordChatExporter's files.
+
+    A server's messages are plain records, which are read by the names of their keys.
+    """
+    kind = first_string(child(payload, "channel"), "type")
+    is_private = kind.startswith("Direct") or "Private" in kind
+    return [PRIVATE] * len(children(payload, "messages")) if is_private else []
+
+
+def read_reddit(payload: Payload) -> list[Extracted]:
+    """Unpacks a listing of Reddit's API.
+
+    What it holds are plain records, as the lines of a dump are.
+    """
+    # The kinds t1, t3 and t4 are a comment, a submission and a private message.
+    if payload["kind"] not in ("Listing", "t1", "t3", "t4") or not child(payload, "data"):
+        return []
+    records: list[Extracted] = []
+    waiting = [payload]
+    while waiting:
+        thing = waiting.pop()
+        kind, data = thing.get("kind"), child(thing, "data")
+        if kind == "Listing":
+            waiting += reversed(children(data, "children"))
+        elif kind in ("t1", "t3"):
+            records.append((None, data))
+            if replies := child(data, "replies"):
+                waiting.append(replies)
+        else:
+            records.append(PRIVATE if kind == "t4" else not_a_post(thing))
+    return records or [not_a_post(payload)]
+
+
+def read_weibo(status: Payload) -> list[Extracted]:
+    """Reads a Weibo status or comment, whose `text` is HTML."""
+    if not child(status, "user"):
+        return []
+    # An emoticon is an image. A repost has its author's own words, so it is no copy.
+    markup = re.sub(
+        r"""<img alt=["']?(\[[^\]<>]{1,20}\])[^<>]*>""", r"\1", first_string(status, "text")
+    )
+    text = first_string(status, "text_raw", "raw_text") or html_to_text(markup)
+    id, time = first_value(status, "idstr", "id"), status.get("created_at")
+    return [make_post(status, id, text, time, as_account(status["user"]))]
+
+
+def read_youtube(payload: Payload) -> list[Extracted]:
+    """Reads YouTube's comments, from its Data API or from yt-dlp."""
+    if "extractor" in payload and "webpage_url" in payload:
+        return [(None, comment) for comment in children(payload, "comments")] or [not_a_post()]
+    if top := child(payload, "snippet", "topLevelComment"):
+        return [
+            _youtube_comment(each)
+            for each in (top, *children(child(payload, "replies"), "comments"))
+        ]
+    is_comment = {"textOriginal", "textDisplay"} & child(payload, "snippet").keys()
+    return [_youtube_comment(payload)] if is_comment else []
+
+
+def _youtube_comment(comment: Payload) -> Extracted:
+    snippet = child(comment, "snippet")
+    text = first_string(snippet, "textOriginal") or html_to_text(
+        first_string(snippet, "textDisplay")
+    )
+    channel = child(snippet, "authorChannelId").get("value")
+    account = as_account(channel, snippet.get("authorDisplayName"))
+    return make_post(
+        {**snippet, **comment}, comment.get("id"), text, snippet.get("publishedAt"), account
+    )
