@@ -1,4 +1,7 @@
-"""The block: a few thousand records as one Arrow table. Beam moves blocks, never single posts."""
+"""The block: a few thousand records as one Arrow table. Beam moves blocks, never single posts.
+
+A record that is dropped stays in its block, with a `reason` that is null for all others.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -7,27 +10,29 @@ import pyarrow.compute as pc
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.sequences import Sequences
 
-# Cleaning adds "text" and "duplicate_of".
-
 
 def block_name(folder: str, index: int) -> str:
+    """Returns the name of the working file that holds a block."""
     return f"{folder}/{index:06}.arrow"
 
 
 def is_kept(block: pa.Table) -> np.ndarray:
+    """Returns [records] bool: True for the records that have not been dropped."""
     return block["reason"].is_null().to_numpy()
 
 
 def kept(block: pa.Table) -> pa.Table:
+    """Returns the records that have not been dropped."""
     return block.filter(block["reason"].is_null())
 
 
 def with_column(block: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    """Returns the block with other values in a column that it already has."""
     return block.set_column(block.schema.get_field_index(name), name, values)
 
 
 def drop(block: pa.Table, which: np.ndarray | pa.Array, reason: str) -> pa.Table:
-    """Gives `reason` to the chosen records, unless they have one."""
+    """Returns the block with `reason` given to the chosen records, unless they have one."""
     new = pc.if_else(which, reason, pa.scalar(None, pa.string()))
     return with_column(block, "reason", pc.coalesce(block["reason"], new))
 
@@ -49,13 +54,14 @@ def split_words(texts: pa.Array) -> pa.ListArray:
 
 
 def run_starts(values: np.ndarray) -> np.ndarray:
-    """For each of some sorted values, the index of the first that equals it."""
-    opens = np.ones(len(values), bool)
-    opens[1:] = values[1:] != values[:-1]
-    return np.flatnonzero(opens)[np.cumsum(opens) - 1]
+    """Returns, for each of some sorted values, the index of the first that equals it."""
+    starts_run = np.ones(len(values), bool)
+    starts_run[1:] = values[1:] != values[:-1]
+    return np.flatnonzero(starts_run)[np.cumsum(starts_run) - 1]
 
 
 def to_arrow(table: pa.Table) -> bytes:
+    """Serializes a table in Arrow's IPC stream format."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table.combine_chunks())

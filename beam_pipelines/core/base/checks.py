@@ -1,4 +1,4 @@
-"""--check: a line for each thing that a run will need, and none of the run's work."""
+"""Runs --check, which prints a line for each thing that a run will need, and starts nothing."""
 
 import contextlib
 import uuid
@@ -12,11 +12,14 @@ CHECK_HELP = "Try what the run will need, print a line for each, and start nothi
 
 
 class Unknown(Exception):
-    """Only the run itself can tell."""
+    """Raised in a check whose outcome only the run itself can tell."""
 
 
 class Checks:
-    """Raises UserError at its end if any failed. `paths` say whether credentials are needed."""
+    """A context for several checks, which raises UserError at its end if any has failed.
+
+    If one of `paths` is in a bucket, the credentials are checked first.
+    """
 
     def __init__(self, *paths: str) -> None:
         self._paths = paths
@@ -24,8 +27,8 @@ class Checks:
 
     def __enter__(self) -> Self:
         if any(path.startswith("gs://") for path in self._paths):
-            with self.of("Credentials") as line:
-                line += [gcs.sign_in()]
+            with self.of("Credentials") as findings:
+                findings.append(gcs.sign_in())
             if self._failed:  # All else would fail for the same reason, and slowly.
                 raise UserError("Sign in first: gcloud auth application-default login")
         return self
@@ -36,24 +39,24 @@ class Checks:
 
     @contextlib.contextmanager
     def of(self, title: str) -> Iterator[list[str]]:
-        """The block adds to the list what it found."""
-        verdict = "ok"
-        found: list[str] = []
+        """Runs the block as one check and prints its line. The block adds findings to the list."""
+        status = "ok"
+        findings: list[str] = []
         try:
-            yield found
+            yield findings
         except Unknown as reason:
-            verdict, found = "unknown", [str(reason)]
+            status, findings = "unknown", [str(reason)]
         except (UserError, OSError) as error:
-            verdict, found = "FAILED", [" ".join(str(error).split())]
+            status, findings = "FAILED", [" ".join(str(error).split())]
             self._failed.append(title)
-        print(f"{verdict:<9}{title:<14}{'; '.join(found)}", flush=True)
+        print(f"{status:<9}{title:<14}{'; '.join(findings)}", flush=True)
 
 
 def try_writing(path: str) -> str:
-    """Does to one small file all that a run does to many, and leaves nothing."""
+    """Lists, writes, reads and deletes one small file, as a run would. Returns the finding."""
     folder = files.Folder.at(path)
     while folder.is_local and not (folder.is_folder() or files.info(folder.path)):
-        folder = files.Folder.at(f"{folder.path}/..")  # Where the missing folders would be made.
+        folder = files.Folder.at(f"{folder.path}/..")  # The missing folders would be made here.
     name = f".rondine-check-{uuid.uuid4().hex}"
     folder.names(name)
     folder.write_new(name, b"")
@@ -65,6 +68,8 @@ def try_writing(path: str) -> str:
 
 
 def require(permissions: Sequence[str], granted: Collection[str], resource: str) -> str:
-    if missing := [each for each in permissions if each not in granted]:
+    """Raises UserError unless all `permissions` are granted. Returns the finding."""
+    missing = [permission for permission in permissions if permission not in granted]
+    if missing:
         raise UserError(f"You lack {', '.join(missing)} on {resource}.")
     return f"{', '.join(permissions)} on {resource}"

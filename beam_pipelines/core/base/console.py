@@ -1,4 +1,4 @@
-"""One line for each stage, which on a terminal is a bar while the stage runs."""
+"""Messages and progress bars on standard error."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 BatchT = TypeVar("BatchT")
 
-_SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
+_SECONDS_BETWEEN_LINES = 30  # This applies where there is no terminal to draw a bar on.
 
 
 def say(message: str) -> None:
@@ -22,10 +22,13 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def showing(title: str, done: Callable[[], int] | None = None, total: int = 0) -> Iterator[None]:
-    """`done` is asked once a second how many of `total` blocks are ready."""
+    """Shows a stage as a bar on a terminal while the block runs, and then prints its time.
+
+    `done` is asked once a second how many of `total` blocks are ready.
+    """
     started, finished = time.monotonic(), threading.Event()
-    shape = "{desc:<24}{bar:30} {elapsed}<{remaining}" if done and total else "{desc:<24}{elapsed}"
-    bar = tqdm(desc=title, total=total or None, bar_format=shape, leave=False, disable=None)
+    layout = "{desc:<24}{bar:30} {elapsed}<{remaining}" if done and total else "{desc:<24}{elapsed}"
+    bar = tqdm(desc=title, total=total or None, bar_format=layout, leave=False, disable=None)
 
     def poll() -> None:
         while not bar.disable and not finished.wait(1):
@@ -46,14 +49,16 @@ def showing(title: str, done: Callable[[], int] | None = None, total: int = 0) -
 def with_progress(
     batches: Iterable[BatchT], size: Callable[[BatchT], int], total: int, unit: str
 ) -> Iterator[BatchT]:
-    began = told = time.monotonic()
+    """Yields the batches, and shows a bar or an occasional line. `size` counts a batch's units."""
+    started = last_line_at = time.monotonic()
     done = 0
     with tqdm(total=total, unit=f" {unit}", disable=None, leave=False, smoothing=0.05) as bar:
         for batch in batches:
             yield batch
             done += size(batch)
             bar.update(size(batch))
-            if bar.disable and (now := time.monotonic()) - told > _SECONDS_BETWEEN_LINES:
-                left = tqdm.format_interval((now - began) * (total - done) / done)
+            now = time.monotonic()
+            if bar.disable and now - last_line_at > _SECONDS_BETWEEN_LINES:
+                left = tqdm.format_interval((now - started) * (total - done) / done)
                 say(f"{done:,} of {total:,} {unit}, {left} left")
-                told = now
+                last_line_at = now

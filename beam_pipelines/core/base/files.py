@@ -1,6 +1,6 @@
 """The one file layer, for local and gs:// paths. A file appears whole or not at all.
 
-Paths are literal: only `match` knows wildcards. Every fault is an OSError that names its path.
+Paths are literal: only `match` knows wildcards. Every failure is an OSError that names its path.
 """
 
 import contextlib
@@ -22,7 +22,9 @@ import google_crc32c
 from beam_pipelines.core.base import gcs
 from beam_pipelines.errors import UserError
 
+# A local file is written under such a name, and then renamed.
 _DRAFT = re.compile(r"(^|/)\.([^/]+)\.[0-9a-f]{8}\.partial$")
+_LOCK_ATTEMPTS = 10
 _WILDCARD = re.compile(r"[*?[]")
 _COMPONENT_WITH_WILDCARD = re.compile(r"/[^/]*[*?[][^/]*")
 
@@ -36,7 +38,7 @@ class FileInfo:
     path: str
     size: int
     modified: float
-    generation: int = 0  # Of an object in a bucket. Each write gives it another.
+    generation: int = 0  # Only an object in a bucket has one. Each write gives it another.
 
 
 def is_local(path: str) -> bool:
@@ -44,13 +46,14 @@ def is_local(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
+    """Returns a path as a user typed it in its full form, without `~` or a last slash."""
     if is_local(path):
         return os.path.abspath(os.path.expanduser(path))
     return "gs://" + "/".join(gcs.split(path)).rstrip("/")
 
 
 def open_file(path: str) -> BinaryIO:
-    """For reading. It can seek."""
+    """Opens a file for reading bytes. It can seek."""
     return open(os.path.expanduser(path), "rb") if is_local(path) else gcs.open_object(path)
 
 
@@ -62,11 +65,12 @@ def read_file(path: str) -> bytes:
 
 
 def checksum_of(content: bytes) -> str:
+    """Returns the CRC32C of `content`, which is the checksum that Cloud Storage keeps too."""
     return f"crc32c:{google_crc32c.value(content):08x}"
 
 
 def file_checksum(path: str) -> str:
-    """As `checksum_of` its content. On gs:// nothing is downloaded."""
+    """Returns `checksum_of` the file's content. On gs:// nothing is downloaded."""
     if not is_local(path):
         return f"crc32c:{gcs.crc32c(path):08x}"
     value = 0
@@ -77,9 +81,10 @@ def file_checksum(path: str) -> str:
 
 
 def info(path: str) -> FileInfo | None:
-    """None if there is no such file."""
+    """Returns the file's size and time of change, or None if there is no such file."""
     if not is_local(path):
-        return next((FileInfo(*found) for found in gcs.describe(path)), None)
+        stored = gcs.describe(path)
+        return FileInfo(*stored) if stored else None
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -95,7 +100,7 @@ class Glob:
     that equals a component matches it, even if the name holds `[`, `*` or `?`.
     """
 
-    remainders: frozenset[tuple[str, ...]]  # What may be left to match. `**` leaves several.
+    remainders: frozenset[tuple[str, ...]]  # One of these must still match. `**` leaves several.
     matches_hidden: bool = True  # If False, wildcards skip names that start with a dot.
 
     @classmethod
@@ -154,7 +159,8 @@ def match(pattern: str) -> list[FileInfo]:
 
 
 def _match_in_bucket(pattern: str) -> list[FileInfo]:
-    objects = gcs.describe(pattern) or gcs.below(pattern)
+    exact = gcs.describe(pattern)
+    objects = [exact] if exact else gcs.below(pattern)
     wildcard = _WILDCARD.search(pattern)
     if wildcard and not objects:
         glob = Glob.parse(pattern)
@@ -203,7 +209,7 @@ class Folder:
 
     @classmethod
     def at(cls, path: str) -> Self:
-        """From a path as a user typed it."""
+        """Returns the folder at a path as a user typed it."""
         return cls(absolute(path))
 
     def __truediv__(self, name: str) -> "Folder":
@@ -217,22 +223,23 @@ class Folder:
         return f"{self.path}/{name}"
 
     def exists(self, name: str) -> bool:
-        """Of a file."""
+        """True if there is a file of this name."""
         return self.size(name) is not None
 
     def size(self, name: str) -> int | None:
-        found = info(self.join(name))
-        return found.size if found else None
+        """Returns a file's size in bytes, or None if there is no such file."""
+        file = info(self.join(name))
+        return file.size if file else None
 
     def is_empty(self) -> bool:
-        """Or not there at all."""
+        """True if the folder holds nothing, or does not exist."""
         return not (self.names("") or (self.is_local and os.path.isfile(self.path)))
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path) if self.is_local else not self.is_empty()
 
     def names(self, subfolder: str) -> list[str]:
-        """The files and folders directly in `subfolder`, sorted, and named as `read` takes them."""
+        """Returns what lies directly in `subfolder`, sorted, and named as `read` takes names."""
         folder = self.join(subfolder).rstrip("/")
         if self.is_local:
             listed = os.listdir(folder) if os.path.isdir(folder) else []
@@ -241,11 +248,11 @@ class Folder:
         return sorted(f"{subfolder}/{name}".lstrip("/") for name in listed)
 
     def files_below(self) -> list[str]:
-        """At any depth. Links to folders are not followed."""
+        """Returns the sorted names of files at any depth. Links to folders are not followed."""
         if self.is_local:
             paths = [f"{at}/{name}" for at, _, names in os.walk(self.path) for name in names]
         else:
-            paths = [path for path, *_ in gcs.below(self.path)]
+            paths = [stored.path for stored in gcs.below(self.path)]
         return sorted(path.removeprefix(f"{self.path}/") for path in paths)
 
     def read(self, name: str) -> bytes:
@@ -256,12 +263,13 @@ class Folder:
             file.write(content)
 
     def append(self, name: str, content: bytes) -> None:
-        """For a log that another program keeps open as it grows. A kill may cut its end off."""
+        """Adds to a log that another program keeps open as it grows. A kill may cut its end off."""
         if not self.is_local:
             self.write(name, (self.read(name) if self.exists(name) else b"") + content)
             return
-        os.makedirs(os.path.dirname(path := self.join(name)), exist_ok=True)
-        with _naming(path), open(path, "ab") as file:
+        path = self.join(name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with _naming_path_in_errors(path), open(path, "ab") as file:
             file.write(content)
 
     def write_new(self, name: str, content: bytes) -> None:
@@ -273,13 +281,21 @@ class Folder:
     def create(
         self, name: str, *, durable: bool = False, only_new: bool = False
     ) -> Iterator[BinaryIO]:
-        """`durable` waits for the disk, so that a commit never names data lost in a power cut."""
-        create = _create_locally if self.is_local else gcs.create
-        with create(self.join(name), durable, only_new) as file:
+        """Opens a file for writing, which appears under its name when the block ends.
+
+        `durable` waits for the disk, so that a commit never names data lost in a power cut.
+        `only_new` raises FileExistsError if the name is taken.
+        """
+        path = self.join(name)
+        if self.is_local:
+            creating = _create_locally(path, durable=durable, only_new=only_new)
+        else:
+            creating = gcs.create(path, only_new=only_new)
+        with creating as file:
             yield file
 
     def move(self, name: str, new_name: str) -> None:
-        """In place of any file there. Raises FileNotFoundError if it was moved already."""
+        """Renames a file, replacing any other. Raises FileNotFoundError if it was moved already."""
         if not self.is_local:
             gcs.move(self.join(name), self.join(new_name))
             return
@@ -287,7 +303,7 @@ class Folder:
         os.replace(self.join(name), self.join(new_name))
 
     def delete(self, names: Iterable[str]) -> None:
-        """Of files. One that is gone already is no fault."""
+        """Deletes files. One that is gone already is no error."""
         paths = list(map(self.join, names))
         if not self.is_local:
             gcs.delete(paths)
@@ -297,15 +313,20 @@ class Folder:
                 os.unlink(path)
 
     def delete_with_drafts(self, names: Collection[str]) -> None:
-        """Also what a kill left of writing them."""
-        wanted, subfolders = set(names), {name.rpartition("/")[0] for name in names}
-        listed = (name for each in subfolders if self.is_local for name in self.names(each))
-        self.delete([*names, *(name for name in listed if _DRAFT.sub(r"\1\2", name) in wanted)])
+        """Deletes files, and any drafts of them that a killed writer left."""
+        drafts = []
+        if self.is_local:
+            targets, subfolders = set(names), {name.rpartition("/")[0] for name in names}
+            listed = (name for subfolder in subfolders for name in self.names(subfolder))
+            drafts = [name for name in listed if _DRAFT.sub(r"\1\2", name) in targets]
+        self.delete([*names, *drafts])
 
     def purge(self, names: Collection[str]) -> None:
-        """Deletes files, what a kill left of writing them, and the subfolders that it empties."""
+        """Deletes files, any drafts of them, and the subfolders that are then empty."""
         self.delete_with_drafts(names)
-        for path in map(PurePosixPath, names if self.is_local else ()):
+        if not self.is_local:
+            return
+        for path in map(PurePosixPath, names):
             with contextlib.suppress(OSError):
                 for parent in path.parents[:-1]:
                     os.rmdir(self.join(str(parent)))
@@ -316,9 +337,9 @@ class Folder:
                 os.rmdir(self.path)
 
     def delete_all(self) -> None:
-        """A link is removed, and what it leads to stays."""
+        """Deletes the folder with all it holds. If it is a link, what it leads to stays."""
         if not self.is_local:
-            gcs.delete([path for path, *_ in gcs.below(self.path)])
+            gcs.delete([stored.path for stored in gcs.below(self.path)])
         elif os.path.islink(self.path):
             os.unlink(self.path)
         elif os.path.exists(self.path):
@@ -330,7 +351,8 @@ class Folder:
         if not self.is_local:
             yield
             return
-        descriptor = next(filter(None, (_try_lock(self.path) for _ in range(10))), None)
+        attempts = (_try_lock(self.path) for _ in range(_LOCK_ATTEMPTS))
+        descriptor = next(filter(None, attempts), None)
         if descriptor is None:
             raise FileNotFoundError(errno.ENOENT, "Cannot make the folder", self.path)
         try:
@@ -340,10 +362,11 @@ class Folder:
 
 
 def _try_lock(path: str) -> int | None:
-    """None if the last holder removed the folder just now."""
+    """Returns a locked descriptor, or None if the last holder has just removed the folder."""
     with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_locked:
         os.makedirs(path, exist_ok=True)
-        unless_locked.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+        descriptor = os.open(path, os.O_RDONLY)
+        unless_locked.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -355,27 +378,30 @@ def _try_lock(path: str) -> int | None:
 
 
 @contextlib.contextmanager
-def _create_locally(path: str, durable: bool, only_new: bool) -> Iterator[BinaryIO]:
+def _create_locally(path: str, *, durable: bool, only_new: bool) -> Iterator[BinaryIO]:
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
-    # Hidden, so that a program which reads the whole folder passes over it.
+    # The draft is hidden, so that a program which reads the whole folder passes over it.
     draft = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        with _naming(path, draft):
+        with _naming_path_in_errors(path, draft):
             with open(draft, "wb") as file:
                 yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            (os.link if only_new else os.replace)(draft, path)
+            if only_new:
+                os.link(draft, path)  # Unlike a rename, this fails if the name is taken.
+            else:
+                os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):  # It is gone, or could never be made.
             os.unlink(draft)
 
 
 @contextlib.contextmanager
-def _naming(path: str, draft: str | None = None) -> Iterator[None]:
-    """A full disk names no file."""
+def _naming_path_in_errors(path: str, draft: str | None = None) -> Iterator[None]:
+    """Puts `path` into an OSError that names its draft, or no file at all, as a full disk does."""
     try:
         yield
     except OSError as error:

@@ -20,12 +20,12 @@ START_BYTES = 4096  # A reader that asks for no more causes no reading ahead.
 
 _REQUESTS_AT_ONCE = 64
 _SMALLEST_READ, _LARGEST_READ = 256 << 10, 8 << 20
-_STARTS_KEPT = 8192
-_BYTES_IN_MEMORY = 32 << 20  # Of one object. The rest waits on the disk.
-_ACCOUNTS = "RONDINE_IMPERSONATE"  # In the environment, so that local workers inherit it.
+_CACHED_STARTS = 8192
+_BYTES_IN_MEMORY = 32 << 20  # This is for one object. The rest waits on the disk.
+_IMPERSONATION_VARIABLE = "RONDINE_IMPERSONATE"  # Local workers inherit the environment.
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_ERRORS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST}
-_making_client = threading.Lock()
+_ERRNO_BY_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST}
+_client_lock = threading.Lock()
 
 
 class ObjectInfo(NamedTuple):
@@ -36,70 +36,77 @@ class ObjectInfo(NamedTuple):
 
 
 def read(path: str) -> bytes:
-    with _explaining(path):
+    with _as_os_errors(path):
         return _blob(path).download_as_bytes(raw_download=True)
 
 
 def open_object(path: str, size: int = 0, generation: int = 0) -> BinaryIO:
-    """A caller who knows which generation it wants, and its size, saves a request."""
+    """Opens an object for reading. A caller who knows its size and generation saves a request."""
     if not generation:
-        _, size, _, generation = _object_info(_existing(path))
-    return io.BufferedReader(_Object(path, size, generation), START_BYTES)
+        stored = _object_info(_fetch_metadata(path))
+        size, generation = stored.size, stored.generation
+    return io.BufferedReader(_ObjectReader(path, size, generation), START_BYTES)
 
 
 def crc32c(path: str) -> int:
-    """The service keeps it, so nothing is downloaded."""
-    return int.from_bytes(base64.b64decode(_existing(path).crc32c))
+    """Returns the object's checksum. The service keeps it, so nothing is downloaded."""
+    return int.from_bytes(base64.b64decode(_fetch_metadata(path).crc32c))
 
 
-def describe(path: str) -> list[ObjectInfo]:
-    """The one object at `path`, or none."""
+def describe(path: str) -> ObjectInfo | None:
+    """Returns the object at exactly this path, or None if there is none."""
+    _, name = split(path)
     try:
-        return [_object_info(_existing(path))] if split(path)[1] else []
+        return _object_info(_fetch_metadata(path)) if name else None
     except FileNotFoundError:
-        return []
+        return None
 
 
 def below(folder: str) -> list[ObjectInfo]:
+    """Returns the objects at any depth below `folder`."""
     return list_prefix(f"{folder}/")
 
 
 def children(folder: str) -> list[str]:
+    """Returns the names of the objects and folders directly in `folder`."""
     bucket, prefix = split(f"{folder}/")
-    with _explaining(folder):
+    with _as_os_errors(folder):
         listing = _bucket(bucket).list_blobs(prefix=prefix, delimiter="/")
         names = [*(blob.name for blob in listing), *listing.prefixes]
     return [name.removeprefix(prefix).rstrip("/") for name in names if name != prefix]
 
 
 @contextlib.contextmanager
-def create(path: str, durable: bool, only_new: bool) -> Iterator[Any]:
+def create(path: str, *, only_new: bool) -> Iterator[Any]:
+    """Opens a temporary file, which is uploaded when the block ends."""
     with tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY) as file:
         yield file
         _upload(path, file, 0 if only_new else None)
 
 
 def read_generation(path: str) -> tuple[bytes, int]:
-    """An object's content, and the number that changes with each write: 0 if there is none."""
+    """Returns an object's content and its generation, which is 0 if there is no such object."""
     try:
-        with _explaining(path):
-            return (blob := _blob(path)).download_as_bytes(), int(blob.generation)
+        with _as_os_errors(path):
+            blob = _blob(path)
+            return blob.download_as_bytes(), int(blob.generation)
     except FileNotFoundError:
         return b"", 0
 
 
 def replace_generation(path: str, generation: int, content: bytes) -> None:
-    """Raises FileExistsError if another writer came first."""
+    """Writes an object if it still has this generation, and else raises FileExistsError."""
     _upload(path, io.BytesIO(content), generation)
 
 
 def delete_generation(path: str, generation: int) -> None:
-    with _explaining(path):
+    """Deletes an object if it still has this generation, and else raises FileExistsError."""
+    with _as_os_errors(path):
         _blob(path).delete(if_generation_match=generation)
 
 
 def move(path: str, new_path: str) -> None:
-    with _explaining(path):
+    with _as_os_errors(path):
         source, target = _blob(path), _blob(new_path)
         source.bucket.copy_blob(source, target.bucket, target.name)
     delete([path])
@@ -107,7 +114,7 @@ def move(path: str, new_path: str) -> None:
 
 def delete(paths: Sequence[str]) -> None:
     def delete_one(path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _explaining(path):
+        with contextlib.suppress(FileNotFoundError), _as_os_errors(path):
             _blob(path).delete()
 
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -116,56 +123,60 @@ def delete(paths: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def impersonating(accounts: str) -> Iterator[None]:
-    """As a service account, or the last of a chain with commas between."""
-    os.environ[_ACCOUNTS] = accounts
+    """Acts in the block as a service account, or as the last of a comma-separated chain."""
+    os.environ[_IMPERSONATION_VARIABLE] = accounts
     try:
         yield
     finally:
-        os.environ.pop(_ACCOUNTS, None)
+        os.environ.pop(_IMPERSONATION_VARIABLE, None)
 
 
 def sign_in() -> str:
     """Gets a token, as the first request would, and says whose it is."""
     from google.auth.transport.requests import Request
 
-    with _explaining("gs://"):
-        credentials = _client(os.environ.get(_ACCOUNTS))._credentials
+    with _as_os_errors("gs://"):
+        credentials = _client(os.environ.get(_IMPERSONATION_VARIABLE))._credentials
         if not credentials.valid:
             credentials.refresh(Request())
-    own = "your own account" if credentials.token else "none, for an emulator"
-    return getattr(credentials, "service_account_email", own)
+    fallback = "your own account" if credentials.token else "none, for an emulator"
+    return getattr(credentials, "service_account_email", fallback)
 
 
 def location(path: str) -> str:
-    """Of its bucket. Unlike all else here, it needs more than rights on objects."""
-    with _explaining(path):
-        (bucket := _bucket(split(path)[0])).reload()
+    """Returns the bucket's location. Unlike all else here, it needs more than rights on objects."""
+    with _as_os_errors(path):
+        bucket = _bucket(split(path)[0])
+        bucket.reload()
     return bucket.location.lower()
 
 
 def _upload(path: str, file: Any, generation: int | None) -> None:
-    with _explaining(path):  # There may be no credentials.
+    """Uploads a file. With a `generation`, the object must still have it; 0 means it is absent."""
+    with _as_os_errors(path):  # There may be no credentials.
         blob, size = _blob(path), file.seek(0, io.SEEK_END)
     if generation is not None:
         blob.metadata = {"upload": uuid.uuid4().hex}
     try:
-        with _explaining(path):
+        with _as_os_errors(path):
             blob.upload_from_file(file, rewind=True, size=size, if_generation_match=generation)
     except FileExistsError:
         # Where the answer to a write was lost, its retry is refused because of that very write.
         with contextlib.suppress(FileNotFoundError):
-            if blob.metadata and _existing(path).metadata == blob.metadata:
+            if blob.metadata and _fetch_metadata(path).metadata == blob.metadata:
                 return
         raise
 
 
-class _Object(io.RawIOBase):
-    """Keeps what it downloads, since a file is read for its format, its checksum and its posts."""
+class _ObjectReader(io.RawIOBase):
+    """Caches what it downloads, since a file is read for its format, its checksum and its posts."""
 
     def __init__(self, path: str, size: int, generation: int) -> None:
-        self._path, self._size, self._generation, self._position = path, size, generation, 0
-        self._kept = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
-        self._pieces: list[tuple[range, int]] = []  # Bytes of the object, and where they are kept.
+        self._path, self._size, self._generation = path, size, generation
+        self._position = 0
+        self._cache = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        # Each span is a range of the object's bytes, and its offset in the cache.
+        self._spans: list[tuple[range, int]] = []
 
     def readable(self) -> bool:
         return True
@@ -174,58 +185,65 @@ class _Object(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def close(self) -> None:
-        self._kept.close()
+        self._cache.close()
         super().close()
 
     def readinto(self, buffer: Any) -> int:
-        if (position := self._position) >= self._size:
+        position = self._position
+        if position >= self._size:
             return 0
-        holding = (each for each in reversed(self._pieces) if position in each[0])
-        piece, at = next(holding, None) or self._fetch(position, len(buffer))
-        self._kept.seek(at + position - piece.start)
-        count = self._kept.readinto(memoryview(buffer)[: piece.stop - position])
+        cached = ((span, offset) for span, offset in reversed(self._spans) if position in span)
+        span, offset = next(cached, None) or self._fetch(position, len(buffer))
+        self._cache.seek(offset + position - span.start)
+        count = self._cache.readinto(memoryview(buffer)[: span.stop - position])
         self._position += count
         return count
 
     def _fetch(self, start: int, wanted: int) -> tuple[range, int]:
-        """Reads ahead by a quarter of the way come, so that little is wasted wherever it stops."""
-        last = self._pieces[-1][0] if self._pieces else range(0)
-        come = len(last) if start == last.stop else 0
+        """Downloads from `start` into the cache, and returns the span that holds those bytes.
+
+        It prefetches 25% of the bytes read in a row so far, from 256 kB to 8 MB, so that little is
+        wasted wherever the reader stops.
+        """
+        last = self._spans[-1][0] if self._spans else range(0)
+        bytes_read = len(last) if start == last.stop else 0
         if start == 0 and wanted <= START_BYTES:
             content = _start_of(self._path, self._generation, self._size)
         else:
-            stop = start + min(max(wanted, come // 4, _SMALLEST_READ), _LARGEST_READ)
-            held = (piece.start for piece, _ in self._pieces if piece.start > start)
-            stop = min(stop, self._size, *held)
+            stop = start + min(max(wanted, bytes_read // 4, _SMALLEST_READ), _LARGEST_READ)
+            cached_starts = (span.start for span, _ in self._spans if span.start > start)
+            stop = min(stop, self._size, *cached_starts)
             content = _download(self._path, self._generation, start, stop)
-        end = self._kept.seek(0, io.SEEK_END)
+        end = self._cache.seek(0, io.SEEK_END)
         if end + len(content) > _BYTES_IN_MEMORY and end > _room_on_disk():
-            self._pieces, come, end = [], 0, self._kept.seek(0)
-            self._kept.truncate()
-        self._kept.write(content)
-        if come:
-            self._pieces.pop()
-        self._pieces.append((range(start - come, start + len(content)), end - come))
-        return self._pieces[-1]
+            self._spans, bytes_read, end = [], 0, 0
+            self._cache.seek(0)
+            self._cache.truncate()
+        self._cache.write(content)
+        if bytes_read:  # The new bytes extend the last span.
+            self._spans.pop()
+        self._spans.append((range(start - bytes_read, start + len(content)), end - bytes_read))
+        return self._spans[-1]
 
 
 def _room_on_disk() -> int:
-    """For one open object. Every core may have some open."""
+    """Returns how many bytes one open object may cache. Every core may have some open."""
     return shutil.disk_usage(tempfile.gettempdir()).free // 16
 
 
-@functools.lru_cache(_STARTS_KEPT)
+@functools.lru_cache(_CACHED_STARTS)
 def _start_of(path: str, generation: int, size: int) -> bytes:
-    """Planning opens a file several times, and looks no further."""
+    """Returns an object's first bytes, which are all that planning reads, and it does so often."""
     return _download(path, generation, 0, min(size, START_BYTES))
 
 
 def _download(path: str, generation: int, start: int, stop: int) -> bytes:
-    with _explaining(path):
+    with _as_os_errors(path):
         content = _blob(path, generation).download_as_bytes(
             start=start, end=stop - 1, raw_download=True, checksum=None
         )
@@ -237,7 +255,7 @@ def _download(path: str, generation: int, start: int, stop: int) -> bytes:
 def list_prefix(start: str) -> list[ObjectInfo]:
     """Returns the objects whose paths start with `start`."""
     bucket, prefix = split(start)
-    with _explaining(start):
+    with _as_os_errors(start):
         return list(map(_object_info, _bucket(bucket).list_blobs(prefix=prefix)))
 
 
@@ -247,15 +265,17 @@ def _object_info(blob: Any) -> ObjectInfo:
 
 
 def split(path: str) -> tuple[str, str]:
+    """Returns the bucket's name and the object's."""
     if not path.startswith("gs://"):
         raise UserError(f"Cannot open {path}. Give a plain path, or one at gs://.")
     bucket, _, name = path.removeprefix("gs://").partition("/")
     return bucket, name
 
 
-def _existing(path: str) -> Any:
-    with _explaining(path):
-        (blob := _blob(path)).reload()
+def _fetch_metadata(path: str) -> Any:
+    with _as_os_errors(path):
+        blob = _blob(path)
+        blob.reload()
     return blob
 
 
@@ -265,13 +285,13 @@ def _blob(path: str, generation: int | None = None) -> Any:
 
 
 def _bucket(name: str) -> Any:
-    with _making_client:
-        return _client(os.environ.get(_ACCOUNTS)).bucket(name)
+    with _client_lock:
+        return _client(os.environ.get(_IMPERSONATION_VARIABLE)).bucket(name)
 
 
 @functools.cache
 def _client(accounts: str | None) -> Any:
-    """It retries passing faults by itself, for two minutes."""
+    """Returns Google's client, which retries transient errors by itself for two minutes."""
     # Or it would ask about the bucket itself, which rights on objects do not allow.
     os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     import google.auth
@@ -281,8 +301,8 @@ def _client(accounts: str | None) -> Any:
     credentials = None
     if accounts:
         *delegates, target = accounts.split(",")
-        own, _ = google.auth.default(scopes=_SCOPES)
-        credentials = impersonated_credentials.Credentials(own, target, _SCOPES, delegates)
+        source, _ = google.auth.default(scopes=_SCOPES)
+        credentials = impersonated_credentials.Credentials(source, target, _SCOPES, delegates)
     client = storage.Client(project=None, credentials=credentials)
     for adapter in client._http.adapters.values():  # By itself it keeps ten connections open.
         adapter.init_poolmanager(4, _REQUESTS_AT_ONCE)
@@ -293,8 +313,8 @@ os.register_at_fork(after_in_child=_client.cache_clear)  # Two processes cannot 
 
 
 @contextlib.contextmanager
-def _explaining(path: str) -> Iterator[None]:
-    """Google's errors as OSError, with the service's own words."""
+def _as_os_errors(path: str) -> Iterator[None]:
+    """Raises Google's errors as OSError, with the service's own message."""
     from google.api_core.exceptions import GoogleAPIError
     from google.auth.exceptions import GoogleAuthError
     from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
@@ -302,9 +322,11 @@ def _explaining(path: str) -> Iterator[None]:
     try:
         yield
     except (GoogleAPIError, GoogleAuthError, DataCorruption, InvalidResponse) as error:
-        number, words = errno.EIO, str(error)
-        if (response := getattr(error, "response", None)) is not None and not response.ok:
-            number, words = _ERRORS.get(response.status_code, number), response.text or words
+        number, message = errno.EIO, str(error)
+        response = getattr(error, "response", None)
+        if response is not None and not response.ok:
+            number = _ERRNO_BY_STATUS.get(response.status_code, number)
+            message = response.text or message
             with contextlib.suppress(ValueError, KeyError, TypeError):  # Not every answer is JSON.
-                words = response.json()["error"]["message"]
-        raise OSError(number, " ".join(words.split()), path) from None
+                message = response.json()["error"]["message"]
+        raise OSError(number, " ".join(message.split()), path) from None

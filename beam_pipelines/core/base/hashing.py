@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 
 def text_hashes(texts: Sequence[str] | pa.Array | pa.ChunkedArray, seed: int = 0) -> np.ndarray:
+    """Returns [texts] uint64: the XXH3 hash of each text's UTF-8 bytes."""
     if isinstance(texts, pa.Array | pa.ChunkedArray):
         encoded = pc.cast(texts, pa.large_binary()).to_pylist()
     else:
@@ -18,7 +19,7 @@ def text_hashes(texts: Sequence[str] | pa.Array | pa.ChunkedArray, seed: int = 0
 
 
 def mix(values: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finalizer: a well-spread uint64 for each uint64."""
+    """Returns a well-spread uint64 for each uint64. This is the SplitMix64 finalizer."""
     values = values ^ (values >> 30)
     values *= np.uint64(0xBF58476D1CE4E5B9)
     values ^= values >> 27

@@ -11,16 +11,19 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
 
 
 def is_hub_name(name: str) -> bool:
-    """A local path comes first: `models/typo` is no hub name if there is a folder `models`."""
+    """True if `name` is spelt as a hub name is, and does not start with a local path.
+
+    So `models/typo` is no hub name if there is a folder `models`.
+    """
     return bool(HUB_NAME.fullmatch(name)) and not os.path.exists(name.partition("/")[0])
 
 
 def download(name: str, patterns: Sequence[str]) -> Folder:
-    """A local folder with those of the model's files that match."""
+    """Returns a local folder with those of the model's files that match `patterns`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
-    class LateBar(tqdm):
+    class DelayedBar(tqdm):
         """Shows nothing for files that come from the cache."""
 
         def __init__(self, *arguments: object, **options: object) -> None:
@@ -29,24 +32,24 @@ def download(name: str, patterns: Sequence[str]) -> Folder:
     model, _, revision = name.partition("@")
     try:
         path = snapshot_download(
-            model, revision=revision or None, allow_patterns=list(patterns), tqdm_class=LateBar
+            model, revision=revision or None, allow_patterns=list(patterns), tqdm_class=DelayedBar
         )
     except Exception as error:  # Its errors have no common base but this.
-        raise UserError(_explained(error, name)) from None
+        raise UserError(_error_message(error, name)) from None
     return Folder.at(path)
 
 
 def pinned(name: str, downloaded: Folder) -> str:
-    """`name` with the commit that it led to, after which the cache names the folder."""
+    """Returns `name` with `@` and the commit that was downloaded, whose hash names the folder."""
     return f"{name.partition('@')[0]}@{os.path.basename(downloaded.path)}"
 
 
-def _explained(error: BaseException, name: str) -> str:
+def _error_message(error: BaseException, name: str) -> str:
     from huggingface_hub import errors
 
     model, _, revision = name.partition("@")
     log_in = "log in with `hf auth login` or set HF_TOKEN"
-    if isinstance(error.__cause__, errors.HfHubHTTPError):  # It then looked in the cache.
+    if isinstance(error.__cause__, errors.HfHubHTTPError):  # A miss in the cache may hide it.
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated. Accept its terms on its page of the hub, then {log_in}."

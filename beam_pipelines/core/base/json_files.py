@@ -1,4 +1,4 @@
-"""JSON files of ours, each of which states its format's version."""
+"""Reads and writes JSON files. Each of Rondine's own states the version of its format."""
 
 from typing import Any
 
@@ -9,14 +9,16 @@ from beam_pipelines.errors import UserError
 
 
 def read_versioned(folder: Folder, name: str, newest: int) -> dict[str, Any]:
-    """A JSON file of ours, refused if a later release wrote it."""
+    """Reads one of Rondine's JSON files, and refuses a format version above `newest`."""
     return parse_versioned(folder.join(name), folder.read(name), newest)
 
 
 def parse_versioned(path: str, data: bytes, newest: int) -> dict[str, Any]:
+    """Does as `read_versioned`, for content that has been read already. Errors name `path`."""
     try:
         content = orjson.loads(data)
-        is_newer = (version := content["format_version"]) > newest
+        version = content["format_version"]
+        is_newer = version > newest
     except (orjson.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged or was not written by Rondine.") from None
     if is_newer:
@@ -28,10 +30,12 @@ def parse_versioned(path: str, data: bytes, newest: int) -> dict[str, Any]:
 
 
 def to_json(content: object) -> bytes:
+    """Returns the content of an indented JSON file."""
     return orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    """Reads a JSON object that any program or person may have written."""
     try:
         values = orjson.loads(folder.read(name).decode("utf-8-sig"))
     except ValueError as error:

@@ -12,8 +12,10 @@ from numpy.typing import DTypeLike
 
 @dataclass(frozen=True)
 class Sequences:
+    """A ragged array, in which list `i` is `values[offsets[i] : offsets[i + 1]]`."""
+
     values: np.ndarray  # [total length]
-    offsets: np.ndarray  # [count + 1]; list i is values[offsets[i] : offsets[i + 1]].
+    offsets: np.ndarray  # [lists + 1]
 
     @classmethod
     def from_lengths(cls, values: np.ndarray, lengths: np.ndarray) -> Self:
@@ -27,6 +29,7 @@ class Sequences:
 
     @classmethod
     def from_binary(cls, lists: pa.Array, dtype: DTypeLike = np.int32) -> Self:
+        """Undoes `to_binary`, with no copy of the values."""
         _, bounds, content = lists.buffers()
         offsets = np.frombuffer(bounds, np.int64, len(lists) + 1, 8 * lists.offset)
         values = np.frombuffer(content, np.uint8)[offsets[0] : offsets[-1]].view(dtype)
@@ -43,7 +46,7 @@ class Sequences:
 
     @property
     def owners(self) -> np.ndarray:
-        """For each value, the number of its list."""
+        """[total length]: the index of the list that each value is in."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def __len__(self) -> int:
@@ -56,16 +59,20 @@ class Sequences:
         return (self.values[start:end] for start, end in pairwise(self.offsets))
 
     def take(self, indices: np.ndarray) -> Self:
+        """Returns the lists at `indices`, in that order."""
         return self.from_binary(self.to_binary().take(indices), self.values.dtype)
 
     def to_binary(self) -> pa.Array:
-        """Each list as its bytes, with no copy. Arrow moves those whole, and a list by values."""
+        """Returns each list as its bytes, with no copy.
+
+        Arrow moves a binary cell whole, but a list cell one value at a time.
+        """
         offsets = np.multiply(self.offsets, self.values.itemsize, dtype=np.int64)
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(self.values))]
         return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Every range(start, start + length), end to end."""
+    """Returns every range(start, start + length), end to end in one array."""
     ends = np.cumsum(lengths, dtype=np.int64)
     return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
