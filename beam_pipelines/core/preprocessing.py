@@ -28,24 +28,27 @@ _PLAIN = NormalizerSettings("none", "none", lowercase=False)
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """All that turns raw text into token ids. It is stored in the folder `preprocessing/`."""
+
     settings: NormalizerSettings
     lexicon: Lexicon
     tokenizer: Tokenizer
-    vocab_ceiling: int | None = None  # The --vocab_size that the tokenizer was learnt or cut under.
-    base_model: str | None = None  # The model on the hub whose tokenizer this is.
+    vocab_ceiling: int | None = None  # The tokenizer was learnt or trimmed under this size.
+    base_model: str | None = None  # The tokenizer is that of this model on the hub.
 
     @classmethod
     def plain(cls, tokenizer: Tokenizer) -> Self:
-        """For records or a model made elsewhere, whose normalizer is not known."""
+        """Returns one that does not normalize, for records or a model that were made elsewhere."""
         return cls(_PLAIN, Lexicon(), tokenizer)
 
     @property
     def is_plain(self) -> bool:
+        """True if it leaves text as it is, as one made by `plain` does."""
         return self.settings == _PLAIN
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
-        """From a dataset or model folder."""
+        """Reads that of a dataset or model folder, and verifies the checksums of its files."""
         if not folder.exists(SETTINGS):
             raise UserError(f"{folder.path} is no dataset or model folder: it lacks {SETTINGS}.")
         stored = read_versioned(folder, SETTINGS, FORMAT_VERSION)
@@ -54,19 +57,22 @@ class Preprocessing:
             listed = stored["files"]
             checksums = dict.fromkeys(listed) if stored["format_version"] == 1 else dict(listed)
             special = SpecialIds(**stored["special_ids"])
-            settings, ceiling = NormalizerSettings(**stored["normalizer"]), stored["vocab_ceiling"]
+            settings = NormalizerSettings(**stored["normalizer"])
+            ceiling = stored["vocab_ceiling"]
         except (KeyError, TypeError, ValueError):
             raise UserError(f"{folder.join(SETTINGS)} is damaged. {_RESTORE}") from None
 
         def read(names: Sequence[str]) -> dict[str, bytes]:
-            return {x: _verified(folder, x, checksums[x]) for x in names if x in checksums}
+            present = (name for name in names if name in checksums)
+            return {name: _read_verified(folder, name, checksums[name]) for name in present}
 
-        tokenizer, lexicon = Tokenizer(read(TOKENIZER_FILES), special), Lexicon(read(LEXICON_FILES))
+        tokenizer = Tokenizer(read(TOKENIZER_FILES), special)
+        lexicon = Lexicon(read(LEXICON_FILES))
         return cls(settings, lexicon, tokenizer, ceiling, stored.get("base_model"))
 
     @property
     def files(self) -> dict[str, bytes]:
-        """What `read` needs, by name within the dataset or model folder. The settings come last."""
+        """The files that `read` needs, by name within the folder. The settings come last."""
         parts = {**self.lexicon.files, **self.tokenizer.files}
         settings = {
             "format_version": FORMAT_VERSION,
@@ -84,16 +90,16 @@ class Preprocessing:
         return make_normalizer(self.settings, self.lexicon)
 
     def encode(self, raw_texts: Sequence[str]) -> Sequences:
-        """The ids that training saw for these texts, without start or end."""
+        """Returns the ids that training saw for these texts, without start or end tokens."""
         return self.tokenizer.encode(self.normalize.many(raw_texts))
 
     def encode_with_masks(self, raw_text: str) -> list[int]:
-        """As `encode`, but each `[MASK]` becomes the mask id."""
+        """Encodes one text as `encode` does, except that each `[MASK]` becomes the mask id."""
         mask = self.tokenizer.special.mask
         if mask is None:
             raise UserError(f"This tokenizer has no mask token, so {MASK} cannot be filled.")
         parts = self.normalize.between_masks(raw_text)
-        first, *others = self.tokenizer.encode(self.tokenizer.around_masks(parts))
+        first, *others = self.tokenizer.encode(self.tokenizer.space_around_masks(parts))
         return [*first.tolist(), *(index for ids in others for index in [mask, *ids.tolist()])]
 
 
@@ -108,11 +114,11 @@ def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalize
 
 
 def may_hold_single_posts(folder: Folder) -> bool:
-    """Version 1 stored a word however few posts had it."""
+    """True if the preprocessing has format 1, which stored a word however few posts had it."""
     return bool(read_versioned(folder, SETTINGS, FORMAT_VERSION)["format_version"] == 1)
 
 
-def _verified(folder: Folder, name: str, checksum: str | None) -> bytes:
+def _read_verified(folder: Folder, name: str, checksum: str | None) -> bytes:
     path = f"{FOLDER}/{name}"
     if not folder.exists(path):
         raise UserError(f"{folder.join(path)} is missing. {_RESTORE}")

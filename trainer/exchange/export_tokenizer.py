@@ -123,7 +123,7 @@ def _exported_tokenizer(source: Pretrained) -> tokenizers.Tokenizer:
     exported.no_padding()
     exported.no_truncation()
     if _splits_special_tokens(source):
-        tokenizer.hide_controls(exported)
+        tokenizer.hide_control_pieces(exported)
     _add_start_and_end(exported, tokenizer, *family_of(source.config).frame(source.config))
     return exported
 

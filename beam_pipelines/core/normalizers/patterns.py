@@ -1,4 +1,4 @@
-"""The patterns and emoticons of ekphrasis, which load without its downloaded word statistics.
+"""Shared patterns and emoticons. Most are ekphrasis', and load without its word statistics.
 
 ekphrasis installs much that these do not need, so an export gets this module as plain values.
 Every public name must therefore be a constant that `repr` can write, except for `token_pattern`.
@@ -29,6 +29,11 @@ TAG_BY_EMOTICON: dict[str, str] = dict(emoticons)  # For example, `:)` gives `<h
 EMOTICONS = frozenset(
     {face for face in emoticons if not face.isalnum()} | {"xD", "XD", "^^", "^_^"}
 )
+
+# How a retweet starts. These are Rondine's own, for all that must recognize one, in re or in RE2.
+RETWEET_WORD = "rt"
+RETWEET_MARK = rf"(?:{RETWEET_WORD}|mt)"  # "MT" marks a modified tweet.
+RETWEET_PUNCTUATION = ':"“'  # These may stand between the mark and the handle.
 
 
 def token_pattern() -> str:

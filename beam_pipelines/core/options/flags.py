@@ -11,6 +11,8 @@ from beam_pipelines.core.options.cli import Options, option
 
 @dataclass(frozen=True, kw_only=True)
 class NormalizerOptions(Options):
+    """The flags that choose a normalizer, which all three commands have."""
+
     preprocessing: str | None = option(
         "A dataset or model folder whose normalizer, lexicon and tokenizer are reused.", None
     )
@@ -32,6 +34,8 @@ class NormalizerOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetOptions(NormalizerOptions):
+    """The flags that fix a dataset's settings, which prepare and the stream share."""
+
     base_model: str | None = option(
         "Make the data for continuing this model, a folder or a name on the Hugging Face hub: with "
         "its tokenizer and letter case, and by default the light profile.",
@@ -104,11 +108,13 @@ class DatasetOptions(NormalizerOptions):
     random_seed: int | None = option(
         "Seeds samples, the split, mixing and masks: 12345.", None, minimum=0, maximum=2**63 - 1
     )
-    beam_args: Sequence[str] = ()  # Beam's own options, such as "--runner=DataflowRunner".
+    beam_args: Sequence[str] = ()  # These are Beam's own, such as "--runner=DataflowRunner".
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Paths(Options):
+class _PrepareMainFlags(Options):
+    """These flags are a class of their own so that --help lists them first."""
+
     input: Sequence[str] = option(
         "A file, folder or glob of posts, local or gs://. Repeatable. Required, unless --append "
         "only adds an --exclude.",
@@ -121,7 +127,7 @@ class _Paths(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareOptions(DatasetOptions, _Paths):
+class PrepareOptions(DatasetOptions, _PrepareMainFlags):
     """Turns raw posts into a dataset: normalized, deduplicated, tokenized and masked.
 
     rondine-prepare --input=tweets/ --output=data --language=it
@@ -158,13 +164,15 @@ class PrepareOptions(DatasetOptions, _Paths):
 
     @property
     def is_likely_to_learn_a_lexicon(self) -> bool:
-        """As far as the flags tell, before any file is opened."""
+        """True if the flags suggest that a lexicon will be learnt. No file is opened to tell."""
         given = self.append or self.preprocessing or self.base_model or self.tokenizer
         return self.profile in (None, "social", "alberto") and not (given or self.check)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Service(Options):
+class _StreamMainFlags(Options):
+    """These flags are a class of their own so that --help lists them first."""
+
     input: str = option(
         "A folder to watch, local or gs://; projects/P/subscriptions/S; or wss://…, a Bluesky "
         "Jetstream."
@@ -194,7 +202,7 @@ class _Service(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamOptions(DatasetOptions, _Service):
+class StreamOptions(DatasetOptions, _StreamMainFlags):
     """Adds posts to a dataset as they arrive: normalized, deduplicated, tokenized and masked.
 
     rondine-stream --input=inbox/ --output=data

@@ -1,4 +1,4 @@
-"""Writes the files of a `Tokenizer` from a SentencePiece model, a WordPiece list or an alphabet."""
+"""Builds a `Tokenizer`, with all its files, from each kind of vocabulary."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -20,10 +20,11 @@ from beam_pipelines.errors import UserError
 
 CONTROL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
-Named: TypeAlias = Mapping[str, str]  # By role, the control tokens that a flag or a file names.
+# The control tokens that a flag or a file spells out, by their roles in SpecialIds.
+SpecialTokens: TypeAlias = Mapping[str, str]
 
-_UNNAMED: Named = MappingProxyType({})
-_SPELLINGS = {
+_NO_SPECIAL_TOKENS: SpecialTokens = MappingProxyType({})
+_USUAL_SPELLINGS = {
     "padding": ("[PAD]", "<pad>"),
     "unknown": ("[UNK]", "<unk>"),
     "start": ("[CLS]", "<s>", "[BOS]", "<bos>", "<|endoftext|>"),
@@ -31,37 +32,40 @@ _SPELLINGS = {
     "mask": ("[MASK]", "<mask>"),
 }
 
-# fairseq put these in place of the first few pieces of the SentencePiece model, so its ids differ.
+# fairseq put these tokens in place of so many first pieces of the SentencePiece model, so its ids
+# differ from that model's.
 FAIRSEQ_LAYOUTS = {
     "xlmroberta": (("<s>", "<pad>", "</s>", "<unk>"), 3),
     "camembert": (("<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED"), 1),
 }
 
 
-def from_json(content: bytes, named: Named = _UNNAMED) -> Tokenizer:
+def from_json(content: bytes, special_tokens: SpecialTokens = _NO_SPECIAL_TOKENS) -> Tokenizer:
+    """Returns the tokenizer of a tokenizer.json, whose content is kept as it is."""
     vocabulary = tokenizers.Tokenizer.from_buffer(content).get_vocab()
-    return Tokenizer({JSON_FILE: content}, special_ids(vocabulary, named))
+    return Tokenizer({JSON_FILE: content}, _special_ids(vocabulary, special_tokens))
 
 
 def from_wordpiece(
     pieces: Sequence[str],
-    named: Named = _UNNAMED,
+    special_tokens: SpecialTokens = _NO_SPECIAL_TOKENS,
     *,
     lowercase: bool | None = None,
     strip_accents: bool | None = None,
     handle_chinese_chars: bool = True,
 ) -> Tokenizer:
-    """BERT's tokenizer. Unless `lowercase` is given, case and accents are read off the entries."""
+    """Returns BERT's tokenizer. Without `lowercase`, the pieces tell its case and accents."""
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     for index, piece in enumerate(pieces):
         if vocabulary[piece] != index:  # BERT reads the last of two equal lines.
             vocabulary[f"[unused_duplicate_{index}]"] = index
-    special = special_ids(vocabulary, named)
+    special = _special_ids(vocabulary, special_tokens)
     if special.unknown is None:
         raise UserError("it has no [UNK] line.")
     if lowercase is None:
         words = [piece for piece in pieces if piece.isalpha()]
-        lowercase = sum(word != word.lower() for word in words) * 100 < len(words)
+        capitalized = sum(word != word.lower() for word in words)
+        lowercase = capitalized * 100 < len(words)  # A stray one in a hundred does not count.
         if strip_accents is None:
             strip_accents = lowercase and not any(letter in vocabulary for letter in "àèéüñ")
     tokenizer = tokenizers.Tokenizer(
@@ -73,26 +77,34 @@ def from_wordpiece(
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.add_tokens([tag for tag in PLACEHOLDERS if tag in vocabulary])
-    files = {JSON_FILE: with_controls(tokenizer, special), WORDPIECE_FILE: _lines(pieces)}
+    _add_controls(tokenizer, special)
+    files = {JSON_FILE: tokenizer.to_str().encode(), WORDPIECE_FILE: vocab_txt(pieces)}
     return Tokenizer(files, special)
 
 
 def from_alphabet(characters: Sequence[str]) -> Tokenizer:
+    """Returns a tokenizer with one id for each character."""
     vocabulary = {piece: index for index, piece in enumerate([*CONTROL_TOKENS, *characters])}
     tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token="[UNK]"))
     tokenizer.decoder = decoders.Fuse()
-    special = special_ids(vocabulary, _UNNAMED)
-    return Tokenizer({JSON_FILE: with_controls(tokenizer, special, spaced=False)}, special)
+    special = _special_ids(vocabulary, _NO_SPECIAL_TOKENS)
+    _add_controls(tokenizer, special, strips_spaces=False)
+    return Tokenizer({JSON_FILE: tokenizer.to_str().encode()}, special)
 
 
-def from_sentencepiece(model: proto.Model, named: Named = _UNNAMED) -> Tokenizer:
-    """Control tokens that the model lacks are added after its last piece."""
+def from_sentencepiece(
+    model: proto.Model, special_tokens: SpecialTokens = _NO_SPECIAL_TOKENS
+) -> Tokenizer:
+    """Returns the tokenizer of a SentencePiece model, with a tokenizer.json of the same ids.
+
+    Control tokens that `model` lacks are added to it, after its last piece.
+    """
     known = {piece.piece for piece in model.pieces}
-    for role, spellings in _SPELLINGS.items():
-        if known.isdisjoint(spellings) and named.get(role) not in known:
+    for role, spellings in _USUAL_SPELLINGS.items():
+        if known.isdisjoint(spellings) and special_tokens.get(role) not in known:
             model.pieces.add(piece=spellings[0], type=proto.CONTROL)
     vocabulary = {piece.piece: index for index, piece in enumerate(model.pieces)}
-    special = special_ids(vocabulary, named)
+    special = _special_ids(vocabulary, special_tokens)
 
     spec = model.normalizer_spec
     steps: list[normalizers.Normalizer] = []
@@ -114,23 +126,66 @@ def from_sentencepiece(model: proto.Model, named: Named = _UNNAMED) -> Tokenizer
             decoders.Strip(" ", left=int(spec.add_dummy_prefix)),
         ]
     )
+    _add_controls(tokenizer, special)
     files = {
-        JSON_FILE: with_controls(tokenizer, special),
+        JSON_FILE: tokenizer.to_str().encode(),
         SENTENCEPIECE_FILE: model.SerializeToString(),
-        WORDPIECE_FILE: _lines([_as_wordpiece(piece) for piece in model.pieces]),
+        WORDPIECE_FILE: vocab_txt([_as_wordpiece(piece) for piece in model.pieces]),
     }
     return Tokenizer(files, special)
 
 
+def from_byte_pairs(
+    vocabulary: dict[str, int],
+    merges: Sequence[str],
+    add_prefix_space: bool,
+    special_tokens: SpecialTokens,
+) -> Tokenizer:
+    """Returns GPT-2's or RoBERTa's byte-level BPE, from vocab.json and the lines of merges.txt."""
+    lines = [line.partition(" ") for line in merges if line and not line.startswith("#version")]
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [(a, b) for a, _, b in lines]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    tokenizer.decoder = decoders.ByteLevel()
+    return _finish_like_roberta(tokenizer, special_tokens)
+
+
+def from_fairseq(model: proto.Model, layout: str, special_tokens: SpecialTokens) -> Tokenizer:
+    """Returns the tokenizer of a SentencePiece model under one of the FAIRSEQ_LAYOUTS."""
+    first, replaced = FAIRSEQ_LAYOUTS[layout]
+    learnt = [(entry.piece, entry.score) for entry in model.pieces[replaced:]]
+    scores = [*((piece, 0.0) for piece in first), *learnt, ("<mask>", 0.0)]
+    tokenizer = tokenizers.Tokenizer(models.Unigram(scores, first.index("<unk>"), False))
+    if table := model.normalizer_spec.precompiled_charsmap:
+        tokenizer.normalizer = normalizers.Precompiled(table)
+    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words)
+    tokenizer.decoder = decoders.Metaspace()
+    return _finish_like_roberta(tokenizer, special_tokens)
+
+
+def with_added_tokens(tokenizer: Tokenizer, added: Mapping[str, int]) -> Tokenizer:
+    """Returns the tokenizer with those of the `added` tokens whose ids lie after its last piece."""
+    new = sorted((index, token) for token, index in added.items() if index >= tokenizer.vocab_size)
+    if not new:
+        return tokenizer
+    extended = tokenizers.Tokenizer.from_buffer(tokenizer.files[JSON_FILE])
+    extended.add_tokens([token for _, token in new])
+    if any(extended.token_to_id(token) != index for index, token in new):
+        raise UserError("its added tokens do not follow on from its last piece.")
+    return Tokenizer({JSON_FILE: extended.to_str().encode()}, tokenizer.special)
+
+
 def _json_model(model: proto.Model, vocabulary: dict[str, int]) -> models.Model:
+    """Returns a SentencePiece unigram or BPE model as the tokenizers library's own."""
     unknown = next(piece.piece for piece in model.pieces if piece.type == proto.UNKNOWN)
     byte_fallback = model.trainer_spec.byte_fallback
     if model.trainer_spec.model_type == proto.UNIGRAM:
         # SentencePiece never matches a control piece; here the lowest score comes nearest to that.
         lowest = min(piece.score for piece in model.pieces)
-        spelt = (proto.NORMAL, proto.USER_DEFINED)
+        matchable = (proto.NORMAL, proto.USER_DEFINED)
         scores = [
-            (each.piece, each.score if each.type in spelt else lowest) for each in model.pieces
+            (entry.piece, entry.score if entry.type in matchable else lowest)
+            for entry in model.pieces
         ]
         return models.Unigram(scores, vocabulary[unknown], byte_fallback)
     merges = [
@@ -145,23 +200,27 @@ def _json_model(model: proto.Model, vocabulary: dict[str, int]) -> models.Model:
 
 
 def _as_wordpiece(piece: Any) -> str:
+    """Returns the line of vocab.txt for a SentencePiece piece: `▁a` gives `a`, `a` gives `##a`."""
     text = piece.piece
     if piece.type not in (proto.NORMAL, proto.USER_DEFINED) or text == "▁":
         return text
-    # Spelt out, so that the file has one line for each id however its reader splits lines.
+    # White space is spelt out, so the file has one line for each id however its lines are split.
     text = "".join(f"<U+{ord(c):04X}>" if c.isspace() or c < " " else c for c in text)
     return text[1:] if text.startswith("▁") else f"##{text}"
 
 
-def special_ids(vocabulary: dict[str, int], named: Named) -> SpecialIds:
+def _special_ids(vocabulary: dict[str, int], special_tokens: SpecialTokens) -> SpecialIds:
+    """Finds each control token by the spelling that is given, or else by its usual ones."""
     ids = {
         role: next((vocabulary[name] for name in spellings if name in vocabulary), None)
-        for role, spellings in _SPELLINGS.items()
+        for role, spellings in _USUAL_SPELLINGS.items()
     }
-    ids |= {role: vocabulary[token] for role, token in named.items() if token in vocabulary}
+    ids |= {
+        role: vocabulary[token] for role, token in special_tokens.items() if token in vocabulary
+    }
     start, end, padding = ids["start"], ids["end"], ids["padding"]
     if end is None:
-        raise UserError(f"it has no end token, such as {' or '.join(_SPELLINGS['end'][:2])}.")
+        raise UserError(f"it has no end token, such as {' or '.join(_USUAL_SPELLINGS['end'][:2])}.")
     return SpecialIds(
         padding=end if padding is None else padding,
         start=end if start is None else start,
@@ -171,63 +230,30 @@ def special_ids(vocabulary: dict[str, int], named: Named) -> SpecialIds:
     )
 
 
-def with_controls(
-    tokenizer: tokenizers.Tokenizer, special: SpecialIds, spaced: bool = True
-) -> bytes:
-    """Serializes it so that other programs read `[MASK]` as one token and add start and end."""
+def _add_controls(
+    tokenizer: tokenizers.Tokenizer, special: SpecialIds, strips_spaces: bool = True
+) -> None:
+    """Makes other programs read `[MASK]` as one token, and add the start and end tokens."""
     names = {index: tokenizer.id_to_token(index) or "" for index in special.all}
     tokenizer.add_special_tokens(
-        [AddedToken(name, lstrip=spaced, rstrip=spaced) for name in names.values()]
+        [AddedToken(name, lstrip=strips_spaces, rstrip=strips_spaces) for name in names.values()]
     )
     tokenizer.post_processor = processors.BertProcessing(
         (names[special.end], special.end), (names[special.start], special.start)
     )
-    return tokenizer.to_str().encode()
 
 
-def _lines(pieces: Sequence[str]) -> bytes:
+def vocab_txt(pieces: Sequence[str]) -> bytes:
+    """Returns the content of a vocab.txt, which has a line for each id."""
     return "".join(f"{piece}\n" for piece in pieces).encode()
 
 
-def from_byte_pairs(
-    vocabulary: dict[str, int], merges: Sequence[str], add_prefix_space: bool, named: Named
+def _finish_like_roberta(
+    tokenizer: tokenizers.Tokenizer, special_tokens: SpecialTokens
 ) -> Tokenizer:
-    """GPT-2's and RoBERTa's, from vocab.json and the lines of merges.txt."""
-    lines = [line.partition(" ") for line in merges if line and not line.startswith("#version")]
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [(a, b) for a, _, b in lines]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
-    tokenizer.decoder = decoders.ByteLevel()
-    return _finished(tokenizer, named)
-
-
-def from_fairseq(model: proto.Model, layout: str, named: Named) -> Tokenizer:
-    first, replaced = FAIRSEQ_LAYOUTS[layout]
-    own = [(each.piece, each.score) for each in model.pieces[replaced:]]
-    scores = [*((piece, 0.0) for piece in first), *own, ("<mask>", 0.0)]
-    tokenizer = tokenizers.Tokenizer(models.Unigram(scores, first.index("<unk>"), False))
-    if table := model.normalizer_spec.precompiled_charsmap:
-        tokenizer.normalizer = normalizers.Precompiled(table)
-    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words)
-    tokenizer.decoder = decoders.Metaspace()
-    return _finished(tokenizer, named)
-
-
-def with_added(tokenizer: Tokenizer, added: Mapping[str, int]) -> Tokenizer:
-    """With the tokens that were added after its last piece, at the ids given."""
-    new = sorted((index, token) for token, index in added.items() if index >= tokenizer.vocab_size)
-    if not new:
-        return tokenizer
-    grown = tokenizers.Tokenizer.from_buffer(tokenizer.files[JSON_FILE])
-    grown.add_tokens([token for _, token in new])
-    if any(grown.token_to_id(token) != index for index, token in new):
-        raise UserError("its added tokens do not follow on from its last piece.")
-    return Tokenizer({JSON_FILE: grown.to_str().encode()}, tokenizer.special)
-
-
-def _finished(tokenizer: tokenizers.Tokenizer, named: Named) -> Tokenizer:
-    special = special_ids(tokenizer.get_vocab(), named)
-    with_controls(tokenizer, special, spaced=False)
-    end, start = ((tokenizer.id_to_token(x) or "", x) for x in (special.end, special.start))
+    special = _special_ids(tokenizer.get_vocab(), special_tokens)
+    _add_controls(tokenizer, special, strips_spaces=False)
+    end = (tokenizer.id_to_token(special.end) or "", special.end)
+    start = (tokenizer.id_to_token(special.start) or "", special.start)
     tokenizer.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=False)
     return Tokenizer({JSON_FILE: tokenizer.to_str().encode()}, special)

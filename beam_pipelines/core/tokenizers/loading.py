@@ -13,15 +13,18 @@ from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
 from beam_pipelines.core.tokenizers.tokenizer import JSON_FILE, TOKENIZER_FILES, Tokenizer
 from beam_pipelines.errors import UserError
 
-_BPE_FILE, _MERGES, _ADDED = "vocab.json", "merges.txt", "added_tokens.json"
-_MAIN_FILES = (*TOKENIZER_FILES, _BPE_FILE, "sentencepiece.bpe.model")  # The first one counts.
+_BPE_FILE = "vocab.json"
+_MERGES_FILE = "merges.txt"
+_ADDED_TOKENS_FILE = "added_tokens.json"
+# Each of these holds a vocabulary. The first that a folder has is the one that is read.
+_MAIN_FILES = (*TOKENIZER_FILES, _BPE_FILE, "sentencepiece.bpe.model")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SETTINGS_FILES = ("config.json", _TOKENIZER_CONFIG, "special_tokens_map.json")
-# All that is needed of a model on the hub, but its weights.
-SMALL_FILES = (*_MAIN_FILES, _MERGES, _ADDED, *_SETTINGS_FILES, "preprocessing/*")
+# These are all that is needed of a model on the hub, except for its weights.
+SMALL_FILES = (*_MAIN_FILES, _MERGES_FILE, _ADDED_TOKENS_FILE, *_SETTINGS_FILES, "preprocessing/*")
 
 _SUFFIXES = (".txt", ".model", ".json")
-_ROLES = {
+_KEYS_BY_ROLE = {
     "padding": ("pad_token",),
     "unknown": ("unk_token",),
     "start": ("cls_token", "bos_token"),
@@ -29,20 +32,21 @@ _ROLES = {
     "mask": ("mask_token",),
 }
 # These cut words with code of their own, which their files do not describe.
-_OWN_CODE = ("BertweetTokenizer", "PhobertTokenizer", "BertJapaneseTokenizer")
+_CLASSES_WITH_CUSTOM_CODE = ("BertweetTokenizer", "PhobertTokenizer", "BertJapaneseTokenizer")
 
 
 def names_a_file(name: str) -> bool:
+    """True if `name` ends as a tokenizer's file does, and so is no folder or hub name."""
     return name.lower().endswith(_SUFFIXES)
 
 
 def model_files(name: str) -> Folder:
-    """The folder itself, or the small files of a model on the hub."""
+    """Returns the folder called `name`, or one with the small files of that model on the hub."""
     return hub.download(name, SMALL_FILES) if hub.is_hub_name(name) else Folder.at(name)
 
 
 def import_tokenizer(name: str, mask_token: str | None = None) -> Tokenizer:
-    """`name` is a file, a folder that holds one, or a hub name."""
+    """Opens the tokenizer in a file, in a folder, or of a model on the hub."""
     if names_a_file(name):
         parent, slash, file = name.rpartition("/")
         return tokenizer_in(Folder.at(parent or slash or "."), mask_token, file)
@@ -52,79 +56,90 @@ def import_tokenizer(name: str, mask_token: str | None = None) -> Tokenizer:
 def tokenizer_in(
     folder: Folder, mask_token: str | None = None, file: str | None = None
 ) -> Tokenizer:
-    ours = (f"preprocessing/{JSON_FILE}",)
-    main = next(filter(folder.exists, [file] if file else (*ours, *_MAIN_FILES)), None)
-    if main is None:
+    """Opens the tokenizer in `folder`: that in `file`, or else the first of the usual files."""
+    candidates = [file] if file else [f"preprocessing/{JSON_FILE}", *_MAIN_FILES]
+    main_file = next(filter(folder.exists, candidates), None)
+    if main_file is None:
         raise UserError(
             f"There is no tokenizer at {folder.join(file) if file else folder.path}. Name a "
             "tokenizer.json, a vocab.txt, a vocab.json beside its merges.txt, a SentencePiece "
             ".model, a folder that holds one, or a model on the Hugging Face hub."
         )
     try:
-        tokenizer = _Files(folder, mask_token).read(main)
+        tokenizer = _TokenizerReader(folder, mask_token).read(main_file)
         if mask_token and mask_token not in tokenizer.pieces:
             raise UserError(f"it has no piece {mask_token!r}, which --mask_token names.")
     except Exception as error:  # tokenizers raises bare Exceptions.
-        raise UserError(f"The tokenizer {folder.join(main)} cannot be used: {error}") from None
+        raise UserError(f"The tokenizer {folder.join(main_file)} cannot be used: {error}") from None
     return tokenizer
 
 
 @dataclass(frozen=True)
-class _Files:
+class _TokenizerReader:
+    """Reads a vocabulary file, and applies the settings that transformers keeps beside it."""
+
     folder: Folder
     mask_token: str | None
 
-    def read(self, main: str) -> Tokenizer:
-        if (kind := self.settings.get("tokenizer_class")) in _OWN_CODE:
+    def read(self, main_file: str) -> Tokenizer:
+        kind = self.settings.get("tokenizer_class")
+        if kind in _CLASSES_WITH_CUSTOM_CODE:
             raise UserError(f"it needs the code of transformers' {kind}, which Rondine lacks.")
-        content, main = self.folder.read(main), main.lower()
-        if main.endswith(".model"):
+        content, main_file = self.folder.read(main_file), main_file.lower()
+        if main_file.endswith(".model"):
             tokenizer = self._sentencepiece(proto.Model.FromString(content))
-        elif main == _BPE_FILE:
+        elif main_file == _BPE_FILE:
             tokenizer = building.from_byte_pairs(
                 orjson.loads(content),
-                self._lines(self.folder.read(_MERGES)),
+                self._lines(self.folder.read(_MERGES_FILE)),
                 bool(self.settings.get("add_prefix_space")),
-                self.named,
+                self.special_tokens,
             )
-        elif main.endswith(".json"):
-            return building.from_json(self._with_settings(content), self.named)
+        elif main_file.endswith(".json"):
+            return building.from_json(self._with_settings(content), self.special_tokens)
         else:
             tokenizer = building.from_wordpiece(
-                self._lines(content), self.named, **self._bert_settings(with_defaults=True)
+                self._lines(content), self.special_tokens, **self._bert_settings(with_defaults=True)
             )
-        return building.with_added(tokenizer, self._added_tokens())
+        return building.with_added_tokens(tokenizer, self._added_tokens())
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        """The settings files, merged. A later file overrides an earlier one."""
         return {key: x for name in _SETTINGS_FILES for key, x in self._json(name).items()}
 
     @cached_property
-    def named(self) -> dict[str, str]:
+    def special_tokens(self) -> dict[str, str]:
         """The control tokens that the settings spell out, by role."""
-        found = {}
-        for role, keys in _ROLES.items():
+        tokens = {}
+        for role, keys in _KEYS_BY_ROLE.items():
             if token := next(filter(None, map(self.settings.get, keys)), None):
-                found[role] = token["content"] if isinstance(token, dict) else token
-        return found | ({"mask": self.mask_token} if self.mask_token else {})
+                tokens[role] = token["content"] if isinstance(token, dict) else token
+        if self.mask_token:
+            tokens["mask"] = self.mask_token
+        return tokens
 
     def _sentencepiece(self, model: proto.Model) -> Tokenizer:
         kind = str(self.settings.get("tokenizer_class") or self.settings.get("model_type"))
         kind = kind.lower().replace("-", "").partition("tokenizer")[0]
         if kind in building.FAIRSEQ_LAYOUTS:
-            return building.from_fairseq(model, kind, self.named)
-        return building.from_sentencepiece(model, self.named)
+            return building.from_fairseq(model, kind, self.special_tokens)
+        return building.from_sentencepiece(model, self.special_tokens)
 
     def _bert_settings(self, with_defaults: bool) -> dict[str, Any]:
-        """By the names of a BertNormalizer. With no tokenizer_config.json, there are none."""
-        keys = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
-        keys |= {"strip_accents": "strip_accents"}
-        found = {ours: self.settings[key] for ours, key in keys.items() if key in self.settings}
-        has_defaults = with_defaults and self.folder.exists(_TOKENIZER_CONFIG)
-        return {"lowercase": True} | found if has_defaults else found
+        """Returns a BertNormalizer's arguments. Defaults need a tokenizer_config.json."""
+        keys = {
+            "lowercase": "do_lower_case",
+            "handle_chinese_chars": "tokenize_chinese_chars",
+            "strip_accents": "strip_accents",
+        }
+        arguments = {name: self.settings[key] for name, key in keys.items() if key in self.settings}
+        if with_defaults and self.folder.exists(_TOKENIZER_CONFIG):
+            return {"lowercase": True} | arguments
+        return arguments
 
     def _with_settings(self, content: bytes) -> bytes:
-        """Where a tokenizer.json and the settings beside it disagree, the settings hold."""
+        """Returns a tokenizer.json in which the settings beside it hold wherever they disagree."""
         changes = {
             ("normalizer", "BertNormalizer"): self._bert_settings(with_defaults=False),
             ("pre_tokenizer", "ByteLevel"): {
@@ -141,7 +156,9 @@ class _Files:
 
     def _added_tokens(self) -> dict[str, int]:
         listed = self.settings.get("added_tokens_decoder") or {}
-        return self._json(_ADDED) | {each["content"]: int(key) for key, each in listed.items()}
+        return self._json(_ADDED_TOKENS_FILE) | {
+            token["content"]: int(key) for key, token in listed.items()
+        }
 
     def _json(self, name: str) -> dict[str, Any]:
         if not self.folder.exists(name):

@@ -7,10 +7,10 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # Piece.type
-UNIGRAM = 1  # TrainerSpec.model_type
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # These are values of Piece.type.
+UNIGRAM = 1  # This is a value of TrainerSpec.model_type.
 
-# Message -> field -> (number, type, default).
+# Each field of each message has its number, its type and its default.
 _MESSAGES: dict[str, dict[str, tuple[int, str, str | None]]] = {
     "Piece": {"piece": (1, "string", None), "score": (2, "float", None), "type": (3, "int32", "1")},
     "TrainerSpec": {
@@ -41,6 +41,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str, str | None]]] = {
 
 
 def _model_class() -> Any:
+    """Returns the protobuf class of a model file, in a descriptor pool of its own."""
     file = descriptor_pb2.FileDescriptorProto(name="sentencepiece_subset.proto")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)

@@ -14,7 +14,7 @@ from beam_pipelines.core.tokenizers.term_counts import (
     commonest,
     count_lexicon_terms,
     count_words,
-    merge_posts,
+    merge_post_keys,
 )
 from tests.posts import SAMPLE, made_up
 
@@ -94,5 +94,5 @@ def test_merged_posts_are_the_highest_distinct_keys():
     rng = np.random.default_rng(0)
     terms, keys = rng.integers(0, 100, 400), rng.integers(0, 9, 400, np.uint32)
     expected = [[*sorted(set(keys[terms == t]), reverse=True), 0, 0, 0][:3] for t in range(100)]
-    halves = np.concatenate([merge_posts(terms[i::2], keys[i::2], 100) for i in (0, 1)])
-    assert merge_posts(np.tile(np.arange(100), 2), halves, 100).tolist() == expected
+    halves = np.concatenate([merge_post_keys(terms[i::2], keys[i::2], 100) for i in (0, 1)])
+    assert merge_post_keys(np.tile(np.arange(100), 2), halves, 100).tolist() == expected

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.normalizers.patterns import PLACEHOLDERS
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.tokenizers import tokenizer as word_encoding
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS, from_alphabet
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
 from beam_pipelines.core.tokenizers.loading import import_tokenizer
+from beam_pipelines.core.tokenizers.tokenizer import encodes_words_independently
 from beam_pipelines.errors import UserError
 from tests.posts import SAMPLE, WORDS
 
@@ -56,7 +56,7 @@ def test_tokenizer_json_gives_the_ids_of_the_model(tokenizer, text):
 )
 def test_encoding_each_distinct_word_once_gives_sentencepieces_ids(tokenizer, texts):
     model = tokenizer.files["spiece.model"]
-    assert word_encoding.suits(model)
+    assert encodes_words_independently(model)
     expected = (
         sentencepiece.SentencePieceProcessor(model_proto=model).encode(texts) if texts else []
     )
