@@ -377,7 +377,7 @@ def test_an_x_archive_joins_long_posts_and_keeps_messages_out():
     records = [
         record
         for name, content in files.items()
-        for record in read_posts(io.BytesIO(content), name, ReadSettings(), beside=files.get)
+        for record in read_posts(io.BytesIO(content), name, ReadSettings(), read_sibling=files.get)
     ]
     assert [(r.id, r.text, r.author) for r in records if isinstance(r, Post)] == [
         *(("1", f"@ugo {whole}", "9"), ("2", "pane", "9")),

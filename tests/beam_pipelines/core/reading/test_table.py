@@ -117,7 +117,7 @@ def test_mixed_and_nested_values_stay_as_they_are_where_the_format_allows(tmp_pa
     source = saved(tmp_path, "a.jsonl", json_lines(*rows))
     compact = [json.dumps(row, separators=(",", ":")) for row in rows]
     assert copied(source, tmp_path / "b.jsonl").read_text().splitlines() == compact
-    assert pq.read_table_rows(copied(source, tmp_path / "b.parquet")).to_pydict() == {
+    assert pq.read_table(copied(source, tmp_path / "b.parquet")).to_pydict() == {
         "text": ["a", "b", "c"],
         "n": [1.0, 0.5, None],
         "any": ["1", '{"k":[1]}', "1"],
@@ -137,10 +137,10 @@ def test_parquet_keeps_its_types_across_batches_and_beside_other_files(tmp_path)
     )
     (folder := tmp_path / "in").mkdir()
     pq.write_table(table, folder / "a.parquet")
-    assert pq.read_table_rows(copied(folder, tmp_path / "b.parquet", 300)) == table
+    assert pq.read_table(copied(folder, tmp_path / "b.parquet", 300)) == table
     saved(folder, "b.csv", "text,at\nciao,today\n")
     pq.write_table(table[:1], folder / "c.parquet")
-    *_, before, from_csv, last = pq.read_table_rows(
+    *_, before, from_csv, last = pq.read_table(
         copied(folder, tmp_path / "b.parquet", 300)
     ).to_pylist()
     assert (before["text"], before["at"], last["text"]) == ("1099", "2024-05-01T00:00:00", "0")
