@@ -13,7 +13,6 @@ load_tensorflow()
 import tensorflow as tf  # noqa: E402
 
 from benchmarks.families import noised_posts, prepared  # noqa: E402
-from trainer.exchange.opening import open_pretrained  # noqa: E402
 from trainer.model_folder.pretrained import Pretrained  # noqa: E402
 from trainer.models.model import load_model  # noqa: E402
 from trainer.prediction.generation.bart import Infiller  # noqa: E402
@@ -22,8 +21,9 @@ from trainer.training.data.corpus import open_corpus  # noqa: E402
 from trainer.training.devices import connect  # noqa: E402
 from trainer.training.loop import fit  # noqa: E402
 from trainer.training.objective import Batch, RowNoise  # noqa: E402
-from trainer.training.options import RunOptions  # noqa: E402
-from trainer.training.start import choose_start  # noqa: E402
+from trainer.training.options import TrainOptions  # noqa: E402
+from trainer.training.plan import plan_pretraining  # noqa: E402
+from trainer.training.start import StartFinder  # noqa: E402
 
 _POSTS, _SHOWN = 200, 8
 
@@ -45,10 +45,11 @@ def main() -> None:
         sources, targets = (posts[:_POSTS] for posts in noised_posts(data, "eval"))
         for kind in (Denoising, Control):
             folder = (arguments.keep or Path(temporary)) / kind.__name__
-            options = RunOptions(model_dir=folder, num_train_steps=arguments.steps)
-            start = choose_start(options, "bart-tiny", corpus.preprocessing, open_pretrained)
+            options = TrainOptions(data=[data], model_dir=folder, num_train_steps=arguments.steps)
+            start = StartFinder(options, "bart-tiny", corpus.preprocessing).find()
             objective = kind(corpus, start.config, NoiseSettings(0.3, True, None))
-            loss = fit(options, connect(options), start, objective).metrics["loss"]
+            plan = plan_pretraining(options, connect(options), start, objective.train.rows)
+            loss = fit(plan, objective).metrics["loss"]
 
             fill = Infiller(load_model(Pretrained.from_folder(start.folder)), corpus.preprocessing)
             outputs = fill.tokens(sources, beams=1, most_tokens=128)

@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.finetune import TASKS, Task, finetune, run
 from benchmarks.harness import DATA, ROOT
-from trainer.workflows.distilling.options import DEFAULT_STUDENT
+from trainer.training.options import DEFAULT_STUDENT
 
 POSTS = {"emotion": "en-tweeteval.jsonl.gz", "sentipolc": "it-*"}
 

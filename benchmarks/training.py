@@ -59,8 +59,8 @@ def _peak(dtype: str, size: int = 2048) -> float:
 
 def _input_rate(task: BertTask, batch_size: int = 256, batches: int = 400) -> float:
     from trainer.tasks.masked_lm import MaskedLm
+    from trainer.training.data.batches import train_batches
     from trainer.training.data.corpus import open_corpus
-    from trainer.training.data.inputs import train_batches
     from trainer.training.devices import connect
     from trainer.training.options import RunOptions
     from trainer.training.start import read_config

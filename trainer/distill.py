@@ -1,31 +1,23 @@
 """rondine-distill: trains a small classifier to give a large one's answers."""
 
-import sys
-from typing import TYPE_CHECKING
-
 from beam_pipelines.core.options import cli
 from trainer.models.backend import load_tensorflow
-from trainer.workflows.distilling.options import DistillOptions
+from trainer.training.options import DistillOptions
+from trainer.training.outcome import Outcome
 
-if TYPE_CHECKING:
-    from trainer.training.loop import Outcome
+__all__ = ["DistillOptions", "distill"]
 
 
-def distill(options: DistillOptions) -> "Outcome":
-    """Returns the best checkpoint's agreement with the teacher, and both scores and speeds."""
+def distill(options: DistillOptions) -> Outcome:
+    """Trains a student, and returns its agreement with the teacher and both scores and speeds."""
     load_tensorflow()
-    from trainer.workflows.distilling.run import Run
+    from trainer.workflows.distilling.run import run  # It loads TensorFlow, which --help must not.
 
-    return Run(options).finish()
-
-
-def _command(options: DistillOptions) -> None:
-    if signal := distill(options).stopped_by:
-        sys.exit(128 + signal)
+    return run(options)
 
 
 def main() -> None:
-    cli.run(DistillOptions, _command)
+    cli.run(DistillOptions, lambda options: distill(options).exit_if_stopped())
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.building import from_alphabet
 from tests import datasets
 from tests.trainer import toys
-from trainer.families import task_of
+from trainer.families import family_of
 from trainer.families.config_files import parse_config, read_preset
+from trainer.families.family import DECODER, ENCODER
 from trainer.families.shape import Shape
 from trainer.models.layers import Dropout, PackedPast
 from trainer.models.model import build_model
@@ -67,14 +68,14 @@ def logits(model, texts, sources=None):
 
 def row_logits(model, row, source_row):
     ids, numbers = row
-    match task_of(model.config):
-        case "fill":
-            states = model.states(ids, numbers, Dropout())
-        case "generate":
-            states = model(ids, PackedPast(numbers), Dropout())
-        case "infill":
-            source = model.encode(*source_row, Dropout())
-            states = model.decode(ids, numbers, PackedPast(numbers), source, Dropout())
+    kind = family_of(model.config).kind
+    if kind is ENCODER:
+        states = model.states(ids, numbers, Dropout())
+    elif kind is DECODER:
+        states = model(ids, PackedPast(numbers), Dropout())
+    else:
+        source = model.encode(*source_row, Dropout())
+        states = model.decode(ids, numbers, PackedPast(numbers), source, Dropout())
     return model.token_logits(states)
 
 

@@ -1,1 +1,1 @@
-"""Labelled tables: their classes, how they are divided, and scores on them. No TensorFlow."""
+"""Labelled tables: their classes, their splits and their scores. It needs no TensorFlow."""

@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.multiclass import OneVsRestClassifier
 
 from trainer.labels.table import NO_LABEL
 
@@ -15,10 +12,17 @@ _MOST_FEATURES = 200_000
 
 
 class Baseline:
+    """A classifier for each label column, fitted on texts and their class ids [texts, columns]."""
+
     def __init__(self, texts: Sequence[str], class_ids: np.ndarray) -> None:
+        # scikit-learn takes a second to import, which predicting must not pay.
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.multiclass import OneVsRestClassifier
+
         order = np.random.default_rng(0).permutation(len(texts))
-        before = np.cumsum([0, *(len(texts[row]) for row in order[:-1])])
-        rows = np.sort(order[before < _MOST_CHARACTERS])
+        characters_before = np.cumsum([0, *(len(texts[row]) for row in order[:-1])])
+        rows = np.sort(order[characters_before < _MOST_CHARACTERS])
         self.rows = len(rows)
         self._vectorizer = TfidfVectorizer(
             analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=_MOST_FEATURES
@@ -33,6 +37,6 @@ class Baseline:
             self._models.append(OneVsRestClassifier(model).fit(features[known], ids[known]))
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """The class ids, [texts, columns]."""
+        """Returns the predicted class ids, as [texts, columns]."""
         features = self._vectorizer.transform(texts)
         return np.column_stack([model.predict(features) for model in self._models])

@@ -1,38 +1,42 @@
-"""From the cells of a label column to its classes, or to the reason why they are none."""
+"""Finds the classes in the cells of a label column, or says why they are not classes."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from beam_pipelines.errors import UserError
 
 _MOST_CLASSES = 1000
 _MOST_GRADES = 11  # A scale with fractions and more steps than this is a score.
-# A few labels that one row alone has are slips, once a class has this many. More are a long tail.
-_MOST_STRAYS, _ESTABLISHED = 5, 5
+# A few labels of one row each are typing errors, if some other class is well established. Many such
+# labels are a long tail of real classes.
+_MOST_TYPING_ERRORS = 5
+_ROWS_OF_AN_ESTABLISHED_CLASS = 5
 
 # How R, pandas, databases and spreadsheets write a missing value or an error.
 _MISSING = re.compile(r"(?i)#?n[/.]?a\.?|<na>|nan|null|\\n|#[\w/.]+[!?]|#n/d|#nv|err:\d+")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")
-_WHOLE_NUMBER = re.compile(r"([-+]?\d+)[.,]00?")  # As a spreadsheet or pandas writes 1.
+_WHOLE_NUMBER = re.compile(r"([-+]?\d+)[.,]00?")  # Spreadsheets and pandas write 1 as 1.0.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|[.,]\d+)(e[-+]\d\d?)?")
 _LIST = re.compile(r"[\[({].*\S[,; ]+\S.*[\])}]|[01]([,;| ]+[01]){2,}")
 _BETWEEN_LABELS = re.compile(r"[,;|+&/ ]+")
 
 
-def tidy(cell: str) -> str:
+def clean_label(cell: str) -> str:
+    """Removes what a spreadsheet may have added to a label: spaces, invisible marks or `.0`."""
     label = unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", cell).split()))
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label
+    whole_number = _WHOLE_NUMBER.fullmatch(label)
+    return whole_number[1] if whole_number else label
 
 
 def is_missing(label: str) -> bool:
     return bool(_MISSING.fullmatch(label))
 
 
-def meaning(label: str) -> str | Decimal:
-    """Equal for two spellings of one label."""
+def canonical_form(label: str) -> str | Decimal:
+    """Returns a value that is equal for two spellings of one label, such as `Yes` and `yes.`."""
     label = unicodedata.normalize("NFKC", label).replace("−", "-")
     if _NUMBER.fullmatch(label):
         return Decimal(label.replace(",", "."))
@@ -40,19 +44,23 @@ def meaning(label: str) -> str | Decimal:
 
 
 def find_classes(
-    column: str, file: str, labels: Sequence[str], positions: Sequence[int]
+    column: str, file: str, labels: Sequence[str], location: Callable[[int], str]
 ) -> tuple[str, ...]:
-    """`labels` are tidy, and empty where unknown."""
+    """Returns a column's classes in order, and refuses what looks like a mistake in the table.
+
+    `labels` have been through `clean_label`, and are empty where unknown. `location` says where
+    the user finds a row.
+    """
     where = f"The column {column} of {file}"
     counts = Counter(filter(None, labels))
 
     def cell(label: str) -> str:
-        return f"{label!r} ({file}:{positions[labels.index(label)]})"
+        return f"{label!r} ({location(labels.index(label))})"
 
     spellings: dict[str | Decimal, str] = {}
     rows: Counter[str] = Counter()
     for label in sorted(counts, key=lambda label: (len(label), label)):
-        first = spellings.setdefault(meaning(label), label)
+        first = spellings.setdefault(canonical_form(label), label)
         if first != label and not _is_plainly_same_number(first, label):
             raise UserError(
                 f"{where} has both {first!r} and {label!r}. Spell them alike, as at "
@@ -72,7 +80,7 @@ def find_classes(
             f"{where} has {len(classes):,} different values in {len(labels):,} rows, too many "
             f"for classes (at most {_MOST_CLASSES:,}, with two rows each). Check --label_field."
         )
-    if several := _several_in_one(classes):
+    if several := _find_multi_label(classes):
         raise UserError(
             f"{where} has several labels in one cell: {cell(several)}. For a multi-label task, "
             "give each label a column of 0 and 1, and repeat --label_field for each. If it is one "
@@ -80,23 +88,24 @@ def find_classes(
         )
     if len(classes) < 2:
         raise UserError(f"{where} needs at least two different labels, and has {classes}.")
-    strays = [label for label in classes if rows[label] == 1]
-    if 0 < len(strays) <= _MOST_STRAYS and max(rows.values()) >= _ESTABLISHED:
+    singletons = [label for label in classes if rows[label] == 1]
+    has_established_class = max(rows.values()) >= _ROWS_OF_AN_ESTABLISHED_CLASS
+    if 0 < len(singletons) <= _MOST_TYPING_ERRORS and has_established_class:
         raise UserError(
-            f"{where} has a class of one row: {', '.join(map(cell, strays))}. It cannot be both "
-            "learnt and scored. Correct the cell, empty it, or add rows of that class."
+            f"{where} has a class of one row: {', '.join(map(cell, singletons))}. It cannot be "
+            "both learnt and scored. Correct the cell, empty it, or add rows of that class."
         )
     return tuple(classes)
 
 
 def _is_plainly_same_number(one: str, other: str) -> bool:
-    """1,000 may be one or a thousand."""
+    """True if both surely spell one number. `1,000` is doubtful: it is one, or a thousand."""
     doubtful = any(re.fullmatch(r"[-+]?[1-9]\d?\d?[.,]000", label) for label in (one, other))
-    return isinstance(meaning(one), Decimal) and not doubtful
+    return isinstance(canonical_form(one), Decimal) and not doubtful
 
 
-def _several_in_one(classes: Sequence[str]) -> str | None:
-    """A list, a label made of other labels, or the same parts in two orders."""
+def _find_multi_label(classes: Sequence[str]) -> str | None:
+    """Returns a label that is a list, is made of other labels, or has another's parts."""
     known, sets = set(classes), set()
     for label in classes:
         parts = frozenset(filter(None, _BETWEEN_LABELS.split(label)))

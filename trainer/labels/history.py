@@ -19,13 +19,15 @@ from beam_pipelines.core.dedup.verdicts import near_pairs
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 
-FILE = "training_data.npz"
+_FILE = "training_data.npz"
 
-_PRINTS = ("trained", "choosing", "inherited")
+_FINGERPRINT_FIELDS = ("trained", "choosing", "inherited")
 
 
 @dataclass(frozen=True)
 class Fingerprints:
+    """One fingerprint for each text, to find copies by the pipelines' rule for test sets."""
+
     table: pa.Table
 
     @classmethod
@@ -39,59 +41,77 @@ class Fingerprints:
     def __add__(self, other: "Fingerprints") -> "Fingerprints":
         return Fingerprints(pa.concat_tables([self.table, other.table]))
 
+    def union(self, other: "Fingerprints") -> "Fingerprints":
+        """Appends those of `other` that are not exact copies of any of these."""
+        return self + other.take(np.flatnonzero(~np.isin(other.keys, self.keys)))
+
     def take(self, rows: np.ndarray) -> "Fingerprints":
         return Fingerprints(self.table.take(rows))
 
     def groups(self) -> np.ndarray:
-        """A number for each text, which it shares with its exact and near copies, and theirs."""
+        """Returns a number for each text, which its exact and near copies share, and theirs."""
         _, firsts, of_row = np.unique(self.keys, return_index=True, return_inverse=True)
         pairs = near_pairs(self.table.take(firsts))
         graph = coo_array((np.ones(len(pairs[0])), pairs), shape=(len(firsts), len(firsts)))
         return connected_components(graph, directed=False)[1][of_row]
 
     def has_copy_in(self, others: "Fingerprints") -> np.ndarray:
-        own, theirs = np.split((self + others).groups(), [len(self.keys)])
-        return np.isin(own, theirs)
+        """Returns bool [texts]: whether each text is in a group with any of `others`."""
+        groups, other_groups = np.split((self + others).groups(), [len(self.keys)])
+        return np.isin(groups, other_groups)
 
 
 @dataclass(frozen=True)
-class History:
-    file: str  # The training file,
+class TrainingHistory:
+    """The texts that a model has seen, so that none of them is later taken for a fair test."""
+
+    file: str  # The training file's name.
     digest: str
-    trained_rows: np.ndarray  # and which of its labelled rows were trained on and held out.
+    # These index that file's labelled rows.
+    trained_rows: np.ndarray
     held_rows: np.ndarray
     trained: Fingerprints
-    choosing: Fingerprints  # Of the rows that the checkpoints were compared on.
-    inherited: Fingerprints | None = None  # Of what the --init_checkpoint was fine-tuned on.
+    choosing: Fingerprints  # These texts were used to choose the best checkpoint.
+    inherited: Fingerprints | None = None  # The --init_checkpoint was fine-tuned on these.
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
-        """None for a model that was converted, or made by the first release."""
-        if not folder.exists(FILE):
+        """Returns None for a model that was converted, or made by the first release."""
+        if not folder.exists(_FILE):
             return None
         try:
-            stored = dict(np.load(io.BytesIO(folder.read(FILE))))
+            stored = dict(np.load(io.BytesIO(folder.read(_FILE))))
         except (ValueError, EOFError, zipfile.BadZipFile):
-            raise UserError(f"{folder.join(FILE)} is damaged. Restore it from a copy.") from None
-        prints = {x: Fingerprints(from_arrow(stored[x].tobytes())) for x in _PRINTS if x in stored}
+            raise UserError(f"{folder.join(_FILE)} is damaged. Restore it from a copy.") from None
+        fingerprints = {
+            name: Fingerprints(from_arrow(stored[name].tobytes()))
+            for name in _FINGERPRINT_FIELDS
+            if name in stored
+        }
         trained, held = stored["trained_rows"], stored["held_rows"]
-        return cls(str(stored["name"]), str(stored["digest"]), trained, held, **prints)
+        return cls(str(stored["name"]), str(stored["digest"]), trained, held, **fingerprints)
 
-    def after(self, earlier: "History") -> Self:
-        """For a run that starts from that run's weights."""
+    def after(self, earlier: "TrainingHistory") -> Self:
+        """Adds the history of the model whose weights, or answers, this run starts from."""
         seen = earlier.trained + earlier.inherited if earlier.inherited else earlier.trained
         return replace(self, choosing=self.choosing + earlier.choosing, inherited=seen)
 
+    def with_choosing(self, fingerprints: Fingerprints) -> Self:
+        """Adds more texts that have been used to choose the best checkpoint."""
+        return replace(self, choosing=self.choosing.union(fingerprints))
+
     @property
     def files(self) -> dict[str, bytes]:
+        """The file that `read` reads, by its name in the model folder."""
         arrays: dict[str, Any] = {
             "name": os.path.basename(self.file),
             "digest": self.digest,
             "trained_rows": self.trained_rows,
             "held_rows": self.held_rows,
         }
-        for role in _PRINTS:
-            if each := getattr(self, role):
-                arrays[role] = np.frombuffer(to_arrow(each.table), np.uint8)
-        np.savez(content := io.BytesIO(), **arrays)
-        return {FILE: content.getvalue()}
+        for name in _FINGERPRINT_FIELDS:
+            if fingerprints := getattr(self, name):
+                arrays[name] = np.frombuffer(to_arrow(fingerprints.table), np.uint8)
+        content = io.BytesIO()
+        np.savez(content, **arrays)
+        return {_FILE: content.getvalue()}

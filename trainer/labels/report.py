@@ -1,19 +1,19 @@
-"""Scores, for people."""
+"""Puts scores into words and tables, for the terminal."""
 
 import numpy as np
 
 from trainer.labels.scores import ColumnScore
-from trainer.labels.splits import Scored
+from trainer.labels.splits import EvalSet
 
 _MOST_CLASSES_IN_A_MATRIX = 12
 _COMMONEST_MISTAKES = 10
 _FEW_ROWS = 50
 
 
-def describe_rows(role: str, scored: Scored, step: int) -> str:
-    """The line above every score."""
-    rows, chose = len(scored.table), scored.chose_checkpoint
-    source = f"{'held out of' if scored.is_held_out else 'of'} {scored.table.name}"
+def describe_rows(role: str, eval_set: EvalSet, step: int) -> str:
+    """Returns the heading of a score: which rows it is of, and whether the model saw them."""
+    rows, chose = len(eval_set.table), eval_set.chose_checkpoint
+    source = f"{'held out of' if eval_set.is_held_out else 'of'} {eval_set.table.name}"
     if chose is None:
         part = (
             "The model does not record whether it saw them, in training or to choose a checkpoint."
@@ -29,6 +29,7 @@ def describe_rows(role: str, scored: Scored, step: int) -> str:
 
 
 def describe_column(name: str, score: ColumnScore, rows: int, in_full: bool) -> str:
+    """Returns a column's score beside the baseline's and, `in_full`, a table of its classes."""
     low, high = score.interval
     lines = [
         f"{name}: macro F1 {score.macro_f1:.3f} (95% interval {low:.3f} to {high:.3f}), accuracy "
@@ -50,24 +51,26 @@ def describe_column(name: str, score: ColumnScore, rows: int, in_full: bool) -> 
 
 
 def describe_mean(metrics: dict[str, float], columns: dict[str, ColumnScore]) -> str:
-    if not columns:  # Of a model that writes its labels.
+    """Returns the line that sums up a model with several label columns, or with none."""
+    if not columns:  # The model writes its labels as text.
         loss, accuracy = metrics["loss"], metrics["accuracy"]
         return f"For each token of the targets: loss {loss:.3f}, accuracy {accuracy:.3f}"
     line = f"Mean of the columns: macro F1 {metrics['macro_f1']:.3f}"
-    if rivals := [each.baseline.macro_f1 for each in columns.values() if each.baseline]:
-        line += f", and {np.mean(rivals):.3f} for the baseline"
+    if baseline_f1s := [each.baseline.macro_f1 for each in columns.values() if each.baseline]:
+        line += f", and {np.mean(baseline_f1s):.3f} for the baseline"
     return line
 
 
 def _tables(score: ColumnScore) -> list[str]:
+    """Returns the lines of a confusion matrix or, for many classes, of the commonest mistakes."""
     labels = ["".join(filter(str.isprintable, label))[:20] for label in score.classes]
     has_matrix = len(labels) <= _MOST_CLASSES_IN_A_MATRIX
     table = [["true \\ predicted", *labels] if has_matrix else ["class"]]
     table[0] += ["rows", "precision", "recall", "F1"]
     for label, each, counts in zip(labels, score.classes.values(), score.confusion, strict=True):
-        shares = [f"{x:.3f}" if each.rows else "-" for x in (each.precision, each.recall, each.f1)]
+        ratios = [f"{x:.3f}" if each.rows else "-" for x in (each.precision, each.recall, each.f1)]
         numbers = [*counts, each.rows] if has_matrix else [each.rows]
-        table.append([label, *(f"{n:,}" for n in numbers), *shares])
+        table.append([label, *(f"{n:,}" for n in numbers), *ratios])
     if has_matrix:
         return _aligned(table)
     wrong = np.array(score.confusion)

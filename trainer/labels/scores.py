@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics import precision_recall_fscore_support
 
 from trainer.families.config import LabelColumn
 from trainer.labels.table import NO_LABEL
 
 _RESAMPLES = 1000
 
-Interval = tuple[float, float]  # Holds 95% of the resamples.
+Interval = tuple[float, float]  # It holds 95% of the bootstrap resamples.
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class ClassScore:
 @dataclass(frozen=True)
 class BaselineScore:
     macro_f1: float
-    lead_interval: Interval  # Of the model's macro F1 less this one, on the same resamples.
+    lead_interval: Interval  # The lead is the model's macro F1 less this one.
 
 
 @dataclass(frozen=True)
@@ -41,63 +40,86 @@ class ColumnScore:
 
 def score_columns(
     columns: Sequence[LabelColumn],
-    truths: np.ndarray,  # Class ids, [rows, columns].
-    guesses: np.ndarray,
-    baseline: np.ndarray | None,
+    true_ids: np.ndarray,
+    predicted_ids: np.ndarray,
+    baseline_ids: np.ndarray | None,
 ) -> dict[str, ColumnScore]:
-    """A column that no row has a label in is left out."""
-    found = {}
+    """Scores a model's class ids, and a baseline's. All three arrays are [rows, columns].
+
+    A column in which no row has a label is left out.
+    """
+    scores = {}
     for index, column in enumerate(columns):
-        if (known := truths[:, index] != NO_LABEL).any():
-            rival = None if baseline is None else baseline[known, index]
-            found[column.name] = _score(column, truths[known, index], guesses[known, index], rival)
-    return found
+        has_label = true_ids[:, index] != NO_LABEL
+        if has_label.any():
+            scores[column.name] = _score_column(
+                column,
+                true_ids[has_label, index],
+                predicted_ids[has_label, index],
+                None if baseline_ids is None else baseline_ids[has_label, index],
+            )
+    return scores
 
 
 def macro_f1(confusion: Sequence[Sequence[int]] | np.ndarray) -> float:
-    """The mean F1 of the classes that occur or are predicted, as in scikit-learn."""
+    """Returns the mean F1 of the classes that occur or are predicted, as in scikit-learn."""
     scores = _f1_by_class(np.asarray(confusion))
     return float(np.mean(scores[~np.isnan(scores)]))
 
 
 def _f1_by_class(confusion: np.ndarray) -> np.ndarray:
-    """NaN for a class that neither occurs nor is predicted."""
+    """Returns [classes], with NaN for a class that neither occurs nor is predicted."""
     with np.errstate(invalid="ignore"):
         return 2 * confusion.diagonal() / (confusion.sum(axis=0) + confusion.sum(axis=1))
 
 
-def _score(
-    column: LabelColumn, truths: np.ndarray, guesses: np.ndarray, rival: np.ndarray | None
+def _score_column(
+    column: LabelColumn,
+    true_ids: np.ndarray,
+    predicted_ids: np.ndarray,
+    baseline_ids: np.ndarray | None,
 ) -> ColumnScore:
     size = len(column.classes)
 
-    def confusion(answers: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        cells = truths[rows] * size + answers[rows]
+    def confusion(ids: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        cells = true_ids[rows] * size + ids[rows]
         return np.bincount(cells, minlength=size * size).reshape(size, size)
 
-    def resampled(answers: np.ndarray) -> np.ndarray:
-        random = np.random.default_rng(0)  # So the model and the baseline meet the same rows.
-        samples = (random.integers(len(truths), size=len(truths)) for _ in range(_RESAMPLES))
-        scores = np.array([_f1_by_class(confusion(answers, rows)) for rows in samples])
-        # Or a resample without the one class that the model misses would score 1.
-        scores = np.where(np.isnan(scores), _f1_by_class(confusion(answers)), scores)
+    def resampled(ids: np.ndarray) -> np.ndarray:
+        random = np.random.default_rng(0)  # The model and the baseline get the same resamples.
+        samples = (random.integers(len(true_ids), size=len(true_ids)) for _ in range(_RESAMPLES))
+        scores = np.array([_f1_by_class(confusion(ids, rows)) for rows in samples])
+        # A class that a resample lacks keeps its F1 on all rows. Otherwise a resample without the
+        # one class that the model misses would score 1.
+        scores = np.where(np.isnan(scores), _f1_by_class(confusion(ids)), scores)
         return np.nanmean(scores, axis=1)
 
-    spread, baseline = resampled(guesses), None
-    if rival is not None:
-        baseline = BaselineScore(macro_f1(confusion(rival)), _interval(spread - resampled(rival)))
-    each = precision_recall_fscore_support(truths, guesses, labels=range(size), zero_division=0)
+    resampled_f1, baseline = resampled(predicted_ids), None
+    if baseline_ids is not None:
+        baseline = BaselineScore(
+            macro_f1(confusion(baseline_ids)), _interval(resampled_f1 - resampled(baseline_ids))
+        )
+    counts = confusion(predicted_ids)
     return ColumnScore(
-        rows=len(truths),
-        macro_f1=macro_f1(confusion(guesses)),
-        interval=_interval(spread),
-        accuracy=float(np.mean(truths == guesses)),
-        classes={
-            label: ClassScore(float(precision), float(recall), float(f1), int(rows))
-            for label, precision, recall, f1, rows in zip(column.classes, *each, strict=True)
-        },
-        confusion=confusion(guesses).tolist(),
+        rows=len(true_ids),
+        macro_f1=macro_f1(counts),
+        interval=_interval(resampled_f1),
+        accuracy=float(np.mean(true_ids == predicted_ids)),
+        classes={label: _score_class(counts, n) for n, label in enumerate(column.classes)},
+        confusion=counts.tolist(),
         baseline=baseline,
+    )
+
+
+def _score_class(confusion: np.ndarray, class_id: int) -> ClassScore:
+    """A ratio whose denominator is 0 counts as 0."""
+    hits = int(confusion[class_id, class_id])
+    rows, predicted = int(confusion[class_id].sum()), int(confusion[:, class_id].sum())
+    return ClassScore(
+        precision=hits / max(predicted, 1),
+        recall=hits / max(rows, 1),
+        f1=2 * hits / max(rows + predicted, 1),
+        rows=rows,
     )
 
 

@@ -1,7 +1,8 @@
-"""An encoder's objective: guess the masked tokens and, for pairs, if the second text follows."""
+"""Masked language modelling, an encoder's task. With pairs, it has next-sentence prediction too."""
 
 import dataclasses
 import math
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -15,13 +16,26 @@ from trainer.models.layers import Dropout
 from trainer.models.model import MaskedLanguageModel
 from trainer.models.module import Model, Tensor
 from trainer.tasks.masking import MASK_FEATURES, mask, unmask
-from trainer.tasks.pretraining import Pretraining
+from trainer.tasks.task import PretrainingTask
 from trainer.tasks.token_loss import losses_and_hits, weighted_mean
 from trainer.training.data.corpus import Corpus
 from trainer.training.objective import ROW_WEIGHT, Batch, Mean, RowNoise
+from trainer.training.options import TrainOptions
 
 
-class MaskedLm(Pretraining):
+class MaskedLm(PretrainingTask):
+    flags = ("masking", "masked_lm_prob", "whole_word_mask")
+
+    @classmethod
+    def from_options(cls, options: TrainOptions, corpus: Corpus, config: ModelConfig) -> Self:
+        return cls(
+            corpus,
+            config,
+            fresh_masks=options.masking == "dynamic",
+            masked_lm_prob=config.training.masked_lm_prob,
+            whole_word_mask=options.whole_word_mask,
+        )
+
     def __init__(
         self,
         corpus: Corpus,
@@ -30,12 +44,12 @@ class MaskedLm(Pretraining):
         masked_lm_prob: float | None = None,
         whole_word_mask: bool | None = None,
     ) -> None:
-        _check_fit(corpus, config)
+        _check_records(corpus, config)
         super().__init__(corpus, config.max_length)
         self._fresh_masks = fresh_masks
-        self._pairs = corpus.records.layout == "pairs"
+        self._has_pairs = corpus.records.layout == "pairs"
 
-        self._settings = corpus.records  # Of fresh masks.
+        self._settings = corpus.records  # Fresh masks follow these.
         if whole_word_mask is not None:
             self._settings = dataclasses.replace(self._settings, whole_word_mask=whole_word_mask)
         if masked_lm_prob is not None:
@@ -45,24 +59,24 @@ class MaskedLm(Pretraining):
             )
         self._log_frequencies = _log_frequencies(self.sample, corpus.preprocessing.tokenizer)
 
-    def initial_weights(self, random: Arrays) -> Arrays:
-        # No update is then spent on learning how common each token is.
+    def initial_weights(self, random_weights: Arrays) -> Arrays:
+        # With this bias, no update is spent on learning how common each token is.
         arrays = {"output_bias": self._log_frequencies}
         special = self._corpus.preprocessing.tokenizer.special
-        for name, table in random.items():
+        for name, table in random_weights.items():
             if name.endswith(TOKEN_TABLE) and table.shape[1] <= first_weights.WIDEST:
                 arrays[name] = first_weights.first_embeddings(self.sample, special, table)
         return arrays
 
     def features(self, rows: Tensor, noise: RowNoise, training: bool) -> Batch:
-        own = ["input_mask", "next_sentence_labels"] if self._pairs else ["sequence_ids"]
-        batch = self._corpus.parse(rows, [*MASK_FEATURES, "segment_ids", *own])
-        if self._pairs:
+        of_layout = ["input_mask", "next_sentence_labels"] if self._has_pairs else ["sequence_ids"]
+        batch = self._corpus.parse(rows, [*MASK_FEATURES, "segment_ids", *of_layout])
+        if self._has_pairs:
             batch["sequence_ids"] = batch.pop("input_mask")
         if training and self._fresh_masks:
             tokenizer = self._corpus.preprocessing.tokenizer
             batch |= mask(unmask(batch), self._settings, tokenizer, noise)
-        if not training:
+        if not training:  # This is the loss of guessing from token frequencies alone.
             batch["frequency_loss"] = tf.gather(-self._log_frequencies, batch["masked_lm_ids"])
         return batch
 
@@ -70,20 +84,20 @@ class MaskedLm(Pretraining):
         assert isinstance(model, MaskedLanguageModel)
         rows, labels = batch[ROW_WEIGHT], batch["masked_lm_ids"]
         targets = batch["masked_lm_weights"] * rows[:, None]  # [rows, predictions]
-        at = batch["masked_lm_positions"]
-        if self._pairs:
-            at = tf.pad(at, [[0, 0], [1, 0]])  # [CLS] too.
+        positions = batch["masked_lm_positions"]
+        if self._has_pairs:  # Next-sentence prediction needs the state of [CLS] too.
+            positions = tf.pad(positions, [[0, 0], [1, 0]])
         states = model.states(
-            batch["input_ids"], batch["sequence_ids"], dropout, at, batch["segment_ids"]
+            batch["input_ids"], batch["sequence_ids"], dropout, positions, batch["segment_ids"]
         )
-        logits = model.token_logits(states[:, 1:] if self._pairs else states)
+        logits = model.token_logits(states[:, 1:] if self._has_pairs else states)
         losses, hits = losses_and_hits(labels, logits)
         scores = {
             "loss": weighted_mean(losses, targets),
             "accuracy": weighted_mean(hits, targets),
         }
 
-        if self._pairs:
+        if self._has_pairs:
             labels = batch["next_sentence_labels"][:, 0]
             logits = model.next_sentence_logits(states[:, 0])
             pair_losses, pair_hits = losses_and_hits(labels, logits)
@@ -99,7 +113,7 @@ class MaskedLm(Pretraining):
         return scores | {"tokens": weighted_mean(tokens, rows)}
 
 
-def _check_fit(corpus: Corpus, config: ModelConfig) -> None:
+def _check_records(corpus: Corpus, config: ModelConfig) -> None:
     records = corpus.records
     if records.layout == "continuous" or corpus.preprocessing.tokenizer.special.mask is None:
         raise UserError(
@@ -114,8 +128,9 @@ def _check_fit(corpus: Corpus, config: ModelConfig) -> None:
 
 
 def _log_frequencies(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """Returns the log of each token's share of `ids`, as float32 [vocabulary]."""
     special = tokenizer.special
     counts = np.bincount(ids.ravel(), minlength=tokenizer.vocab_size).astype(np.float64)
     counts[[special.padding, special.start, special.end]] = 0
-    counts += 0.5  # Unseen is not impossible.
+    counts += 0.5  # A token that the sample lacks is not impossible.
     return np.log(counts / counts.sum()).astype(np.float32)

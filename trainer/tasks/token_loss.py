@@ -1,4 +1,4 @@
-"""Scores of predicted tokens, whichever family predicts them."""
+"""The cross-entropy and accuracy of predicted tokens, whichever family predicts them."""
 
 import math
 from abc import abstractmethod
@@ -11,7 +11,8 @@ from trainer.models import cpu
 from trainer.models.backend import cpu_has_bfloat16
 from trainer.models.layers import Dropout
 from trainer.models.module import Model, Tensor
-from trainer.training.objective import ROW_WEIGHT, Batch, Mean, Metrics, Objective
+from trainer.training.objective import ROW_WEIGHT, Batch, Mean, Objective
+from trainer.training.outcome import Metrics
 
 _LARGEST_EXPONENT = 700  # Beyond it a float overflows.
 
@@ -21,7 +22,10 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Mean:
 
 
 def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """[…] and […, classes] -> each label's cross-entropy, and 1 where it is the likeliest."""
+    """Returns each label's cross-entropy, and 1 where that label is the likeliest.
+
+    `labels` and both results are […], and `logits` is […, classes].
+    """
     shape = labels.shape
     labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, [-1, logits.shape[-1]])
     if cpu.is_tuned(logits):
@@ -29,29 +33,35 @@ def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
             logits = tf.cast(logits, tf.float32)
         losses, hits = cpu.losses_and_hits(labels, logits)
         return tf.reshape(losses, shape), tf.reshape(hits, shape)
+    # The margin is how far the label's logit is below the highest.
     # A maximum is vectorized, and takes a fraction of the time of an argmax.
-    behind = tf.stop_gradient(tf.reduce_max(logits, 1) - tf.gather(logits, labels, batch_dims=1))
+    margin = tf.stop_gradient(tf.reduce_max(logits, 1) - tf.gather(logits, labels, batch_dims=1))
 
     @tf.custom_gradient
     def through_softmax(logits: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        shares = tf.nn.softmax(logits)
-        places = tf.stack([tf.range(labels.shape[0]), labels], axis=1)
-        losses = behind - tf.math.log(tf.reduce_max(shares, 1))
-        return losses, lambda up: tf.tensor_scatter_nd_sub(shares * up[:, None], places, up)
+        probs = tf.nn.softmax(logits)
+        label_indices = tf.stack([tf.range(labels.shape[0]), labels], axis=1)
+        losses = margin - tf.math.log(tf.reduce_max(probs, 1))
+        return losses, lambda upstream: tf.tensor_scatter_nd_sub(
+            probs * upstream[:, None], label_indices, upstream
+        )
 
     if tf.__internal__.get_enclosing_xla_context():
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
     else:  # Unless XLA fuses it, the stock op is three times slower than a softmax.
         losses = through_softmax(logits)
-    return tf.reshape(losses, shape), tf.reshape(tf.cast(behind <= 0, tf.float32), shape)
+    return tf.reshape(losses, shape), tf.reshape(tf.cast(margin <= 0, tf.float32), shape)
 
 
-class NextToken(Objective):
-    """Its batches have `labels`, and `is_target` to say which of them count."""
+class NextTokenLoss(Objective):
+    """The loss of GPT and BART, in which each position is scored on the token that comes next.
+
+    A batch has `labels`, and `is_target` to say which of them count.
+    """
 
     @abstractmethod
     def logits(self, model: Model, batch: Batch, dropout: Dropout) -> Tensor:
-        """[rows, length, vocabulary]"""
+        """Returns float32 [rows, length, vocabulary]."""
 
     def score(self, model: Model, batch: Batch, dropout: Dropout) -> dict[str, Mean]:
         rows, labels = batch[ROW_WEIGHT], batch["labels"]

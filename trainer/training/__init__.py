@@ -1,1 +1,1 @@
-"""Devices, inputs, the optimizer, the loop and checkpoints. It knows no model family."""
+"""The training engine: a run's plan, the loop, the step and the devices. It knows no task."""

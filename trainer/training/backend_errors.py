@@ -1,4 +1,4 @@
-"""TensorFlow's errors as one line. It opens record files and TF1 checkpoints by itself."""
+"""Turns TensorFlow's errors, from the record files that it opens by itself, into one line."""
 
 import contextlib
 import re
@@ -16,13 +16,13 @@ READ_ERRORS = (
 )
 _LOST_CONNECTION = (tf.errors.UnavailableError, tf.errors.AbortedError)
 
-# Around the cause: the Python stack of a graph's node before it, and the names of nodes and ops.
+# These surround the cause: the Python stack of a graph's node, and the names of nodes and ops.
 _STACK = re.compile(r"\A.*\n  File [^\n]*\n", re.DOTALL)
 _NODES = re.compile(r"\[\[.*?\]\]|\{\{.*?\}\}|\[Op:.*", re.DOTALL)
 
 
 def in_one_line(error: tf.errors.OpError) -> str:
-    """Cloud Storage's reason and path come several lines down."""
+    """Returns the whole cause, since Cloud Storage's reason and path come several lines down."""
     return " ".join(_NODES.sub("", _STACK.sub("", error.message)).split())
 
 
@@ -44,7 +44,7 @@ def reporting_file_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
-    """Around a run, where any other error is a fault of the program and keeps its traceback."""
+    """Makes a UserError of a failed read or a full device. Any other error keeps its traceback."""
     try:
         yield
     except (*READ_ERRORS, *_LOST_CONNECTION) as error:

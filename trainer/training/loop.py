@@ -1,337 +1,318 @@
 """The training loop: update, report, evaluate, save."""
 
 import contextlib
-import dataclasses
-import functools
 import math
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
-from beam_pipelines.core.base.console import say
+from beam_pipelines.core.base.processes import handling_signals
 from beam_pipelines.errors import UserError
 from trainer.model_folder.checkpoints import OPTIMIZER, WEIGHTS, State
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models.model import build_model
+from trainer.models.module import Model
 from trainer.training.backend_errors import READ_ERRORS, explaining_failures
-from trainer.training.data.compatibility import check_same_data
-from trainer.training.data.following import Feed
-from trainer.training.data.inputs import EvalBatches, train_batches
-from trainer.training.devices import Devices
-from trainer.training.objective import Metrics, Objective
+from trainer.training.data.batches import EvalBatches, train_batches
+from trainer.training.data.following import CorpusFollower
+from trainer.training.objective import Objective
 from trainer.training.optimizer import AdamW
-from trainer.training.options import RunOptions
+from trainer.training.outcome import Outcome
 from trainer.training.plan import Plan
-from trainer.training.reporting import ChiefReporter, Reporter, describe
-from trainer.training.start import Start
-from trainer.training.step import EvalSteps, Scores, TrainSteps, add_scores
-
-# Beside the plan, the flags whose change makes a resumed run differ from an unbroken one.
-_DECISIVE_FLAGS = [
-    "random_seed",
-    "shuffle_buffer",
-    "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-    "clip_norm",
-    "freeze_layers",
-]
+from trainer.training.reporting import ChiefReporter, Reporter, format_metrics
+from trainer.training.step import EvalSteps, Scores, TrainSteps, sum_scores
 
 
-@dataclass(frozen=True)
-class Outcome:
-    step: int
-    metrics: Metrics  # Of the final evaluation; empty if a signal came first.
-    stopped_by: signal.Signals | None = None
-    details: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of that evaluation.
+def fit(plan: Plan, task: Objective, follower: CorpusFollower | None = None) -> Outcome:
+    """Trains to the end of the plan, and leaves the result in the model folder.
 
-
-def fit(
-    options: RunOptions,
-    devices: Devices,
-    start: Start,
-    objective: Objective,
-    feed: Feed | None = None,
-) -> Outcome:
-    """Trains to the end of the plan, or evaluates only, and leaves the result in the folder."""
+    With --eval_only, or if the run is finished, it only evaluates. `follower` lets the run go on
+    when a dataset's files change under it.
+    """
+    start, is_chief = plan.start, plan.devices.is_chief
     with explaining_failures():
-        run = _Run(options, devices, start, objective, feed)
-        if not run.will_train:
+        run = _Run(plan, task, follower)
+        if plan.options.eval_only:
             return run.evaluate_only()
-        with start.folder.lock() if devices.is_chief else contextlib.nullcontext():
-            if devices.is_chief and start.folder.checkpoint_to_resume() != start.resumed:
+        start.check_same_data(task.data)
+        if plan.is_finished:
+            plan.devices.say("This run is already finished. To go on, raise --num_train_steps.")
+            return run.evaluate_only()
+        with start.folder.lock() if is_chief else contextlib.nullcontext():
+            if is_chief and start.folder.checkpoint_to_resume() != start.resumed:
                 raise UserError(f"Another trainer has just written to {start.folder.path}.")
             return run.train()
 
 
-class _Run:
-    def __init__(
-        self,
-        options: RunOptions,
-        devices: Devices,
-        start: Start,
-        objective: Objective,
-        feed: Feed | None,
-    ) -> None:
-        if start.resumed:  # It decides the default rate, and need not be given again.
-            options = dataclasses.replace(options, init_checkpoint=start.resumed.state.origin)
-        self.options, self.devices, self.start, self.objective = options, devices, start, objective
-        self.plan = Plan.make(options, start.config.training, objective.train.rows)
-        self.state = start.resumed.state if start.resumed else State()
-        if not options.eval_only:
-            check_same_data(start.folder.path, self.state.data, objective.data)
-        self.will_train = not options.eval_only and self.state.step < self.plan.num_train_steps
-        self.feed, self.saved_step = feed, self.state.step
-        self.settings = dataclasses.asdict(self.plan)
-        self.settings |= {flag: getattr(options, flag) for flag in _DECISIVE_FLAGS}
+def try_one_step(plan: Plan, task: Objective) -> str:
+    """Makes one update for --check and keeps nothing of it. Returns a line on how long it took.
 
-    def build(self) -> None:
-        options, devices, start, objective = self.options, self.devices, self.start, self.objective
+    The weights are random, since those compile and fill the memory as any others do.
+    """
+    options, devices, began = plan.options, plan.devices, time.monotonic()
+    batch_size = plan.schedule.train_batch_size
+    if not options.eval_only:
+        plan.start.check_same_data(task.data)
+    with explaining_failures():
         with devices.strategy.scope():
-            self.model = build_model(start.config, devices.precision)
-        if start.resumed and self.state.step:
-            self.model.assign(start.resumed.read(WEIGHTS), start.resumed.path)
-        else:  # Step 0 is another program's model, as rondine-convert stored it.
-            source = Pretrained.from_folder(start.folder) if start.resumed else start.borrowed
-            arrays = source.read_weights() if source else {}
-            if not arrays.keys() >= self.model.weights().keys():  # At the least, a head is new.
-                drawn = self.model.initial_weights(np.random.default_rng(options.random_seed))
-                new = {name: x for name, x in drawn.items() if name not in arrays}
-                arrays = new | objective.initial_weights(new) | arrays
-            self.model.assign(arrays)
+            model = build_model(plan.start.config, devices.precision)
+            optimizer = AdamW(model, options, plan.freeze_layers)
+        model.assign(model.initial_weights(np.random.default_rng(options.random_seed)))
+        batches = train_batches(task, devices, options, batch_size, first_row=0)
+        TrainSteps(model, task, optimizer, devices, seed=0)(batches, 0, [plan.schedule.rate(0)])
+    return f"{batch_size} rows in {time.monotonic() - began:.1f} s, compiling included"
 
-        self.eval_steps = EvalSteps(self.model, objective, devices)
-        self.open_batches()
 
-    def open_batches(self) -> None:
-        options, devices, objective = self.options, self.devices, self.objective
-        at_once = self.plan.train_batch_size // options.gradient_accumulation_steps
-        eval_size = (
-            options.eval_batch_size or max(at_once // devices.replicas, 1) * devices.replicas
-        )
-        self.eval_batches = EvalBatches(objective, devices, eval_size, options.max_eval_rows)
-        if self.will_train:
-            size, first_row = self.plan.train_batch_size, self.state.rows_seen
-            self.batches = train_batches(objective, devices, options, size, first_row)
+class _Run:
+    """The state of one call of `fit`."""
 
-    def evaluate_only(self) -> Outcome:
-        self.build()
-        if not self.options.eval_only:
-            self.say("This run is already finished. To go on, raise --num_train_steps.")
-        self.say(f"Evaluating on {self.devices}.")
-        outcome = self.evaluate()
-        self.say(f"step {outcome.step:,}: eval {describe(outcome.metrics)}")
-        return outcome
-
-    def evaluate(self) -> Outcome:
-        while True:
-            try:
-                sums, objective = self.eval_steps(self.eval_batches), self.objective
-                break
-            except READ_ERRORS as failure:
-                self.recover(failure)
-        return Outcome(self.state.step, objective.summarize(sums), None, objective.details(sums))
+    def __init__(self, plan: Plan, task: Objective, follower: CorpusFollower | None) -> None:
+        self.plan, self.task, self.follower = plan, task, follower
+        self.options, self.devices, self.start = plan.options, plan.devices, plan.start
+        self.will_train = not (plan.options.eval_only or plan.is_finished)
+        self.step = self.saved_step = plan.start.step
+        self.rows_seen = plan.start.resumed.state.rows_seen if plan.start.resumed else 0
+        self.signals: list[signal.Signals] = []  # Those that have asked the run to stop.
+        self.reporter = Reporter()
 
     def train(self) -> Outcome:
-        options, devices, plan, start = self.options, self.devices, self.plan, self.start
-        self.build()
+        plan, start, devices = self.plan, self.start, self.devices
+        self.build_model_and_batches()
         with devices.strategy.scope():
-            self.optimizer = AdamW(self.model, options)
+            self.optimizer = AdamW(self.model, self.options, plan.freeze_layers)
         if start.resumed:
             self.optimizer.assign(start.resumed.read(OPTIMIZER))
-        elif devices.is_chief:
-            start.folder.begin(start.config, start.preprocessing)
         if devices.is_chief:
-            start.folder.record_run(plan.as_defaults(start.config.training))
-            for name, content in start.files.items():
-                start.folder.write(name, content, durable=True)
-        self.steps = TrainSteps(
-            self.model, self.objective, self.optimizer, devices, options.random_seed
+            self.describe_in_folder()
+        self.train_steps = TrainSteps(
+            self.model, self.task, self.optimizer, devices, self.options.random_seed
         )
-        self.reporter = Reporter()
-        with _catching_signals() as signals:
+        with handling_signals(self.note_signal):
             self.introduce()
             if devices.is_chief:
-                self.reporter = ChiefReporter(start.folder, self.state.step, plan.num_train_steps)
+                last_step = plan.schedule.num_train_steps
+                self.reporter = ChiefReporter(start.folder, self.step, last_step)
             with contextlib.closing(self.reporter):
-                if start.borrowed and not start.config.label_columns:  # What there is to beat.
-                    self.reporter.record(0, "eval", self.evaluate().metrics)
-                return self.loop(signals)
+                if start.pretrained and not start.config.is_classifier:
+                    self.reporter.record(0, "eval", self.evaluate().metrics)  # The score to beat.
+                return self.loop()
 
-    def loop(self, signals: list[signal.Signals]) -> Outcome:
-        last_step = self.plan.num_train_steps
-        save_steps = self.options.save_checkpoints_steps or last_step
+    def loop(self) -> Outcome:
+        last_step = self.plan.schedule.num_train_steps
+        save_steps = self.plan.save_checkpoints_steps
         log_steps = self.options.log_steps or max(10, self.devices.steps_per_call)
         while True:
-            step = self.state.step
-            until = min(
-                _next_multiple(step, log_steps), _next_multiple(step, save_steps), last_step
-            )
-            stop = self.train_until(until, signals)
-            step = self.state.step
-            is_due = step == last_step or (step % save_steps == 0 and not stop)
-            if is_due:
-                outcome = self.evaluate()
-                self.check_finite(step, "evaluation loss", outcome.metrics["loss"])
-                self.reporter.record(step, "eval", outcome.metrics)
-                self.save(outcome.metrics, outcome.details)
-                if step == last_step:
-                    return outcome
-            if stop or self.may_stop_alone(signals):
-                if not is_due:
-                    self.save({}, {})  # With no evaluation: a pre-empted machine has seconds left.
-                self.say(f"Stopped and saved at step {step:,}. The same command resumes.")
-                return Outcome(step, {}, signals[0] if signals else signal.SIGTERM)
-            if self.feed:
-                self.change_rows(self.feed.look)
+            next_log = _next_multiple(self.step, log_steps)
+            next_save = _next_multiple(self.step, save_steps)
+            must_stop = self.train_until(min(next_log, next_save, last_step))
 
-    def train_until(self, until: int, signals: list[signal.Signals]) -> bool:
-        """Updates and records one line of metrics. True if a signal asks for the run to stop."""
-        began, stop = time.monotonic(), False
+            is_evaluation_due = self.step == last_step or (self.step == next_save and not must_stop)
+            if is_evaluation_due:
+                outcome = self.evaluate()
+                self.check_finite(self.step, "evaluation loss", outcome.metrics["loss"])
+                self.reporter.record(self.step, "eval", outcome.metrics)
+                self.save(outcome)
+                if self.step == last_step:
+                    return outcome
+
+            if must_stop or self.may_stop_alone():
+                if not is_evaluation_due:
+                    self.save(evaluation=None)  # A pre-empted machine has only seconds left.
+                self.devices.say(
+                    f"Stopped and saved at step {self.step:,}. The same command resumes."
+                )
+                return Outcome(self.step, {}, self.signals[0] if self.signals else signal.SIGTERM)
+            if self.follower:
+                self.change_rows(self.follower.poll)
+
+    def train_until(self, last_step: int) -> bool:
+        """Makes updates and records one line of metrics. True if a signal asks the run to stop."""
+        began, must_stop = time.monotonic(), False
         history: list[Scores] = []
-        while (step := self.state.step) < until and not stop:
-            count = min(self.devices.steps_per_call, until - step)
-            rates = [self.plan.rate(step + index) for index in range(count)]
+        while self.step < last_step and not must_stop:
+            count = min(self.devices.steps_per_call, last_step - self.step)
+            rates = [self.plan.schedule.rate(self.step + index) for index in range(count)]
             try:
-                steps, stop = self.steps(self.batches, step, rates, bool(signals))
+                steps, must_stop = self.train_steps(
+                    self.batches, self.step, rates, stop=bool(self.signals)
+                )
             except READ_ERRORS as failure:
-                self.advance(self.steps.finished(step) - step)
+                self.advance(self.train_steps.last_finished_step(self.step) - self.step)
                 self.recover(failure)
                 continue
-            for number, scores in enumerate(steps, step + 1):
+            for number, scores in enumerate(steps, self.step + 1):
                 self.check_finite(number, "loss", scores["loss"].total)
                 self.check_finite(number, "gradient", scores["gradient_norm"].total)
             history += steps
             self.advance(count)
-            stop = stop or self.may_stop_alone(signals)
-
-        sums = add_scores(history)
-        metrics = self.objective.summarize(sums)
+            must_stop = must_stop or self.may_stop_alone()
+        sums = sum_scores(history)
+        metrics = self.task.summarize(sums)
         metrics["learning_rate"] = rates[-1]
         metrics["tokens_per_second"] = round(sums["tokens"].total / (time.monotonic() - began))
-        self.reporter.record(self.state.step, "train", metrics)
-        return stop
+        self.reporter.record(self.step, "train", metrics)
+        return must_stop
 
     def advance(self, steps: int) -> None:
-        rows_seen = self.state.rows_seen + steps * self.plan.train_batch_size
-        self.state = State(self.state.step + steps, rows_seen)
+        self.step += steps
+        self.rows_seen += steps * self.plan.schedule.train_batch_size
         self.reporter.advance(steps)
 
-    def recover(self, failure: tf.errors.OpError) -> None:
-        if not self.feed:
-            raise failure
-        self.change_rows(functools.partial(self.feed.recover, failure))
+    def evaluate(self) -> Outcome:
+        while True:
+            try:
+                sums = self.eval_steps(self.eval_batches)
+            except READ_ERRORS as failure:
+                self.recover(failure)
+            else:
+                metrics = self.task.summarize(sums)
+                return Outcome(self.step, metrics, details=self.task.details(sums))
 
-    def change_rows(self, ask_feed: Callable[[], str | None]) -> None:
-        """Where the data allows the run no further, what it has learnt is saved."""
-        try:
-            news = ask_feed()
-        except (UserError, OSError) as error:
-            if self.state.step != self.saved_step:
-                self.save({}, {})
-            saved = f" The run is saved at step {self.saved_step:,}." * bool(self.saved_step)
-            raise UserError(f"{error}{saved}") from None
-        if news:
-            self.say(f"step {self.state.step:,}: {news}")
-            self.open_batches()
+    def evaluate_only(self) -> Outcome:
+        self.build_model_and_batches()
+        self.devices.say(f"Evaluating on {self.devices}.")
+        outcome = self.evaluate()
+        self.devices.say(f"step {outcome.step:,}: eval {format_metrics(outcome.metrics)}")
+        return outcome
 
-    def may_stop_alone(self, signals: list[signal.Signals]) -> bool:
-        """Workers must agree on a step, and learn of each other's signals only in the next call."""
-        in_cluster = isinstance(self.devices.strategy, tf.distribute.MultiWorkerMirroredStrategy)
-        return bool(signals) and not in_cluster
-
-    def save(self, metrics: Metrics, details: dict[str, Any]) -> None:
+    def save(self, evaluation: Outcome | None) -> None:
+        """Writes a checkpoint. One without an evaluation cannot become the best."""
         weights = self.model.arrays()
         for array in weights.values():
-            self.check_finite(self.state.step, "largest weight", np.abs(array).max())
+            self.check_finite(self.step, "largest weight", np.abs(array).max())
         if self.devices.is_chief:
             self.reporter.flush()
-            digest = f"{self.objective.eval_digest}/{self.options.max_eval_rows or 'all'}"
-            badness = self.objective.badness(metrics) if metrics else None
-            step, rows_seen = self.state.step, self.state.rows_seen
-            origin, details = self.options.init_checkpoint, {**self.start.details, **details}
-            state = State(step, rows_seen, badness, digest, self.settings, metrics, details, origin)
-            state = dataclasses.replace(state, data=self.objective.data)
-            files = {WEIGHTS: weights, OPTIMIZER: self.optimizer.arrays()}
-            self.start.folder.save(state, files, self.options.keep_checkpoints)
-        self.saved_step = self.state.step
+            state = State(
+                step=self.step,
+                rows_seen=self.rows_seen,
+                eval_digest=f"{self.task.eval_digest}/{self.options.max_eval_rows or 'all'}",
+                settings=self.plan.settings,
+                details=self.plan.details,
+                origin=self.start.origin,
+                data=self.task.data,
+            )
+            if evaluation:
+                state = replace(
+                    state,
+                    selection_loss=self.task.selection_loss(evaluation.metrics),
+                    metrics=evaluation.metrics,
+                    details=replace(state.details, **evaluation.details),
+                )
+            arrays = {WEIGHTS: weights, OPTIMIZER: self.optimizer.arrays()}
+            self.start.folder.save(state, arrays, self.options.keep_checkpoints)
+        self.saved_step = self.step
+
+    def build_model_and_batches(self) -> None:
+        with self.devices.strategy.scope():
+            self.model = build_model(self.start.config, self.devices.precision)
+        _assign_first_weights(self.model, self.plan, self.task)
+        self.eval_steps = EvalSteps(self.model, self.task, self.devices)
+        self.open_batches()
+
+    def open_batches(self) -> None:
+        options, devices = self.options, self.devices
+        batch_size = self.plan.schedule.train_batch_size
+        micro_batch_size = batch_size // options.gradient_accumulation_steps
+        usual_eval_size = max(micro_batch_size // devices.replicas, 1) * devices.replicas
+        eval_size = options.eval_batch_size or usual_eval_size
+        self.eval_batches = EvalBatches(self.task, devices, eval_size, options.max_eval_rows)
+        if self.will_train:
+            self.batches = train_batches(self.task, devices, options, batch_size, self.rows_seen)
+
+    def describe_in_folder(self) -> None:
+        """Writes what the model folder holds beside its checkpoints."""
+        start = self.start
+        if not start.resumed:
+            start.folder.begin(start.config, start.preprocessing)
+        start.folder.record_run(self.plan.schedule.as_defaults(start.config.training))
+        for name, content in self.plan.files.items():
+            start.folder.write(name, content, durable=True)
+
+    def recover(self, failure: tf.errors.OpError) -> None:
+        """Goes on after a failed read, if the cause is that the dataset's files were rewritten."""
+        if not self.follower:
+            raise failure
+        self.change_rows(partial(self.follower.recover, failure))
+
+    def change_rows(self, update_corpus: Callable[[], str | None]) -> None:
+        """Reopens the batches if the corpus has changed. If it is unusable, saves and stops."""
+        try:
+            news = update_corpus()
+        except (UserError, OSError) as error:
+            if self.step != self.saved_step:
+                self.save(evaluation=None)
+            saved = f" The run is saved at step {self.saved_step:,}." if self.saved_step else ""
+            raise UserError(f"{error}{saved}") from None
+        if news:
+            self.devices.say(f"step {self.step:,}: {news}")
+            self.open_batches()
+
+    def note_signal(self, number: signal.Signals) -> None:
+        """Lets the run save before it stops. A second Ctrl-C stops it at once."""
+        if number == signal.SIGINT and self.signals:
+            raise KeyboardInterrupt
+        self.signals.append(number)
+
+    def may_stop_alone(self) -> bool:
+        """True after a signal, except in a cluster, whose workers must agree on the last step."""
+        in_cluster = isinstance(self.devices.strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        return bool(self.signals) and not in_cluster
 
     def check_finite(self, step: int, what: str, value: float) -> None:
-        if not math.isfinite(value):
-            last = self.start.folder.checkpoints.latest().checkpoint
-            spared = f"The checkpoint of step {last.state.step:,} is intact. " if last else ""
-            raise UserError(
-                f"The {what} became {'NaN' if math.isnan(value) else 'infinite'} at step {step:,}, "
-                f"so the run has stopped.\n{spared}Run again with a lower --learning_rate."
-            )
+        if math.isfinite(value):
+            return
+        last = self.start.folder.checkpoints.latest().checkpoint
+        intact = f"The checkpoint of step {last.state.step:,} is intact. " if last else ""
+        raise UserError(
+            f"The {what} became {'NaN' if math.isnan(value) else 'infinite'} at step {step:,}, "
+            f"so the run has stopped.\n{intact}Run again with a lower --learning_rate."
+        )
 
     def introduce(self) -> None:
-        plan, start = self.plan, self.start
+        """Tells the user what is about to be trained, and from where."""
+        schedule, start, say = self.plan.schedule, self.start, self.devices.say
         size = sum(math.prod(variable.shape) for variable in self.model.weights().values())
-        epochs = plan.num_train_steps * plan.train_batch_size / self.objective.train.rows
-        self.say(
-            f"Training a {start.config.title} of {size / 1e6:.1f}M weights on "
-            f"{self.devices}.\n{plan.num_train_steps:,} steps of {plan.train_batch_size} rows "
-            f"({epochs:,.1f} epochs), peak learning rate {plan.learning_rate:g}."
+        epochs = schedule.num_train_steps * schedule.train_batch_size / self.task.train.rows
+        say(
+            f"Training a {start.config.title} of {size / 1e6:.1f}M weights on {self.devices}.\n"
+            f"{schedule.num_train_steps:,} steps of {schedule.train_batch_size} rows "
+            f"({epochs:,.1f} epochs), peak learning rate {schedule.learning_rate:g}."
         )
-        if plan.num_warmup_steps > plan.num_train_steps:
-            self.say("The warm-up is longer than the run, so that rate is never reached.")
-        if start.borrowed:
-            self.say(f"Starting from the weights in {start.borrowed.name}.")
-            for note in start.borrowed.notes:
-                self.say(note)
+        if schedule.num_warmup_steps > schedule.num_train_steps:
+            say("The warm-up is longer than the run, so that rate is never reached.")
+        if start.pretrained:
+            say(f"Starting from the weights in {start.pretrained.name}.")
+            for note in start.pretrained.notes:
+                say(note)
         if start.resumed:
-            self.say(f"Resuming from step {self.state.step:,}.")
-            for flag, before in (self.state.settings or {}).items():
-                if self.settings.get(flag, before) != before:
-                    self.say(f"--{flag} was {before} and is now {self.settings[flag]}.")
+            say(f"Resuming from step {self.step:,}.")
+            settings = self.plan.settings
+            for flag, before in (start.resumed.state.settings or {}).items():
+                if settings.get(flag, before) != before:
+                    say(f"--{flag} was {before} and is now {settings[flag]}.")
 
-    def say(self, text: str) -> None:
-        if self.devices.is_chief:
-            say(text)
+
+def _assign_first_weights(model: Model, plan: Plan, task: Objective) -> None:
+    """Takes each weight from the trained model if there is one, else the task, else at random."""
+    start = plan.start
+    if start.resumed and start.step:
+        model.assign(start.resumed.read(WEIGHTS), start.resumed.path)
+        return
+    # A checkpoint of step 0 is another program's model, as rondine-convert stored it.
+    source = Pretrained.from_folder(start.folder) if start.resumed else start.pretrained
+    trained = source.read_weights() if source else {}
+    if trained.keys() >= model.weights().keys():
+        model.assign(trained)
+        return
+    drawn = model.initial_weights(np.random.default_rng(plan.options.random_seed))
+    new = {name: array for name, array in drawn.items() if name not in trained}
+    model.assign(new | task.initial_weights(new) | trained)
 
 
 def _next_multiple(step: int, period: int) -> int:
     return (step // period + 1) * period
-
-
-@contextlib.contextmanager
-def _catching_signals() -> Iterator[list[signal.Signals]]:
-    """Notes SIGTERM and Ctrl-C instead of obeying them. A second Ctrl-C is obeyed."""
-    caught: list[signal.Signals] = []
-
-    def note(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and caught:
-            raise KeyboardInterrupt
-        caught.append(signal.Signals(number))
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def try_one_step(options: RunOptions, devices: Devices, start: Start, objective: Objective) -> str:
-    """From random weights, which compile and fill the memory as any others do."""
-    began, plan = time.monotonic(), Plan.make(options, start.config.training, objective.train.rows)
-    if start.resumed and not options.eval_only:
-        check_same_data(start.folder.path, start.resumed.state.data, objective.data)
-    with explaining_failures():
-        with devices.strategy.scope():
-            model = build_model(start.config, devices.precision)
-            optimizer = AdamW(model, options)
-        model.assign(model.initial_weights(np.random.default_rng(options.random_seed)))
-        batches = train_batches(objective, devices, options, plan.train_batch_size, 0)
-        TrainSteps(model, objective, optimizer, devices, 0)(batches, 0, [plan.rate(0)])
-    return f"{plan.train_batch_size} rows in {time.monotonic() - began:.1f} s, compiling included"

@@ -11,10 +11,10 @@ _STEPS_TO_DOUBLE_LOSS_SCALE = 1000
 
 
 class AdamW:
-    """Create it in the strategy's scope."""
+    """The optimizer of one model. It must be created in the strategy's scope."""
 
-    def __init__(self, model: Model, options: RunOptions) -> None:
-        frozen = [] if options.freeze_layers is None else model.lower_weights(options.freeze_layers)
+    def __init__(self, model: Model, options: RunOptions, freeze_layers: int | None = None) -> None:
+        frozen = [] if freeze_layers is None else model.lower_weights(freeze_layers)
         self.weights = {name: x.value for name, x in model.weights().items() if name not in frozen}
         self._options = options
         self._state = {
@@ -27,6 +27,7 @@ class AdamW:
         self.scales_loss = model.dtype == "float16"
 
     def arrays(self) -> Arrays:
+        """Returns Adam's two moments of each weight, and the state of loss scaling."""
         return {name: variable.numpy() for name, variable in self._state.items()}
 
     def assign(self, arrays: Arrays) -> None:
@@ -35,17 +36,18 @@ class AdamW:
                 variable.assign(arrays[name])
 
     def loss_scale(self) -> Tensor:
-        """What to multiply the loss by, so that small float16 gradients do not round to zero."""
+        """Returns the loss's multiplier, which keeps small float16 gradients from vanishing."""
         return tf.identity(self._state["loss_scale"]) if self.scales_loss else tf.constant(1.0)
 
     def apply(self, sums: dict[str, Tensor], weight: Tensor, rate: Tensor, step: Tensor) -> Tensor:
-        """Takes gradients summed over the whole batch, and returns their mean's norm.
+        """Updates the weights from a whole batch's summed gradients, and returns the mean's norm.
 
         `step` counts from 1. With loss scaling, an update whose gradients overflowed is left out.
         """
         to_mean = tf.math.divide_no_nan(1.0, weight * self.loss_scale())
         norm = tf.linalg.global_norm(list(sums.values())) * to_mean
-        with tf.control_dependencies([norm]):  # Or weights would decay in a step that has no batch.
+        # Without this dependency, weights would decay even in a step whose batch failed to arrive.
+        with tf.control_dependencies([norm]):
             rate = tf.identity(rate)
         limit = self._options.clip_norm
         factor = to_mean * (limit / tf.maximum(norm, limit) if limit else 1.0)
@@ -86,6 +88,7 @@ class AdamW:
             )
 
     def _adapt_loss_scale(self, finite: Tensor) -> None:
+        """Halves the scale after an overflow, and doubles it after a long run without one."""
         scale, streak = self._state["loss_scale"], self._state["steps_since_overflow"]
         steps = tf.where(finite, streak + 1, 0.0)
         due = tf.equal(steps % _STEPS_TO_DOUBLE_LOSS_SCALE, 0)

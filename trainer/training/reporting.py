@@ -13,13 +13,14 @@ from tqdm import tqdm
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from trainer.model_folder.folder import ModelFolder
-from trainer.training.objective import Metrics
+from trainer.training.outcome import Metrics
 
-_SHARE_SPENT_WRITING = 0.01  # So a local file is fresh each second, and a slow store costs little.
-_SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
+# With this share of the time, a local file is fresh each second and a slow store costs little.
+_SHARE_SPENT_WRITING = 0.01
+_SECONDS_BETWEEN_LINES = 30  # Lines replace the bar where there is no terminal.
 
 
-def describe(metrics: Metrics) -> str:
+def format_metrics(metrics: Metrics) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
 
 
@@ -36,11 +37,13 @@ class Reporter:
 
 
 class ChiefReporter(Reporter):
+    """Writes the metrics into the model folder, and shows the progress."""
+
     def __init__(self, folder: ModelFolder, steps_done: int, total_steps: int) -> None:
         self._folder = folder
         # Lines past the checkpoint belong to work that was lost, and is about to be done again.
         self._lines = [line for line in folder.metric_lines() if _step_of(line) <= steps_done]
-        self._boards = {split: EventFile(folder / f"logs/{split}") for split in ("train", "eval")}
+        self._boards = {split: _EventFile(folder / f"logs/{split}") for split in ("train", "eval")}
         self._bar = tqdm(
             initial=steps_done,
             total=total_steps,
@@ -65,7 +68,7 @@ class ChiefReporter(Reporter):
         self._lines.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
         self._boards[split].add(step, metrics)
         if split == "eval":
-            say(f"step {step:,}: eval {describe(metrics)}")
+            say(f"step {step:,}: eval {format_metrics(metrics)}")
         else:
             self._show_progress(step, metrics, line["seconds_left"])
         if time.monotonic() >= self._next_write:
@@ -93,13 +96,16 @@ class ChiefReporter(Reporter):
 
 
 def _step_of(line: bytes) -> float:
+    """Returns the step of a line of metrics.jsonl, or infinity if the line is damaged."""
     try:
         return orjson.loads(line)["step"]
     except (orjson.JSONDecodeError, KeyError, TypeError):
         return float("inf")
 
 
-class EventFile:
+class _EventFile:
+    """A TensorBoard log. TensorFlow's own writer would need rights on the bucket itself."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         # TensorBoard reads the files of a folder in the order of their names.

@@ -1,114 +1,138 @@
-"""Scores a fine-tuned model's best checkpoint as it will be used, and prints and stores that."""
+"""Scores a trained model as it will be used, prints the scores, and stores them in scores.json."""
 
 import os
-from dataclasses import asdict
+import time
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
-from scipy.special import log_softmax
 
 from beam_pipelines.core.base.console import say
-from beam_pipelines.core.base.json_files import read_json, to_json
-from trainer.labels.baseline import Baseline
 from trainer.labels.report import describe_column, describe_mean, describe_rows
-from trainer.labels.scores import ColumnScore, score_columns
+from trainer.labels.scores import score_columns
 from trainer.labels.splits import Split
-from trainer.labels.table import NO_LABEL, Table
-from trainer.model_folder.folder import ModelFolder
+from trainer.model_folder.folder import ModelFolder, new_scores
 from trainer.model_folder.pretrained import Pretrained
-from trainer.models.model import load_model
-from trainer.prediction.whole_texts import Classifying
-from trainer.tasks.seq2seq import Pairs
-from trainer.training.data.inputs import EvalBatches
-from trainer.training.devices import Devices
-from trainer.training.loop import Outcome
-from trainer.training.objective import Metrics
-from trainer.training.step import EvalSteps
+from trainer.prediction.classifier import ClassifierPredictor, predicted_classes
+from trainer.prediction.results import shown
+from trainer.tasks.classification import ClassifierScorer
+from trainer.tasks.task import Scorer
+from trainer.training.outcome import Metrics, Outcome
 
-SCORES = "scores.json"
+_METRIC_PREFIXES = {"eval": "", "test": "test_"}
 
-_FORMAT_VERSION = 1
-_PAIR_ROWS_AT_ONCE = 4
+_POSTS_TO_TIME = 160
+_SECONDS_TO_TIME = 1.0
 
 
-def report_scores(folder: ModelFolder, split: Split, store: bool) -> Outcome:
-    """The outcome's metrics are of the eval rows, and those that start with test_ of the test's."""
-    source = Pretrained.from_folder(folder)
-    scorer = (ClassScorer if source.config.label_columns else _PairScorer)(source, split.train)
-    step, details = source.state.step, dict(source.state.details)
+def score_model(source: Pretrained, scorer: Scorer, split: Split) -> Outcome:
+    """Scores and prints each eval set. The outcome's details["scores"] is the new scores.json."""
+    step = source.state.step
     metrics: Metrics = {}
-    scores: dict[str, Any] = {"format_version": _FORMAT_VERSION, "step": step}
+    scores = new_scores(step)
+    confusion = None
     if split.history:
         name, rows = os.path.basename(split.history.file), len(split.history.trained_rows)
         scores["train"] = {"file": name, "rows": rows}
-    details.pop("confusion", None)
-    for role, scored in split.scored.items():
-        own, columns = scorer(scored.table)
-        say(describe_rows(role, scored, step))
-        for name, each in columns.items():  # One table is enough, and the test's matters most.
-            say(describe_column(name, each, len(scored.table), role == list(split.scored)[-1]))
+    for role, eval_set in split.eval_sets.items():
+        table_metrics, columns = scorer(eval_set.table)
+        say(describe_rows(role, eval_set, step))
+        # One table of classes is enough, and that of the test file matters most.
+        is_last = role == list(split.eval_sets)[-1]
+        for name, score in columns.items():
+            say(describe_column(name, score, len(eval_set.table), in_full=is_last))
         if len(columns) != 1:
-            say(describe_mean(own, columns))
+            say(describe_mean(table_metrics, columns))
+
         scores[role] = {
-            "file": os.path.basename(scored.table.name),
-            "rows": len(scored.table),
-            "held_out": scored.is_held_out,
-            "chose_checkpoint": scored.chose_checkpoint,
-            **own,
-            "columns": {name: asdict(each) for name, each in columns.items()},
+            "file": os.path.basename(eval_set.table.name),
+            "rows": len(eval_set.table),
+            "held_out": eval_set.is_held_out,
+            "chose_checkpoint": eval_set.chose_checkpoint,
+            **table_metrics,
+            "columns": {name: asdict(score) for name, score in columns.items()},
         }
-        metrics |= {name if role == "eval" else f"test_{name}": x for name, x in own.items()}
-        if columns:
-            details.setdefault("confusion", {name: x.confusion for name, x in columns.items()})
-    if store:
-        before = read_json(folder, SCORES) if folder.exists(SCORES) else {}
-        if "test" in before and before["step"] == step:  # It holds until another replaces it.
-            scores.setdefault("test", before["test"])
-        folder.write(SCORES, to_json(scores))
-    return Outcome(step, metrics, None, details | {"scores": scores})
+        metrics |= {_METRIC_PREFIXES[role] + name: x for name, x in table_metrics.items()}
+        if columns and confusion is None:
+            confusion = {name: score.confusion for name, score in columns.items()}
+    details = replace(source.state.details, confusion=confusion).to_json()
+    return Outcome(step, metrics, details=details | {"scores": scores})
 
 
-class ClassScorer:
-    def __init__(self, source: Pretrained, train: Table | None) -> None:
-        model: Any = load_model(source)
-        self._source, self.classifying = source, Classifying(model, source)
-        self._baseline = None
-        if train is None:
-            return
-        self._baseline = Baseline(train.texts, train.class_ids(source.config.label_columns))
-        if self._baseline.rows < len(train):
-            say(f"The baseline learns from a sample of {self._baseline.rows:,} rows.")
+def score_student(
+    student: Pretrained, teacher: Pretrained, texts: list[str], logits: np.ndarray, split: Split
+) -> Outcome:
+    """Scores a student, and sets it beside its teacher in agreement, macro F1 and speed.
 
-    def __call__(self, table: Table) -> tuple[Metrics, dict[str, ColumnScore]]:
-        config = self._source.config
-        truths = table.class_ids(config.label_columns)
-        logits = self.classifying.vectors(self._source.preprocessing.encode(table.texts))
-        logs = [log_softmax(logits[:, own], axis=1) for own in config.class_ranges]
-        guesses = np.column_stack([each.argmax(axis=1) for each in logs])
-        rival = self._baseline(table.texts) if self._baseline else None
-        columns = score_columns(config.label_columns, truths, guesses, rival)
+    `texts` are normalized held-out posts, and `logits` the teacher's for them, [texts, classes].
+    """
+    student_scorer = ClassifierScorer(student, train=None)
+    teacher_scorer = ClassifierScorer(teacher, train=None)
+    outcome = score_model(student, student_scorer, split)
+    metrics = dict(outcome.metrics)
 
-        known, rows = truths != NO_LABEL, np.arange(len(table))
-        of_truth = np.column_stack([x[rows, ids] for x, ids in zip(logs, truths.T, strict=True)])
-        metrics = {
-            "loss": -float(of_truth[known].mean()),
-            "accuracy": float((truths == guesses)[known].mean()),
-            "macro_f1": float(np.mean([each.macro_f1 for each in columns.values()])),
-        }
-        if config.label_columns[1:]:
-            metrics |= {f"macro_f1/{name}": each.macro_f1 for name, each in columns.items()}
-        return metrics, columns
+    metrics["agreement"] = _report_agreement(student_scorer.predictor, texts, logits)
+    comparison: dict[str, Any] = {
+        "held_out": {"posts": len(texts), "agreement": metrics["agreement"]}
+    }
+
+    for role, eval_set in split.eval_sets.items():
+        teacher_metrics, columns = teacher_scorer(eval_set.table)
+        name = f"{_METRIC_PREFIXES[role]}macro_f1"
+        teacher_f1, student_f1 = teacher_metrics["macro_f1"], metrics[name]
+        metrics[f"teacher_{name}"] = teacher_f1
+        line = f"{role.capitalize()} macro F1: teacher {teacher_f1:.3f}, student {student_f1:.3f}"
+        if student_f1 < teacher_f1:
+            line += f": it keeps about {student_f1 / teacher_f1:.0%}"
+        say(f"{line}.")
+        by_column = {column: asdict(score) for column, score in columns.items()}
+        comparison[role] = {"macro_f1": teacher_f1, "columns": by_column}
+
+    fast = _posts_a_second(student_scorer.predictor, texts[:_POSTS_TO_TIME])
+    slow = _posts_a_second(teacher_scorer.predictor, texts[:_POSTS_TO_TIME])
+    gain = f"{fast / slow:.0f} times as fast" if fast > 2 * slow else "which is little gain"
+    say(f"Posts a second here: teacher {slow:,.0f}, student {fast:,.0f}, {gain}.")
+    metrics |= {"posts_a_second": fast, "teacher_posts_a_second": slow}
+    comparison["posts_a_second"] = {"teacher": round(slow, 1), "student": round(fast, 1)}
+
+    scores = outcome.details["scores"] | {"teacher": comparison}
+    return replace(outcome, metrics=metrics, details=outcome.details | {"scores": scores})
 
 
-class _PairScorer:
-    def __init__(self, source: Pretrained, train: Table | None) -> None:
-        self._source, self._model = source, load_model(source)
+def store_scores(folder: ModelFolder, scores: dict[str, Any]) -> None:
+    """Writes scores.json. If `scores` has no test score, it gains the checkpoint's stored one."""
+    stored = folder.read_scores(scores["step"])
+    if "test" in stored and "test" not in scores:
+        scores["test"] = stored["test"]
+        if "teacher" in scores and "test" in stored.get("teacher", {}):
+            scores["teacher"]["test"] = stored["teacher"]["test"]
+    folder.write_scores(scores)
 
-    def __call__(self, table: Table) -> tuple[Metrics, dict[str, ColumnScore]]:
-        source = self._source
-        objective = Pairs(table, table, source.config, source.preprocessing, source.most_tokens)
-        # Without the run's devices: in a cluster, the other workers have left by now.
-        devices = Devices(tf.distribute.get_strategy())
-        batches = EvalBatches(objective, devices, _PAIR_ROWS_AT_ONCE, None)
-        return objective.summarize(EvalSteps(self._model, objective, devices)(batches)), {}
+
+def _report_agreement(student: ClassifierPredictor, texts: list[str], logits: np.ndarray) -> float:
+    """Prints and returns how often the student has the label that the teacher's `logits` give."""
+    config, tokenizer = student.source.config, student.source.preprocessing.tokenizer
+    teacher_ids = predicted_classes(logits, config)
+    student_ids = predicted_classes(student.logits(tokenizer.encode(texts)), config)
+    agreement = float((student_ids == teacher_ids).mean())
+    say(
+        f"\nOn {len(texts):,} held-out posts, the student has the teacher's label "
+        f"{agreement:.1%} of the time."
+    )
+    # Agreement alone would hide a rare class that the student has lost.
+    for name, column in score_columns(config.label_columns, teacher_ids, student_ids, None).items():
+        recalls = [
+            f"{label} {score.recall:.0%} of {score.rows:,}"
+            for label, score in column.classes.items()
+            if score.rows
+        ]
+        say(shown(f"  By the teacher's {name}: {', '.join(recalls)}"))
+    return agreement
+
+
+def _posts_a_second(predictor: ClassifierPredictor, texts: list[str]) -> float:
+    predictor.predict(texts)  # The first call builds the graphs.
+    began, done = time.monotonic(), 0
+    while not done or time.monotonic() - began < _SECONDS_TO_TIME:
+        done += len(predictor.predict(texts))
+    return done / (time.monotonic() - began)

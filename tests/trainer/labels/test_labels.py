@@ -11,16 +11,16 @@ from sklearn import metrics
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.posts import ReadSettings
+from beam_pipelines.core.reading.table import open_table
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer.families.config import LabelColumn
 from trainer.labels.baseline import Baseline
-from trainer.labels.history import History
+from trainer.labels.history import TrainingHistory
 from trainer.labels.report import describe_column
 from trainer.labels.scores import score_columns
 from trainer.labels.splits import Splitter, hold_out
-from trainer.labels.table import NO_LABEL, Table
+from trainer.labels.table import NO_LABEL, LabelledTable
 
 PLAIN = Preprocessing.plain(toys.TOKENIZER)
 LONG = "oggi il treno per {} è partito con due ore di ritardo e nessuno ci ha detto niente"
@@ -33,11 +33,15 @@ def word(number):
 
 def read(tmp_path, labels):
     rows = [{"text": f"post {word(n)}", "label": label} for n, label in enumerate(labels)]
-    return Table.read(str(toys.write_table(tmp_path / "t.csv", rows)), ReadSettings(), ["label"])
+    return read_file(toys.write_table(tmp_path / "t.csv", rows), ["label"])
+
+
+def read_file(path, columns):
+    return LabelledTable.read(str(path), open_table(str(path)), columns)
 
 
 def table(texts, labels, name="train.csv"):
-    return Table(name, list(range(len(texts))), texts, [(label,) for label in labels])
+    return LabelledTable(name, list(range(len(texts))), texts, [(label,) for label in labels])
 
 
 def splitter(train, **files):
@@ -51,7 +55,7 @@ def test_labels_are_the_same_however_they_were_saved(tmp_path):
     digests = set()
     for name, content in {"t.jsonl": lines, "t.csv": sheet}.items():
         (tmp_path / name).write_bytes(content.encode())
-        found = Table.read(str(tmp_path / name), ReadSettings(), ["a", "b"])
+        found = read_file(tmp_path / name, ["a", "b"])
         columns = found.columns(["a", "b"])
         assert [column.classes for column in columns] == [("2", "10"), ("no", "si")]
         assert found.class_ids(columns).tolist() == [[1, 1], [0, 0], [0, NO_LABEL]]
@@ -110,7 +114,7 @@ def test_what_is_no_class_is_refused(tmp_path, more, message):
 
 def test_the_fasttext_format_has_labels(tmp_path):
     (tmp_path / "t.txt").write_text("__label__si che bel sole\n__label__no piove ancora\n" * 2)
-    found = Table.read(str(tmp_path / "t.txt"), ReadSettings(), ["label"])
+    found = read_file(tmp_path / "t.txt", ["label"])
     assert (found.texts[0], found.labels[:2]) == ("che bel sole", [("si",), ("no",)])
 
 
@@ -121,7 +125,7 @@ def test_copies_are_held_out_together_and_every_class_is_on_both_sides():
         texts += [f"{post} https://t.co/a{n}", f"RT @x: {post.upper()}", f"{post} davvero"]
         labels += ["rare" if n < 2 else "usual"] * 3
     split = splitter(table(texts, labels)).for_new_run()
-    held = split.scored["eval"]
+    held = split.eval_sets["eval"]
     assert Counter(held.table.labels) == {("rare",): 3, ("usual",): 30}
     assert (len(split.train), held.chose_checkpoint) == (267, 33)
     assert not {n // 3 for n in held.table.positions} & {n // 3 for n in split.train.positions}
@@ -143,7 +147,10 @@ def test_rows_that_are_to_be_scored_leave_training():
     dividing = splitter(train, eval=dev, test=test)
     split = dividing.for_new_run()
     assert split.train.texts == ["che sole", "che pioggia", "uno"]
-    assert [(len(x.table), x.chose_checkpoint) for x in split.scored.values()] == [(2, 2), (1, 0)]
+    assert [(len(x.table), x.chose_checkpoint) for x in split.eval_sets.values()] == [
+        (2, 2),
+        (1, 0),
+    ]
     assert [note[:19] for note in dividing.notes] == ["1 rows of train.csv"] * 2
     with pytest.raises(UserError, match="none is left to learn from"):
         splitter(train, eval=train).for_new_run()
@@ -157,7 +164,7 @@ def test_what_earlier_classifiers_learnt_is_no_test(tmp_path):
         split = dividing.for_new_run(earlier)
         for name, content in split.history.files.items():
             (tmp_path / name).write_bytes(content)
-        return History.read(Folder(str(tmp_path))), split.scored, dividing.notes
+        return TrainingHistory.read(Folder(str(tmp_path))), split.eval_sets, dividing.notes
 
     first, _, _ = run(["che sole", "che pioggia"], None, eval=table(["che vento"], "a"))
     second, _, _ = run(["uno", "due"], first, eval=table(["tre"], "a"))
@@ -170,7 +177,7 @@ def test_what_earlier_classifiers_learnt_is_no_test(tmp_path):
 
 def test_a_run_of_the_first_release_is_scored_on_the_rows_that_it_held_out(tmp_path):
     train = table([f"post {word(n)}" for n in range(40)], "ab" * 20)
-    held = splitter(train).for_trained(Folder(str(tmp_path)), only_scoring=False).scored["eval"]
+    held = splitter(train).for_trained(Folder(str(tmp_path)), only_scoring=False).eval_sets["eval"]
     assert held.table.positions == [10, 15, 31, 36]  # As that release chose them.
 
 

@@ -110,7 +110,7 @@ def test_bart_reads_running_text_as_framed_windows(text):
 def test_a_growing_dataset_is_cut_into_windows_too(text):
     objective = CausalLm(text, GPT, context=4)
     before = objective.train
-    objective.use(replace(text, parts=[*text.parts, *text.parts]))
+    objective.use_corpus(replace(text, parts=[*text.parts, *text.parts]))
     assert objective.train.sources == [before, before]
 
 

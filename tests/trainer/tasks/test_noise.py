@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.trainer import toys  # noqa: F401  (It sets up the devices.)
-from trainer.tasks.noise import infill, permute_sentences
+from trainer.tasks.denoising import infill, permute_sentences
 from trainer.training.objective import RowNoise
 
 PAD, START, END, MASK, FIRST_WORD = 0, 2, 3, 4, 10

@@ -8,14 +8,14 @@ import pytest
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.posts import Fields, ReadSettings
+from beam_pipelines.core.reading.table import open_table
 from beam_pipelines.core.tokenizers.building import from_wordpiece
 from beam_pipelines.errors import UserError
 from tests.trainer import toy_families, toys
 from trainer.finetune import FinetuneOptions, finetune
-from trainer.labels.table import Table
+from trainer.labels.table import LabelledTable
 from trainer.predict import PredictOptions, predict
-from trainer.tasks.seq2seq import Pairs, pair_fields
+from trainer.tasks.seq2seq import Seq2Seq, find_pair_columns
 from trainer.training import loop
 from trainer.training.start import read_config
 
@@ -64,8 +64,9 @@ def test_a_bart_learns_to_write_the_second_column(dataset, tmp_path_factory, tmp
 )
 def test_the_two_columns_are_found_and_targets_keep_their_spelling(tmp_path, name, content, flags):
     (tmp_path / name).write_text(content)
-    source, target = pair_fields(str(tmp_path / name), "utf-8", *(flags or (None, None)))
-    table = Table.read(str(tmp_path / name), ReadSettings(Fields(source)), [target], as_text=True)
+    opened = open_table(str(tmp_path / name))
+    source, target = find_pair_columns(opened, *(flags or (None, None)))
+    table = LabelledTable.read(name, opened.with_text_column(source), [target], as_text=True)
     assert (table.texts, table.labels) == (["gol di testa", "pane e pasta"], [("1.0",), ("2  b",)])
 
 
@@ -86,16 +87,16 @@ def test_a_named_label_column_wins_over_one_called_target(dataset, tmp_path):
         pytest.raises(InterruptedError),
     ):
         finetune(FinetuneOptions(model_dir=tmp_path / "model", **paths, **flags))
-    assert "pane" in toys.TOKENIZER.decode(fit.call_args.args[3].train.arrays["target"][0])
+    assert "pane" in toys.TOKENIZER.decode(fit.call_args.args[1].train.arrays["target"][0])
 
 
 def test_targets_are_not_normalized_and_must_be_spelt():
     def targets(pieces):
         tokenizer = from_wordpiece([*toys.PIECES, "<number>", *pieces])
         social = Preprocessing(NormalizerSettings(), Lexicon(), tokenizer)
-        table = Table("t.csv", [2, 3], ["gol", "sole"], [("0",), ("1",)])
+        table = LabelledTable("t.csv", [2, 3], ["gol", "sole"], [("0",), ("1",)])
         config = read_config("bart-tiny", tokenizer.vocab_size)
-        (row,) = Pairs(table, table, config, social, None).train.arrays["target"]
+        (row,) = Seq2Seq(table, table, config, social, None).train.arrays["target"]
         return set(tokenizer.decode(row).split()) - {"[CLS]", "[SEP]"}
 
     assert targets(["0", "1"]) == {"0", "1"}
@@ -105,14 +106,16 @@ def test_targets_are_not_normalized_and_must_be_spelt():
 
 def test_each_source_stays_with_its_target_and_long_ones_are_cut():
     posts = toys.posts(60, longest=20)
-    table = Table("t", list(range(60)), posts, [(" ".join(x.split()[::-3]),) for x in posts])
+    table = LabelledTable(
+        "t", list(range(60)), posts, [(" ".join(x.split()[::-3]),) for x in posts]
+    )
     preprocessing = Preprocessing.plain(toys.TOKENIZER)
-    objective = Pairs(table, table, read_config("bart-tiny", 26), preprocessing, most_tokens=16)
+    objective = Seq2Seq(table, table, read_config("bart-tiny", 26), preprocessing, max_tokens=16)
     arrays, found = objective.train.arrays, []
-    for row, numbers in enumerate(arrays["source_numbers"]):
+    for row, numbers in enumerate(arrays["source_sequence_ids"]):
         for number in range(1, numbers.max() + 1):
             source = arrays["source"][row][numbers == number]
-            target = arrays["target"][row][arrays["target_numbers"][row] == number]
+            target = arrays["target"][row][arrays["target_sequence_ids"][row] == number]
             found.append(tuple(toys.TOKENIZER.decode(ids[1:-1]) for ids in (source, target)))
     cut = [(" ".join(x.split()[:14]), y) for x, (y,) in zip(posts, table.labels, strict=True)]
     assert sorted(found) == sorted(cut)

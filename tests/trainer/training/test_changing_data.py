@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,12 +22,12 @@ from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
-from trainer.model_folder.checkpoints import DataVersion
+from trainer.model_folder.checkpoints import DataVersion, State
 from trainer.model_folder.folder import ModelFolder
 from trainer.training.data import following
-from trainer.training.data.compatibility import check_same_data
 from trainer.training.data.corpus import open_corpus
 from trainer.training.reporting import ChiefReporter
+from trainer.training.start import Start
 
 COMMITS = int(os.environ.get("RONDINE_COMMITS", 40))  # 5000 is the full size.
 PREPROCESSING = Preprocessing.plain(toys.TOKENIZER)
@@ -61,7 +62,7 @@ def last_state(model):
 @pytest.fixture
 def run(flags, tmp_path, monkeypatch):
     """Trains tmp_path/model on tmp_path/data. `events` happen after so many calls to the device."""
-    monkeypatch.setattr(following, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(following, "_SECONDS_BETWEEN_POLLS", 0)
     monkeypatch.setattr(following, "_LONGEST_PAUSE_SECONDS", 0)
 
     def train(events=(), **changes):
@@ -147,7 +148,7 @@ def test_a_compaction_as_a_run_starts_is_no_fault(tmp_path):
     corpus = open_corpus([str(tmp_path)])
     compact(writer)
     assert corpus.eval_digest == open_corpus([str(tmp_path)]).eval_digest
-    assert corpus.read(lambda now: len(list(now.train.once()))) == train_rows(writer)
+    assert corpus.read_with_retry(lambda now: len(list(now.train.once()))) == train_rows(writer)
 
 
 def test_evaluation_keeps_its_rows_while_their_files_stay(tmp_path):
@@ -161,14 +162,14 @@ def test_evaluation_keeps_its_rows_while_their_files_stay(tmp_path):
 
 def test_a_look_at_a_bucket_lists_nothing(bucket, bucket_server, monkeypatch):
     """TensorFlow is handed no path here."""
-    monkeypatch.setattr(following, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(following, "_SECONDS_BETWEEN_POLLS", 0)
     writer = new_dataset(bucket)
-    feed = following.Feed(open_corpus([bucket]), lambda corpus: None, follows=True)
+    feed = following.CorpusFollower(open_corpus([bucket]), lambda corpus: None, polls=True)
     bucket_server.requests.clear()
-    assert feed.look() is None and len(bucket_server.requests) == 2
+    assert feed.poll() is None and len(bucket_server.requests) == 2
     add(writer)
     bucket_server.requests.clear()
-    assert feed.look().startswith("took in")
+    assert feed.poll().startswith("took in")
     assert not [path for _, path in bucket_server.requests if path.endswith("/o")]
 
 
@@ -196,7 +197,9 @@ def test_datasets_with_different_normalizers_are_not_mixed(dataset, tmp_path):
 
 def test_a_mixture_resumes_in_any_order_but_with_no_dataset_more_or_less():
     a, b, c = (DataVersion(name, name, 1) for name in "abc")
-    check_same_data("model", [a, b], [b, a._replace(path="moved", commit=2)])
+    resumed = SimpleNamespace(state=State(data=(a, b)))
+    start = Start(Folder("model"), None, None, resumed)
+    start.check_same_data([b, a._replace(path="moved", commit=2)])
     for others in ([a], [a, c], [a, b, c]):
         with pytest.raises(UserError, match="other data: what was then in a and b"):
-            check_same_data("model", [a, b], others)
+            start.check_same_data(others)

@@ -95,9 +95,9 @@ CUDA_LIBRARIES = {
 }
 FIND_CUDA = """
 import ctypes, sys
-from trainer.training import cuda
+from trainer.models import backend
 if sys.argv[2] == "True":
-    cuda.preload_libraries()
+    backend.preload_libraries()
 ctypes.CDLL(sys.argv[1])._ZN3tsl8internal9DsoLoader22TryDlopenCUDALibrariesEv((ctypes.c_int * 8)())
 """
 

@@ -6,15 +6,15 @@ import pytest
 import tensorflow as tf
 
 from tests.trainer import toys
-from trainer.training import devices, lanes
+from trainer.training import devices
 from trainer.training.options import RunOptions
 from trainer.training.start import read_config
 
 ON_TWO_CORES = """
 from trainer import train
 train.load_tensorflow()
-from trainer.training import lanes
-lanes._cores = lambda: 2
+from trainer.training import devices
+devices._cores = lambda: 2
 train.main()
 """
 
@@ -43,16 +43,16 @@ def set_threads(monkeypatch):
 def test_operations_keep_their_threads_unless_every_core_gets_rows(
     model, cores, flags, is_claimed, set_threads, monkeypatch
 ):
-    monkeypatch.setattr(lanes, "_cores", lambda: cores)
-    lanes.claim(RunOptions(model_dir="unused", **flags), read_config(model, 100))
+    monkeypatch.setattr(devices, "_cores", lambda: cores)
+    devices.enable_lanes(RunOptions(model_dir="unused", **flags), read_config(model, 100))
     assert set_threads.call_args_list == [mock.call(1)] * is_claimed
 
 
 def test_a_cluster_and_the_xla_flag_go_without(monkeypatch):
-    assert devices.is_one_tuned_cpu(RunOptions(model_dir="unused"))
-    assert not devices.is_one_tuned_cpu(RunOptions(model_dir="unused", xla=False))
+    assert devices.may_use_lanes(RunOptions(model_dir="unused"))
+    assert not devices.may_use_lanes(RunOptions(model_dir="unused", xla=False))
     monkeypatch.setenv("TF_CONFIG", "{}")
-    assert not devices.is_one_tuned_cpu(RunOptions(model_dir="unused"))
+    assert not devices.may_use_lanes(RunOptions(model_dir="unused"))
 
 
 @pytest.mark.extended
@@ -67,7 +67,7 @@ def test_the_command_takes_lanes_and_has_the_losses_of_a_call_that_does_not(
     output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, cwd=toys.ROOT)
     assert "2 lanes" in output
 
-    monkeypatch.setattr(lanes, "_cores", lambda: 2)
+    monkeypatch.setattr(devices, "_cores", lambda: 2)
     toys.train(tmp_path / "call", **flags)
     set_threads.assert_not_called()  # The caller's later work would be left with one.
     for split in ("train", "eval"):

@@ -10,12 +10,12 @@ from trainer.families.config import TrainingDefaults
 from trainer.models import cpu
 from trainer.models.model import build_model
 from trainer.tasks.masked_lm import MaskedLm
+from trainer.training.data.batches import EvalBatches, train_batches
 from trainer.training.data.corpus import open_corpus
-from trainer.training.data.inputs import EvalBatches, train_batches
 from trainer.training.devices import Devices, mirrored
 from trainer.training.optimizer import AdamW
 from trainer.training.options import RunOptions
-from trainer.training.plan import Plan
+from trainer.training.schedule import Schedule
 from trainer.training.step import EvalSteps, TrainSteps
 
 CONFIG = toys.config()
@@ -173,13 +173,15 @@ def test_adamw_equals_keras_and_spares_norms_and_biases():
     [("constant", [9, 9, 9, 9]), ("linear", [9, 7, 5, 3]), ("cosine", [9, 7.828, 5, 2.172])],
 )
 def test_schedules(schedule, decay):
-    plan = Plan(7, 1, learning_rate=9, min_learning_rate=1, num_warmup_steps=3, schedule=schedule)
+    plan = Schedule(
+        7, 1, learning_rate=9, min_learning_rate=1, num_warmup_steps=3, schedule=schedule
+    )
     assert [plan.rate(step) for step in range(7)] == pytest.approx([3, 6, 9, *decay], abs=1e-3)
 
 
 def test_epochs_and_a_warm_up_share_become_steps():
     options = RunOptions(model_dir="unused", num_train_epochs=2.5, warmup_proportion=0.2)
-    plan = Plan.make(options, TrainingDefaults(train_batch_size=10), train_rows=201)
+    plan = Schedule.from_flags(options, TrainingDefaults(train_batch_size=10), train_rows=201)
     assert (plan.num_train_steps, plan.num_warmup_steps) == (51, 10)
     none = dataclasses.replace(options, warmup_proportion=0.0)
-    assert Plan.make(none, TrainingDefaults(), 201).num_warmup_steps == 0
+    assert Schedule.from_flags(none, TrainingDefaults(), 201).num_warmup_steps == 0

@@ -18,7 +18,7 @@ from trainer.distill import DistillOptions, distill
 from trainer.finetune import finetune
 from trainer.models.model import build_model
 from trainer.training import loop
-from trainer.training.data.inputs import EvalBatches, train_batches
+from trainer.training.data.batches import EvalBatches, train_batches
 from trainer.training.devices import Devices
 from trainer.training.optimizer import AdamW
 from trainer.training.step import EvalSteps, TrainSteps
@@ -64,14 +64,16 @@ def up_to_the_loop(command):
         pytest.raises(InterruptedError),
     ):
         command()
-    return fit.call_args.args[:4]
+    plan, task = fit.call_args.args[:2]
+    return plan, task
 
 
 def export_steps(command, folder):
     """Writes the training and evaluation steps of `command` as StableHLO."""
-    options, devices, start, objective = up_to_the_loop(command)
-    devices = replace(devices, precision="bfloat16", tunes_for_cpu=False)
-    size = options.train_batch_size
+    plan, objective = up_to_the_loop(command)
+    options, start = plan.options, plan.start
+    devices = replace(plan.devices, precision="bfloat16", tunes_for_cpu=False)
+    size = plan.schedule.train_batch_size
     model = build_model(start.config, devices.precision)
     training = TrainSteps(model, objective, AdamW(model, options), devices, options.random_seed)
     batch = next(train_batches(objective, devices, options, size, 0))
@@ -130,7 +132,8 @@ def two_chips():
 
 
 def assert_traces(command, devices):
-    options, _, start, objective = up_to_the_loop(command)
+    plan, objective = up_to_the_loop(command)
+    options, start = plan.options, plan.start
     with devices.strategy.scope():
         model = build_model(start.config, devices.precision)
         optimizer = AdamW(model, options)

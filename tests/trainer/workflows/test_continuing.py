@@ -15,10 +15,12 @@ from tests.trainer import toy_families, toys
 from trainer.exchange.export import exported_files
 from trainer.exchange.opening import open_pretrained
 from trainer.families.config import LabelColumn
-from trainer.finetune import FinetuneOptions, _in_rows, finetune
+from trainer.finetune import FinetuneOptions, finetune
 from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models.model import load_model
+from trainer.training.devices import connect
+from trainer.training.plan import plan_finetuning
 from trainer.training.start import Start
 
 
@@ -106,8 +108,9 @@ def test_a_published_base_model_is_fine_tuned_in_more_and_smaller_steps(changes,
     base = {"hidden_size": 768, "started_from": "base", "label_columns": (LabelColumn("x", ()),)}
     start = Start(None, toys.config(**base | changes), Preprocessing.plain(toys.TOKENIZER))
     options = FinetuneOptions(model_dir="m", train_file="t.csv", **flags)
-    run = _in_rows(options, rows=400, texts=1600, replicas=1, start=start)
-    found = (run.num_train_steps, run.train_batch_size, run.learning_rate, run.freeze_layers)
+    plan = plan_finetuning(options, connect(options), start, rows=400, texts=1600)
+    run = plan.schedule
+    found = (run.num_train_steps, run.train_batch_size, run.learning_rate, plan.freeze_layers)
     assert found == expected
 
 
@@ -124,5 +127,5 @@ def test_a_published_base_model_is_fine_tuned_in_more_and_smaller_steps(changes,
 def test_a_small_table_gets_more_epochs(texts, flags, steps, between_scores):
     start = Start(None, toys.config(), Preprocessing.plain(toys.TOKENIZER))
     options = FinetuneOptions(model_dir="m", train_file="t.csv", **flags)
-    run = _in_rows(options, rows=texts // 4, texts=texts, replicas=1, start=start)
-    assert (run.num_train_steps, run.save_checkpoints_steps) == (steps, between_scores)
+    plan = plan_finetuning(options, connect(options), start, rows=texts // 4, texts=texts)
+    assert (plan.schedule.num_train_steps, plan.save_checkpoints_steps) == (steps, between_scores)

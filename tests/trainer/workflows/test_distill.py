@@ -27,17 +27,16 @@ from tests.trainer import toys
 from tests.trainer.corpora import SOCIAL, add_posts, write_posts
 from trainer.convert import ConvertOptions, convert
 from trainer.distill import DistillOptions, distill
-from trainer.labels.history import Fingerprints, History
+from trainer.labels.history import Fingerprints, TrainingHistory
 from trainer.model_folder.checkpoints import State
 from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
 from trainer.predict import PredictOptions, load, predict
-from trainer.tasks.distillation import Lesson
+from trainer.tasks.distillation import SoftTargets, student_embeddings
 from trainer.training.devices import Devices, mirrored
-from trainer.workflows.distilling import comparison, sample
-from trainer.workflows.distilling import teacher as answers
-from trainer.workflows.distilling.embeddings import first_embeddings
-from trainer.workflows.distilling.teacher import Teacher
+from trainer.workflows import evaluation
+from trainer.workflows.distilling import sample
+from trainer.workflows.distilling.teacher import LogitCache, Teacher
 
 NO_HASHES = np.array([], np.uint64)
 POSTS = list(dict.fromkeys(toys.posts(700, seed=5, longest=7)))
@@ -46,15 +45,15 @@ TEST = toys.labelled(60, seed=9, noise=0.2)
 
 
 def choose(folder, most, answered=NO_HASHES, taught=None, scored=None, learnt=None):
-    prints = (x and Fingerprints(fingerprints_of(SOCIAL, x)) for x in (taught, scored, learnt))
-    return sample.choose_posts(
-        Dataset.read(Folder.at(str(folder))), most, SOCIAL, answered, *prints
-    )
+    texts = {"teacher_saw": taught, "eval_rows": scored, "student_saw": learnt}
+    prints = {name: x and Fingerprints(fingerprints_of(SOCIAL, x)) for name, x in texts.items()}
+    dataset = Dataset.read(Folder.at(str(folder)))
+    return sample.choose_posts(dataset, most, SOCIAL, cached_keys=answered, **prints)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _short_timing():
-    with mock.patch.object(comparison, "_SECONDS_TO_TIME", 0):
+    with mock.patch.object(evaluation, "_SECONDS_TO_TIME", 0):
         yield
 
 
@@ -116,7 +115,7 @@ def test_the_student_learns_and_its_figures_are_those_of_its_predictions(options
 
     teacher = ModelFolder.at(options.teacher)
     prints = Fingerprints.of(texts[count:], teacher.preprocessing)
-    fresh = ~prints.has_copy_in(History.read(teacher).trained)
+    fresh = ~prints.has_copy_in(TrainingHistory.read(teacher).trained)
     assert stored["test"]["rows"] == fresh.sum() < len(TEST), "what it has learnt is not scored"
     truth = np.array([[row["topic"], str(row["food"])] for row in TEST])[fresh]
     for guesses, name in [(ours, "test_macro_f1"), (theirs, "teacher_test_macro_f1")]:
@@ -161,7 +160,7 @@ def test_an_interrupted_labelling_goes_on_and_gives_the_same_student(
     with mock.patch.object(Teacher, "logits", interrupted), pytest.raises(KeyboardInterrupt):
         distill(again)
     distill(again)
-    stored = [np.load(x)["keys"] for x in (tmp_path / answers.FOLDER).iterdir()]
+    stored = [np.load(x)["keys"] for x in (tmp_path / "teacher_answers").iterdir()]
     assert sum(asked) == len(set(np.concatenate(stored))) > len(stored[0]), "each is asked once"
     assert toys.losses(tmp_path) == pytest.approx(toys.losses(options.model_dir), rel=0.05)
 
@@ -218,13 +217,13 @@ def test_mistakes_are_refused_before_the_teacher_works(options, outcome, trained
 
 def test_stored_answers_are_of_one_teacher_and_damaged_ones_are_asked_again(tmp_path):
     folder, keys = Folder.at(str(tmp_path)), np.array([7, 2**64 - 1], np.uint64)
-    answers.Answers(folder, "first", True).add([(keys, np.eye(2, dtype=np.float32))])
-    assert answers.Answers(folder, "first", True)[keys[::-1]].tolist() == [[0, 1], [1, 0]]
+    LogitCache(folder, "first", True).add([(keys, np.eye(2, dtype=np.float32))])
+    assert LogitCache(folder, "first", True)[keys[::-1]].tolist() == [[0, 1], [1, 0]]
     with pytest.raises(UserError, match="another teacher"):
-        answers.Answers(folder, "second", True)
-    (file,) = (tmp_path / answers.FOLDER).iterdir()
+        LogitCache(folder, "second", True)
+    (file,) = (tmp_path / "teacher_answers").iterdir()
     file.write_bytes(file.read_bytes()[:100])
-    assert not len(answers.Answers(folder, "first", True).keys)
+    assert not len(LogitCache(folder, "first", True).keys)
 
 
 @pytest.mark.extended
@@ -257,12 +256,12 @@ def test_a_published_teacher_takes_light_posts_and_a_plain_one_names_its_profile
     light = replace(plain.preprocessing, settings=NormalizerSettings("light", "it"))
     devices = Devices(mirrored(("CPU:0", "CPU:1")))
     with pytest.raises(UserError, match=r"--base_model=\S+ --profile=none$"):
-        Teacher.of(plain, "data", light, devices)
-    published = Teacher.of(replace(plain, state=State()), "data", light, devices)
+        Teacher.for_dataset(plain, "data", light, devices)
+    published = Teacher.for_dataset(replace(plain, state=State()), "data", light, devices)
     assert published.source.preprocessing.settings.profile == "light"
     other_words = replace(source.preprocessing, lexicon=Lexicon({"words": b""}))
     with pytest.raises(UserError, match="lexicon"):
-        Teacher.of(source, "data", other_words, devices)
+        Teacher.for_dataset(source, "data", other_words, devices)
 
 
 def test_the_teachers_own_texts_come_first_and_scored_ones_stay_out(posts):
@@ -281,7 +280,7 @@ def test_a_dataset_without_an_eval_split_gives_some_of_its_posts(tmp_path):
     found = choose(write_posts(tmp_path, train=texts), 1000)
     assert len(found.train.texts) == 180
     assert found.held_out.texts
-    assert not found.held_out.prints.has_copy_in(found.train.prints).any()
+    assert not found.held_out.fingerprints.has_copy_in(found.train.fingerprints).any()
 
 
 @given(st.lists(st.lists(st.text("abc", max_size=3), max_size=12), max_size=6), st.integers(1, 8))
@@ -295,7 +294,9 @@ def test_the_sample_does_not_depend_on_how_the_corpus_is_cut_into_files(files, m
 
     texts = {text for each in files for text in each}
     expected = sorted(texts, key=lambda text: (len(text) % 2, text_hashes([text])[0]))[:most]
-    assert sorted(sample._first(map(table, files), {"train": most})["train"]) == sorted(expected)
+    assert sorted(sample._first_texts(map(table, files), {"train": most})["train"]) == sorted(
+        expected
+    )
 
 
 @pytest.mark.parametrize("width", [4, 16, 40])
@@ -304,8 +305,10 @@ def test_first_embeddings_place_unseen_words_by_the_teachers_leaning(width):
     table = random.normal(size=(400, 20)) * np.r_[0.3, np.ones(19)]  # The task is the least axis.
     words = random.integers(200, size=(3000, 4))
     leaning = table[words, 0].sum(axis=1)
-    lesson = Lesson(Sequences.from_lists(words.tolist()), np.stack([leaning, -leaning], axis=1))
-    first = first_embeddings(table, lesson, width)
+    targets = SoftTargets(
+        Sequences.from_lists(words.tolist()), np.stack([leaning, -leaning], axis=1)
+    )
+    first = student_embeddings(table, targets, width)
     assert (first.shape, first.dtype) == ((400, width), np.float32)
     assert np.nanmax(np.abs(np.corrcoef(table[200:, 0], first[200:, -2:].T)[0, 1:])) > 0.9
 

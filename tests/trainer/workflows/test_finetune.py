@@ -17,13 +17,13 @@ from tests.trainer import toys
 from trainer import predict as predict_command
 from trainer.exchange.opening import open_pretrained
 from trainer.finetune import FinetuneOptions, finetune
-from trainer.labels.history import History
+from trainer.labels.history import TrainingHistory
 from trainer.model_folder.checkpoints import WEIGHTS
 from trainer.model_folder.folder import ModelFolder
 from trainer.predict import PredictOptions, load, predict
 from trainer.prediction.batching import pack_texts, training_length
 from trainer.prediction.options import ModelOptions
-from trainer.prediction.predictor import LoadedModel
+from trainer.workflows.predicting import load_source
 
 DEV, TEST = toys.labelled(101, seed=1, noise=0.1), toys.labelled(30, seed=2, noise=0.2, longest=6)
 
@@ -94,7 +94,7 @@ def test_class_weights_move_the_odds_and_frozen_layers_stay(classifier, tmp_path
     (result,) = predict(PredictOptions(model_dir=tmp_path / "m", text="qui"))
     assert result.probabilities["rare"] == pytest.approx(share, abs=0.03)
     assert str(result).startswith(f"{result.label}\t")
-    assert load(tmp_path / "m").most_tokens == 64
+    assert load(tmp_path / "m").predictor.max_tokens == 64
 
     before, after = (
         ModelFolder.at(str(folder)).best_checkpoint().read(WEIGHTS)
@@ -117,7 +117,7 @@ def test_a_test_file_is_scored_on_the_rows_that_the_model_has_not_seen(finished,
     fresh = [row | {"text": f"{row['text']} {'ab' * n}"} for n, row in enumerate(TEST, 1)]
     copies = [row | {"text": f"RT @x: {row['text']} https://t.co/a"} for row in DEV[:3]]
     train = toys.labelled(400)
-    trained = [train[n] for n in History.read(Folder(finished.model_dir)).trained_rows[:5]]
+    trained = [train[n] for n in TrainingHistory.read(Folder(finished.model_dir)).trained_rows[:5]]
     file = toys.write_table(tmp_path / "test.csv", fresh + copies + trained)
     outcome = finetune(replace(finished, test_file=file))
 
@@ -142,7 +142,7 @@ def test_a_test_file_is_scored_on_the_rows_that_the_model_has_not_seen(finished,
 
 def test_a_classifier_is_not_tested_on_what_its_starting_point_learnt(classifier, tmp_path):
     files = {"train_file": classifier.eval_file, "eval_file": None}
-    trained = History.read(Folder(classifier.model_dir)).trained_rows[:9]
+    trained = TrainingHistory.read(Folder(classifier.model_dir)).trained_rows[:9]
     test = toys.write_table(tmp_path / "t.csv", [toys.labelled(400)[n] for n in trained])
     folders = {"init_checkpoint": classifier.model_dir, "model_dir": tmp_path / "m"}
     with pytest.raises(UserError, match=r"trained on every row to score in .*t\.csv"):
@@ -171,7 +171,7 @@ def test_classes_are_matched_by_name_and_a_dropped_head_is_said_to_be(classifier
     topic, texts = source.config.label_columns[0], toys.posts(5)
     turned = source.with_labels((replace(topic, classes=topic.classes[2:] + topic.classes[:2]),))
     for before, after in zip(
-        *(LoadedModel(x, ModelOptions())(texts) for x in (source, turned)), strict=True
+        *(load_source(x, ModelOptions())(texts) for x in (source, turned)), strict=True
     ):
         assert after.probabilities == pytest.approx(before.probabilities["topic"], abs=1e-6)
     other = source.with_labels((replace(topic, classes=("pasta", "new")),))
@@ -184,8 +184,8 @@ def test_classes_are_matched_by_name_and_a_dropped_head_is_said_to_be(classifier
     [
         ("text,topic\ngol,a\npane,b", {"label_field": "mood"}, "mood"),
         ("text,topic\ngol,a\npane,b", {"label_field": ()}, "'topic'.*\n.* as --label_field"),
-        ("", {"train_file": "no/such.csv"}, "--train_file=no/such.csv is not a file"),
-        ("", {"test_file": "."}, r"--test_file=\. is not a file"),
+        ("", {"train_file": "no/such.csv"}, "--train_file=no/such.csv matches no file"),
+        ("", {"test_file": "docs"}, "--test_file=docs matches no file of posts"),
         ("", {"eval_only": True}, "make one of it with rondine-convert"),
         ("text,topic\ngol,a\npane,a", {}, "at least two different labels"),
         ("text,topic\ngol,\npane,", {}, "no row with a text and a label"),

@@ -9,6 +9,7 @@ from tests.trainer import toy_families, toys
 from trainer import train
 from trainer.models.first_weights import first_embeddings
 from trainer.tasks.masked_lm import MaskedLm
+from trainer.workflows import pretraining
 
 
 @pytest.mark.parametrize(("size", "width"), [(len(toys.PIECES), 16), (5000, 64)])
@@ -33,7 +34,7 @@ def shares(monkeypatch):
     """Of each run, which stops before it has built a model."""
     found = []
 
-    def fit(options, devices, start, objective, feed):
+    def fit(plan, objective, follower):
         assert isinstance(objective, MaskedLm)
         found.append(objective._settings.masked_lm_prob)
         raise InterruptedError
@@ -64,7 +65,9 @@ def test_the_default_model_suits_the_layout(layout, expected, tmp_path):
         )
     else:
         data = toys.write_dataset(tmp_path / "data", layout=layout)
-    _, start = train._open(train.TrainOptions(data=[data], model_dir=tmp_path / "model"))
+    _, start = pretraining.open_data_and_model(
+        train.TrainOptions(data=[data], model_dir=tmp_path / "model")
+    )
     assert start.config.model_type == expected
 
 

@@ -1,6 +1,5 @@
 """Keeps a run's rows in step with datasets that other programs write to."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,15 +10,17 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.errors import UserError
 from trainer.training.data.corpus import Corpus
+from trainer.training.devices import in_cluster
 
-_SECONDS_BETWEEN_LOOKS = 2.0
-# Re-entering the stream re-reads some files, so it must stay a small part of the run.
+_SECONDS_BETWEEN_POLLS = 2.0
+# Reopening the stream of rows reads some files again, which must stay a small part of the run.
 _ROWS_REOPENED_A_SECOND = 10_000
 _LONGEST_PAUSE_SECONDS = 600
 
 
 def wait_for_records(data: Sequence[str]) -> None:
-    if os.environ.get("TF_CONFIG"):
+    """Waits, for --follow, until each dataset has some training records."""
+    if in_cluster():
         raise UserError("Workers could see different increments. Remove --follow or TF_CONFIG.")
     for folder in map(Folder.at, data):
         if "*" in folder.path or not (folder.is_empty() or folder.is_folder()):
@@ -27,48 +28,54 @@ def wait_for_records(data: Sequence[str]) -> None:
         if not _has_records(folder):
             say(f"Waiting for the first training records in {folder.path}.")
             while not _has_records(folder):
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
-class Feed:
-    """Hands each new state of the corpus to `use`. Its methods return the news for the user."""
+class CorpusFollower:
+    """Hands each new state of the corpus to `on_change`, and returns a line for the user.
 
-    def __init__(self, corpus: Corpus, use: Callable[[Corpus], None], follows: bool) -> None:
-        self._corpus, self._use, self._follows = corpus, use, follows
-        self._next_look = 0.0
+    With `polls`, it looks for new commits. Without, it acts only after a read has failed.
+    """
 
-    def look(self) -> str | None:
-        """For --follow. None if the rows are as they were."""
-        if not self._follows or time.monotonic() < self._next_look:
+    def __init__(self, corpus: Corpus, on_change: Callable[[Corpus], None], polls: bool) -> None:
+        self._corpus, self._on_change, self._polls = corpus, on_change, polls
+        self._next_poll = 0.0
+
+    def poll(self) -> str | None:
+        """Takes in new commits, if it is time to look. Returns None if the rows are the same."""
+        if not self._polls or time.monotonic() < self._next_poll:
             return None
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        now = self._corpus.latest()
-        if now.paths == self._corpus.paths:
-            self._corpus = now  # So that its commits are not read again.
+        self._next_poll = time.monotonic() + _SECONDS_BETWEEN_POLLS
+        latest = self._corpus.latest()
+        if latest.paths == self._corpus.paths:
+            self._corpus = latest  # Its commits then need not be read again.
             return None
-        self._next_look += min(now.train.rows / _ROWS_REOPENED_A_SECOND, _LONGEST_PAUSE_SECONDS)
-        return self._take(now)
+        self._next_poll += min(latest.train.rows / _ROWS_REOPENED_A_SECOND, _LONGEST_PAUSE_SECONDS)
+        return self._switch_to(latest)
 
     def recover(self, failure: tf.errors.OpError) -> str:
-        """For any run whose read has failed. Raises UserError if it cannot go on."""
-        now = self._corpus.after(failure)
-        if os.environ.get("TF_CONFIG"):
+        """Moves on to the files that have replaced an unreadable one, or raises UserError."""
+        latest = self._corpus.after_failure(failure)
+        if in_cluster():
             raise UserError(
                 "The dataset's files were rewritten, and workers cannot change files together. "
                 "The same command resumes."
             )
-        return self._take(now)
+        return self._switch_to(latest)
 
-    def _take(self, now: Corpus) -> str:
-        before, self._corpus = self._corpus, now
-        self._use(now)
-        added, rows = _rows_added(now) - _rows_added(before), now.train.rows
-        news = f"going on with {rows:,} rows."
+    def _switch_to(self, latest: Corpus) -> str:
+        before, self._corpus = self._corpus, latest
+        self._on_change(latest)
+        added, rows = _rows_added(latest) - _rows_added(before), latest.train.rows
         if added:
             news = f"took in {added:,} new rows, of {rows:,} in all."
-        if not now.paths >= before.paths:
+        else:
+            news = f"going on with {rows:,} rows."
+        if not latest.paths >= before.paths:
             news = f"the dataset was compacted or had posts removed; {news}"
-        return news + " The evaluation rows are new too." * (now.scored is not before.scored)
+        if latest.evaluated_parts is not before.evaluated_parts:
+            news += " The evaluation rows are new too."
+        return news
 
 
 def _rows_added(corpus: Corpus) -> int:
@@ -76,4 +83,6 @@ def _rows_added(corpus: Corpus) -> int:
 
 
 def _has_records(folder: Folder) -> bool:
-    return Dataset.exists(folder) and any(s.rows for s in Dataset.read(folder).shards("train"))
+    if not Dataset.exists(folder):
+        return False
+    return any(shard.rows for shard in Dataset.read(folder).shards("train"))

@@ -5,6 +5,7 @@ The order is a pure function of the seed, so a checkpoint needs only the number 
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -19,34 +20,38 @@ _READ_BUFFER_BYTES = 4 << 20
 _MIXTURE_PERIOD = 10_000
 
 # AutoGraph would spend seconds rewriting functions that have no control flow.
-as_written = tf.autograph.experimental.do_not_convert
+no_autograph = tf.autograph.experimental.do_not_convert
 
-PAST_THE_END = -1  # Fills a window that its file is too short for.
+PAST_THE_END = -1  # This id fills a window that its file is too short for.
 
 _WINDOWS_AT_ONCE = 256
 
 
-class Rows(Protocol):
-    """Enough to evaluate on."""
+class EvalRows(Protocol):
+    """Rows that can be read once, in order, which is all that evaluation needs."""
 
     @property
     def rows(self) -> int:
-        """The length of one epoch."""
+        """How many rows one epoch has."""
 
     def once(self) -> tf.data.Dataset:
-        """Every row, in a fixed order."""
+        """Yields every row, in a fixed order."""
 
 
-class Source(Rows, Protocol):
-    """Enough to train on."""
+class TrainRows(EvalRows, Protocol):
+    """Rows that can also be read for ever, shuffled, as training needs."""
 
     def forever(self, seed: int, start: int, shuffle_buffer: int) -> tf.data.Dataset:
-        """Epoch after epoch, each in a new order, less the first `start` rows."""
+        """Yields epoch after epoch, each in a new order, skipping the first `start` rows."""
 
 
 @dataclass(frozen=True)
 class RecordFiles:
-    """Serialized records. Entering the stream re-reads at most one group of files."""
+    """Serialized records in TFRecord files.
+
+    Each epoch deals the files into groups, and interleaves the files of one group at a time. So
+    entering the stream in the middle reads at most one group again.
+    """
 
     paths: Sequence[str]
     rows_by_file: Sequence[int]
@@ -59,14 +64,14 @@ class RecordFiles:
         return _read(list(self.paths))
 
     def read(self, path: Tensor, count: Tensor, seed: int, visit: Tensor) -> tf.data.Dataset:
-        """One file's `count` rows, for training. `visit` changes from epoch to epoch."""
+        """Yields one file's `count` rows for training. `visit` is new in every epoch."""
         return _read(path)
 
-    @as_written
+    @no_autograph
     def forever(self, seed: int, start: int, shuffle_buffer: int) -> tf.data.Dataset:
         paths = tf.constant(list(self.paths))
         sizes = tf.constant(list(self.rows_by_file), tf.int64)
-        group_count = -(-len(self.paths) // _FILES_AT_ONCE)
+        group_count = math.ceil(len(self.paths) / _FILES_AT_ONCE)
         group_of = tf.range(len(self.paths)) % group_count
 
         def read_epoch(epoch: Tensor) -> tf.data.Dataset:
@@ -91,6 +96,7 @@ class RecordFiles:
                 )
                 .batch(min(shuffle_buffer, self.rows))
                 .enumerate(first_row)
+                # A negative key keeps these shuffles apart from those of the epochs.
                 .map(lambda index, window: shuffled(window, seed, ~index))
                 .unbatch()
                 .skip(tf.maximum(start - first_row, 0))
@@ -117,7 +123,7 @@ class InMemory:
     def once(self) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(dict(self.arrays))
 
-    @as_written
+    @no_autograph
     def forever(self, seed: int, start: int, shuffle_buffer: int) -> tf.data.Dataset:
         tensors = {name: tf.constant(array) for name, array in self.arrays.items()}
         return (
@@ -133,7 +139,7 @@ class InMemory:
 class Mixture:
     """Sources that take turns in proportion to their weights, each repeating by itself."""
 
-    sources: Sequence[Source]
+    sources: Sequence[TrainRows]
     weights: Sequence[float]
 
     @property
@@ -146,20 +152,20 @@ class Mixture:
             dataset = dataset.concatenate(source.once())
         return dataset
 
-    @as_written
+    @no_autograph
     def forever(self, seed: int, start: int, shuffle_buffer: int) -> tf.data.Dataset:
         turns = self._turns()
         periods, offset = divmod(start, len(turns))
         streams = []
         for index, source in enumerate(self.sources):
-            own = turns == index
-            taken = periods * int(own.sum()) + int(own[:offset].sum())
+            is_its_turn = turns == index
+            taken = periods * int(is_its_turn.sum()) + int(is_its_turn[:offset].sum())
             streams.append(source.forever(seed + index, taken, shuffle_buffer))
         choices = tf.data.Dataset.from_tensor_slices(np.roll(turns, -offset)).repeat()
         return tf.data.Dataset.choose_from_datasets(streams, choices)
 
     def _turns(self) -> np.ndarray:
-        """One period of whose turn it is, with each source's turns evenly spaced."""
+        """Returns the source of each row in one period, with each one's turns evenly spaced."""
         shares = np.array(self.weights) / sum(self.weights)
         counts = np.maximum(1, np.round(shares * _MIXTURE_PERIOD)).astype(np.int64)
         times = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
@@ -168,7 +174,9 @@ class Mixture:
 
 @dataclass(frozen=True)
 class FirstRows:
-    source: Rows
+    """The first `limit` rows of a source."""
+
+    source: EvalRows
     limit: int
 
     @property
@@ -184,60 +192,66 @@ def _read(paths: Tensor) -> tf.data.Dataset:
 
 
 def shuffled(values: Tensor, seed: int, index: Tensor) -> Tensor:
+    """Shuffles along the first axis, in an order that follows from `seed` and `index`."""
     return tf.random.experimental.stateless_shuffle(
         values, tf.stack([tf.constant(seed, tf.int64), index])
     )
 
 
-class Cut(NamedTuple):
+class WindowShape(NamedTuple):
+    """How running text is cut into rows, in tokens."""
+
     length: int
     stride: int
 
 
 @dataclass(frozen=True)
 class Windows(RecordFiles):
-    """Rows of int32 ids. A file's ids are read whole, and a window never spans two files."""
+    """Running text as windows of int32 ids, whose length need not be that of the records.
 
-    cut: Cut
+    A file's ids are read whole, and a window never spans two files.
+    """
 
-    @as_written
+    shape: WindowShape
+
+    @no_autograph
     def once(self) -> tf.data.Dataset:
         def in_order(path: Tensor, count: Tensor) -> tf.data.Dataset:
-            return self._cut(_read_ids(path), tf.range(count) * self.cut.stride)
+            return self._cut(_read_ids(path), tf.range(count) * self.shape.stride)
 
         files = (list(self.paths), tf.constant(list(self.rows_by_file), tf.int64))
         return tf.data.Dataset.from_tensor_slices(files).flat_map(in_order)
 
     def read(self, path: Tensor, count: Tensor, seed: int, visit: Tensor) -> tf.data.Dataset:
-        """Each visit shifts the windows anew, so that every start is as likely as any other."""
+        """Shifts the windows anew on each visit, so that every start is as likely as any other."""
         ids = _read_ids(path)
-        choices = tf.maximum(tf.size(ids, tf.int64) - self.cut.length + 1, 1)
+        choices = tf.maximum(tf.size(ids, tf.int64) - self.shape.length + 1, 1)
         key = tf.stack([tf.constant(~seed, tf.int64), visit])
         shift = tf.random.stateless_uniform([], key, 0, choices, tf.int64)
-        starts = (shift + tf.range(count) * self.cut.stride) % choices
+        starts = (shift + tf.range(count) * self.shape.stride) % choices
         return self._cut(ids, shuffled(starts, seed, visit))
 
     def _cut(self, ids: Tensor, starts: Tensor) -> tf.data.Dataset:
         padded, beyond = tf.concat([ids, [PAST_THE_END]], axis=0), tf.size(ids, tf.int64)
 
-        def windows(some: Tensor) -> Tensor:
-            places = some[:, None] + np.arange(self.cut.length)
-            return tf.gather(padded, tf.minimum(places, beyond))
+        def windows(batch_of_starts: Tensor) -> Tensor:
+            positions = batch_of_starts[:, None] + np.arange(self.shape.length)
+            return tf.gather(padded, tf.minimum(positions, beyond))
 
         batches = tf.data.Dataset.from_tensor_slices(starts).batch(_WINDOWS_AT_ONCE)
-        return batches.map(as_written(windows)).unbatch()
+        return batches.map(no_autograph(windows)).unbatch()
 
 
-def as_windows(source: Any, record_length: int, cut: Cut) -> Any:
-    """A source of continuous records, mixed or limited as it was, as a source of windows."""
+def as_windows(source: Any, record_length: int, shape: WindowShape) -> Any:
+    """Turns a source of continuous records into one of windows, mixed or limited as it was."""
     match source:
         case Mixture():
-            parts = [as_windows(each, record_length, cut) for each in source.sources]
+            parts = [as_windows(each, record_length, shape) for each in source.sources]
             return dataclasses.replace(source, sources=parts)
         case FirstRows():
-            return FirstRows(as_windows(source.source, record_length, cut), source.limit)
-    counts = [-(-rows * record_length // cut.stride) for rows in source.rows_by_file]
-    return Windows(source.paths, counts, cut)
+            return FirstRows(as_windows(source.source, record_length, shape), source.limit)
+    counts = [math.ceil(rows * record_length / shape.stride) for rows in source.rows_by_file]
+    return Windows(source.paths, counts, shape)
 
 
 def _read_ids(path: Tensor) -> Tensor:

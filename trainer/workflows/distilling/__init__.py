@@ -1,1 +1,1 @@
-"""What rondine-distill does around the training loop."""
+"""Distils a classifier into a small, fast student: the body of rondine-distill."""

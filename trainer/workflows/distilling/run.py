@@ -13,191 +13,238 @@ from beam_pipelines.core.base.console import say, with_progress
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.dataset.dataset import Dataset
-from beam_pipelines.core.reading.posts import Fields, ReadSettings
 from beam_pipelines.errors import UserError
 from trainer.exchange.opening import open_pretrained
 from trainer.families.shape import DROPOUT_KEYS
-from trainer.labels.history import Fingerprints, History
+from trainer.labels.history import Fingerprints, TrainingHistory
 from trainer.labels.splits import Splitter
-from trainer.labels.table import Table, given_files, label_fields, read_tables
+from trainer.labels.table import LabelledFiles, LabelledTable
+from trainer.model_folder.checkpoints import Details
 from trainer.model_folder.folder import ModelFolder
-from trainer.model_folder.pretrained import MOST_TOKENS
-from trainer.model_folder.weights import Arrays
+from trainer.model_folder.pretrained import Pretrained
+from trainer.model_folder.weights import TOKEN_TABLE, Arrays
 from trainer.models.model import build_model
 from trainer.models.module import Model
-from trainer.tasks.distillation import Distillation, Lesson
+from trainer.tasks.classification import Classification
+from trainer.tasks.distillation import Distillation, SoftTargets, student_embeddings
 from trainer.training import loop
-from trainer.training import plan as schedule
-from trainer.training.data.compatibility import check_normalizer
 from trainer.training.devices import connect
-from trainer.training.loop import Outcome
-from trainer.training.start import Start, choose_start
-from trainer.workflows.distilling.comparison import compare
-from trainer.workflows.distilling.embeddings import first_embeddings, token_table
-from trainer.workflows.distilling.options import DEFAULT_STUDENT, DistillOptions
-from trainer.workflows.distilling.sample import Posts, Sample, choose_posts
-from trainer.workflows.distilling.teacher import Answers, Teacher
+from trainer.training.options import DEFAULT_STUDENT, DistillOptions
+from trainer.training.outcome import Outcome
+from trainer.training.plan import plan_distilling
+from trainer.training.schedule import check_divisible
+from trainer.training.start import Start, StartFinder, check_normalizer
+from trainer.workflows.distilling.sample import PostSample, SampledPosts, choose_posts
+from trainer.workflows.distilling.teacher import LogitCache, Teacher
+from trainer.workflows.evaluation import score_student, store_scores
 
 _DROPOUT = 0.1
-_REPEATS_OF_THE_TEACHERS_OWN = 3  # In an epoch. Few other posts show the rare classes as clearly.
-_TEACHER_DIGEST = "teacher_digest"  # A key of a state's details.
+# An epoch has each of the teacher's own training posts this many times, since few other posts show
+# the rare classes as clearly.
+_REPEATS_OF_TEACHERS_POSTS = 3
 
 
-class Run:
+def run(options: DistillOptions) -> Outcome:
+    return _DistillingRun(options).run()
+
+
+class _DistillingRun:
     def __init__(self, options: DistillOptions) -> None:
-        """Whatever can be refused is refused here, before the teacher's long work."""
+        """Refuses all that can be refused now, before the teacher's long work."""
         self._options, self._devices = options, connect(options)
         self._dataset = Dataset.read(Folder.at(options.data))
-        source, done = open_pretrained(options.teacher), self._dataset.preprocessing()
-        self._teacher = Teacher.of(source, options.data, done, self._devices)
-        self._tables = self._read_tables()
-        self._start = self._choose_start()
-        self._student = build_model(self._start.config)  # A GPT is refused.
-        self._taught = History.read(Folder.at(source.name)) if source.state.step else None
-        self._learnt = History.read(self._start.folder) if self._start.resumed else None
-        plan = schedule.Plan.make(options, self._start.config.training, 1)
-        parts = self._devices.replicas, options.gradient_accumulation_steps
-        schedule.check_divisible("train_batch_size", plan.train_batch_size, *parts)
+        self._teacher = Teacher.for_dataset(
+            open_pretrained(options.teacher),
+            options.data,
+            self._dataset.preprocessing(),
+            self._devices,
+        )
+        self._eval_files = self._read_eval_files()
+        self._start = start = self._find_student()
+        self._student = build_model(start.config)  # This refuses a model that cannot classify.
 
-    def finish(self) -> Outcome:
-        options, folder, is_chief = self._options, self._start.folder, self._devices.is_chief
-        writes = is_chief and not options.eval_only
-        objective = None
-        with folder.lock() if writes else contextlib.nullcontext():
-            answers = Answers(folder, self._teacher.digest, writes)
-            sample = self._sample(answers)
-            held_out = self._lesson(sample.held_out, answers, "held-out posts")
-            if not options.eval_only:
-                objective = self._objective(sample, answers, held_out)
-        if objective and (outcome := self._train(objective, sample)).stopped_by:
+        self._teacher_history = self._student_history = None
+        if self._teacher.source.state.step:
+            self._teacher_history = TrainingHistory.read(Folder.at(self._teacher.source.name))
+        if start.resumed:
+            self._student_history = TrainingHistory.read(start.folder)
+
+        batch_size = plan_distilling(
+            options, self._devices, start, rows=1
+        ).schedule.train_batch_size
+        micro_batches = options.gradient_accumulation_steps
+        check_divisible("train_batch_size", batch_size, self._devices.replicas, micro_batches)
+
+    def run(self) -> Outcome:
+        options, folder = self._options, self._start.folder
+        may_write = self._devices.is_chief and not options.eval_only
+
+        with folder.lock() if may_write else contextlib.nullcontext():
+            cache = LogitCache(folder, self._teacher.digest, may_write)
+            sample = self._choose_posts(cache)
+            held_out = self._ask_teacher(sample.held_out, cache, "held-out posts")
+            task = None if options.eval_only else self._make_task(sample, cache, held_out)
+
+        outcome = self._train(task, sample) if task else None
+        if outcome and outcome.stopped_by:
             return outcome
-        if not is_chief:
+        if not self._devices.is_chief:
             return Outcome(0, {})
 
-        config, preprocessing = self._start.config, self._start.preprocessing
-        splitter = Splitter(None, self._tables, config.label_columns, preprocessing)
-        split = splitter.for_trained(folder, only_scoring=True)
-        for note in splitter.notes:
-            say(note)
-        outcome = compare(folder, self._teacher, sample.held_out.texts, held_out, split, writes)
-        if writes:
+        outcome = self._score(sample.held_out.texts, held_out)
+        if may_write:
+            store_scores(folder, outcome.details["scores"])
             name = shlex.quote(options.model_dir)
             say(f"\nNext: rondine-predict --model_dir={name} --input=posts/ --output=labelled.csv")
         return outcome
 
-    def _read_tables(self) -> dict[str, Table]:
-        options, columns = self._options, self._teacher.source.config.label_columns
-        paths = given_files(eval=options.eval_file, test=options.test_file)
-        settings = ReadSettings(Fields(options.text_field), options.encoding)
-        fields = label_fields(options.label_field, columns)
-        tables = read_tables(paths, settings, fields, bool(options.label_field))
+    def _read_eval_files(self) -> dict[str, LabelledTable]:
+        options, teacher = self._options, self._teacher.source
+        paths = {"eval": options.eval_file, "test": options.test_file}
+        files = LabelledFiles(paths, options.text_field, options.label_field, options.encoding)
+        tables = Classification.read_labels(files, known=teacher.config.label_columns).tables
         for table in tables.values():
-            table.class_ids(columns)  # It refuses a class that the teacher lacks.
+            Classification.check_labels(table, teacher.config, teacher.preprocessing)
             for note in table.notes:
-                self._say(note)
+                self._devices.say(note)
         return tables
 
-    def _choose_start(self) -> Start:
+    def _find_student(self) -> Start:
+        """The student has the teacher's normalizer, and its tokenizer unless it is pre-trained."""
         options, teacher = self._options, self._teacher.source
-        own = ModelFolder.at(options.model_dir).checkpoint_to_resume()
-        if own and own.state.details.get(_TEACHER_DIGEST) != self._teacher.digest:
+        resumed = ModelFolder.at(options.model_dir).checkpoint_to_resume()
+        if resumed and resumed.state.details.teacher_digest != self._teacher.digest:
             raise UserError(
                 f"{options.model_dir} holds a model that is not a student of {teacher.name} as "
                 "that now is. Name a new --model_dir."
             )
-        model = options.model or (None if own or options.init_checkpoint else DEFAULT_STUDENT)
-        columns = teacher.config.label_columns
-        # A pre-trained student keeps its own tokenizer.
-        given = None if own or options.init_checkpoint else teacher.preprocessing
-        start = choose_start(options, model, given, open_pretrained, columns, DROPOUT_KEYS)
+        if resumed or options.init_checkpoint:
+            finder = StartFinder(options, options.model, preprocessing=None)
+        else:
+            finder = StartFinder(options, options.model or DEFAULT_STUDENT, teacher.preprocessing)
+        start = finder.find(teacher.config.label_columns, overridden=DROPOUT_KEYS)
+
         preprocessing = replace(teacher.preprocessing, tokenizer=start.preprocessing.tokenizer)
-        if own:
+        if resumed:
             advice = "Give it the dataset that it began with."
             check_normalizer(options.model_dir, start.preprocessing, preprocessing, advice)
-        if start.borrowed:
+        if start.pretrained:
             preprocessing = replace(preprocessing, base_model=start.preprocessing.base_model)
         config = start.config.with_dropout(_DROPOUT)
         return replace(start, config=config, preprocessing=preprocessing)
 
-    def _sample(self, answers: Answers) -> Sample:
+    def _choose_posts(self, cache: LogitCache) -> PostSample:
         preprocessing = self._start.preprocessing
-        scored = [Fingerprints.of(each.texts, preprocessing) for each in self._tables.values()]
+        eval_rows = [
+            Fingerprints.of(table.texts, preprocessing) for table in self._eval_files.values()
+        ]
         return choose_posts(
             self._dataset,
             self._options.max_posts,
             preprocessing.settings,
-            answers.keys,
-            self._taught.trained if self._taught else None,
-            functools.reduce(operator.add, scored) if scored else None,
-            self._learnt.trained if self._learnt else None,
+            cached_keys=cache.keys,
+            teacher_saw=self._teacher_history.trained if self._teacher_history else None,
+            student_saw=self._student_history.trained if self._student_history else None,
+            eval_rows=functools.reduce(operator.add, eval_rows) if eval_rows else None,
         )
 
-    def _lesson(self, posts: Posts, answers: Answers, what: str) -> Lesson:
-        """The teacher is asked only about the posts whose answers are not stored."""
+    def _ask_teacher(self, posts: SampledPosts, cache: LogitCache, noun: str) -> SoftTargets:
+        """Returns the teacher's logits, of which it computes only those that are not cached."""
         keys = text_hashes(posts.texts)
-        if len(new := np.flatnonzero(~np.isin(keys, answers.keys))):
-            done = f" It has already done {len(keys) - len(new):,}." * (len(new) < len(keys))
-            self._say(f"The teacher labels {len(new):,} {what}.{done}")
+        new = np.flatnonzero(~np.isin(keys, cache.keys))
+        if len(new):
+            message = f"The teacher labels {len(new):,} {noun}."
+            if len(new) < len(keys):
+                message += f" It has already done {len(keys) - len(new):,}."
+            self._devices.say(message)
             ids = self._teacher.source.preprocessing.tokenizer.encode(posts.take(new).texts)
             batches = self._teacher.logits(ids)
             if self._devices.is_chief:
-                batches = with_progress(batches, lambda batch: len(batch[0]), len(new), what)
-            answers.add((keys[new[texts]], logits) for texts, logits in batches)
-        return Lesson(self._start.preprocessing.tokenizer.encode(posts.texts), answers[keys])
+                batches = with_progress(batches, lambda batch: len(batch[0]), len(new), noun)
+            cache.add((keys[new[indices]], logits) for indices, logits in batches)
+        return SoftTargets(self._start.preprocessing.tokenizer.encode(posts.texts), cache[keys])
 
-    def _objective(self, sample: Sample, answers: Answers, held_out: Lesson) -> Distillation:
+    def _make_task(
+        self, sample: PostSample, cache: LogitCache, held_out: SoftTargets
+    ) -> Distillation:
         start, posts = self._start, sample.train
         if sample.left_out:
-            self._say(f"{sample.left_out:,} posts are left out: they copy rows to score on.")
-        if start.borrowed:
-            replace(start.borrowed, preprocessing=start.preprocessing).check_spelling(posts.texts)
-        train = self._lesson(posts, answers, "posts")
-        first = {} if start.resumed or start.borrowed else self._first_weights(train)
-        is_own = np.isin(posts.prints.keys, self._taught.trained.keys if self._taught else [])
-        rows = np.repeat(np.arange(len(is_own)), np.where(is_own, _REPEATS_OF_THE_TEACHERS_OWN, 1))
+            self._devices.say(
+                f"{sample.left_out:,} posts are left out: they copy rows to score on."
+            )
+        if start.pretrained:
+            replace(start.pretrained, preprocessing=start.preprocessing).check_spelling(posts.texts)
+        train = self._ask_teacher(posts, cache, "posts")
+        first_weights = {} if start.resumed or start.pretrained else self._first_weights(train)
+
+        repeats = np.ones(len(posts.texts), int)
+        if self._teacher_history:
+            teacher_saw = np.isin(posts.fingerprints.keys, self._teacher_history.trained.keys)
+            repeats[teacher_saw] = _REPEATS_OF_TEACHERS_POSTS
+        rows = np.repeat(np.arange(len(repeats)), repeats)
         train = train.take(np.random.default_rng(0).permutation(rows))
         special = start.preprocessing.tokenizer.special
-        return Distillation(train, held_out, start.config, special, first)
+        return Distillation(train, held_out, start.config, special, first_weights)
 
-    def _first_weights(self, train: Lesson) -> Arrays:
-        """Plainly random, but for the embeddings: heads that start on a word's neighbours, as they
-        do for pre-training, make a worse classifier."""
+    def _first_weights(self, train: SoftTargets) -> Arrays:
+        """Returns plain random weights, with token embeddings made from the teacher's.
+
+        Attention heads that start on a token's neighbours, as they do for pre-training, make a
+        worse classifier. So the family's own initialization is bypassed.
+        """
         random = np.random.default_rng(self._options.random_seed)
-        ours = Model.initial_weights(self._student, random)
-        theirs, name = self._teacher.source.read_weights(), token_table(ours)
-        table = first_embeddings(theirs[token_table(theirs)], train, ours[name].shape[1])
-        return ours | {name: table}
+        weights = Model.initial_weights(self._student, random)
+        teacher_weights, name = self._teacher.source.read_weights(), _token_table_name(weights)
+        teacher_table = teacher_weights[_token_table_name(teacher_weights)]
+        return weights | {name: student_embeddings(teacher_table, train, weights[name].shape[1])}
 
-    def _train(self, objective: Distillation, sample: Sample) -> Outcome:
-        options, start, teacher = self._options, self._start, self._teacher.source
-        rows, data = objective.train.rows, os.path.basename(self._dataset.folder.path)
-        defaults = schedule.for_distilling(options, start.config.training, rows)
-        plan = schedule.Plan.make(options, defaults, rows)
-        if start.resumed and start.resumed.state.step >= plan.num_train_steps:
-            self._say("This run is already finished. To go on, raise --max_posts or the epochs.")
-            return Outcome(start.resumed.state.step, {})
-        details = {x: teacher.state.details[x] for x in [MOST_TOKENS] if x in teacher.state.details}
-        base = f", made from {teacher.config.started_from}" if teacher.config.started_from else ""
-        details["teacher"] = f"{os.path.basename(teacher.name)}{base}"
-        details[_TEACHER_DIGEST] = self._teacher.digest
-        for role, posts in {"train": sample.train, "eval": sample.held_out}.items():
-            details |= {f"{role}_file": data, f"{role}_texts": len(posts.texts)}
-        config = replace(start.config, training=defaults)
-        start = replace(start, config=config, details=details, files=self._history(sample).files)
-        period = options.save_checkpoints_steps or schedule.steps_between_evaluations(plan)
-        options = replace(options, save_checkpoints_steps=period)
-        return loop.fit(options, self._devices, start, objective)
+    def _train(self, task: Distillation, sample: PostSample) -> Outcome | None:
+        """Makes the plan, and fits. Returns None if the run is already finished."""
+        plan = plan_distilling(self._options, self._devices, self._start, task.train.rows)
+        if plan.is_finished:
+            self._devices.say(
+                "This run is already finished. To go on, raise --max_posts or the epochs."
+            )
+            return None
+        teacher, data = self._teacher.source, os.path.basename(self._dataset.folder.path)
+        teacher_name = os.path.basename(teacher.name)
+        if teacher.config.started_from:
+            teacher_name += f", made from {teacher.config.started_from}"
+        details = Details(
+            max_seq_length=teacher.state.details.max_seq_length,
+            teacher=teacher_name,
+            teacher_digest=self._teacher.digest,
+            train_file=data,
+            train_texts=len(sample.train.texts),
+            eval_file=data,
+            eval_texts=len(sample.held_out.texts),
+        )
+        return loop.fit(replace(plan, details=details, files=self._history(sample).files), task)
 
-    def _history(self, sample: Sample) -> History:
+    def _history(self, sample: PostSample) -> TrainingHistory:
         """What the teacher has seen counts too: it reaches the student through its answers."""
-        trained, rows = sample.train.prints, np.arange(len(sample.train.texts))
-        if self._learnt:  # The dataset may have changed since the run began.
-            before = self._learnt.trained
-            trained += before.take(np.flatnonzero(~np.isin(before.keys, trained.keys)))
-        name, choosing = self._dataset.folder.path, sample.held_out.prints
-        own = History(name, "", rows, rows[:0], trained, choosing)
-        return own.after(self._taught) if self._taught else own
+        trained = sample.train.fingerprints
+        if self._student_history:  # The dataset may have changed since the run began.
+            trained = trained.union(self._student_history.trained)
+        history = TrainingHistory(
+            file=self._dataset.folder.path,
+            digest="",
+            trained_rows=np.arange(len(sample.train.texts)),
+            held_rows=np.arange(0),
+            trained=trained,
+            choosing=sample.held_out.fingerprints,
+        )
+        return history.after(self._teacher_history) if self._teacher_history else history
 
-    def _say(self, text: str) -> None:
-        if self._devices.is_chief:
-            say(text)
+    def _score(self, texts: list[str], held_out: SoftTargets) -> Outcome:
+        start = self._start
+        splitter = Splitter(None, self._eval_files, start.config.label_columns, start.preprocessing)
+        split = splitter.for_trained(start.folder, only_scoring=True)
+        for note in splitter.notes:
+            say(note)
+        student = Pretrained.from_folder(start.folder)
+        return score_student(student, self._teacher.source, texts, held_out.logits, split)
+
+
+def _token_table_name(weights: Arrays) -> str:
+    return next(name for name in weights if name.endswith(TOKEN_TABLE))
