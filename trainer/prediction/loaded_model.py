@@ -56,10 +56,6 @@ class LoadedModel:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
 
-    @property
-    def task(self) -> str:
-        return "fill" if self.predictor.answer_keys == ("masks",) else ""
-
     def __call__(self, texts: Iterable[Any]) -> list[Result]:
         """Returns one result for each text of a list or a pandas column, in order."""
         strings = _as_strings(texts)

@@ -7,7 +7,7 @@ from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
 
 DEFAULT_CANDIDATES = 5
-NEW_TOKENS = DEFAULT_NEW_TOKENS = 200
+DEFAULT_NEW_TOKENS = 200
 ENCODER_BATCH_SIZE = 512
 GENERATION_BATCH_SIZE = 128
 

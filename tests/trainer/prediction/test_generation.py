@@ -21,7 +21,7 @@ from trainer.models.layers import CachedPast, Dropout
 from trainer.models.model import load_model
 from trainer.predict import PredictOptions, predict
 from trainer.prediction.generation.bart import Infiller
-from trainer.prediction.generation.decoding import BeamSearch, Sampling, Speller
+from trainer.prediction.generation.decoding import BeamSearch, IncrementalDecoder, Sampling
 from trainer.prediction.generation.gpt import Generation, Generator
 from trainer.prediction.options import ModelOptions
 from trainer.prediction.results import Continued
@@ -195,14 +195,14 @@ def by_bytes():
 @given(st.text("aè \n❤🫠", max_size=4), st.text("aè \n❤🫠", max_size=8))
 def test_a_character_of_several_tokens_is_shown_whole(by_bytes, prompt, text):
     before, ids = by_bytes.encode([prompt, text])
-    speller = Speller(by_bytes, before.tolist())
-    assert "".join(map(speller.add, ids.tolist())) == speller.text == text
+    decoder = IncrementalDecoder(by_bytes, before.tolist())
+    assert "".join(map(decoder.add, ids.tolist())) == decoder.text == text
 
 
 def test_a_character_that_is_cut_off_is_left_out(by_bytes):
-    speller = Speller(by_bytes, [])
-    shown = [*map(speller.add, by_bytes.encode(["a🫠🫠"])[0].tolist()[:-1]), speller.finish()]
-    assert "".join(shown) == speller.text == "a🫠"
+    decoder = IncrementalDecoder(by_bytes, [])
+    shown = [*map(decoder.add, by_bytes.encode(["a🫠🫠"])[0].tolist()[:-1]), decoder.finish()]
+    assert "".join(shown) == decoder.text == "a🫠"
 
 
 def test_a_space_after_the_prompt_does_not_change_what_follows(by_bytes):

@@ -138,7 +138,7 @@ def whole_characters(decoded: str) -> str:
     return decoded.rstrip(_INCOMPLETE)
 
 
-class Speller:
+class IncrementalDecoder:
     """Turns ids into text as they come. A character of several tokens waits for its last."""
 
     def __init__(self, tokenizer: Tokenizer, prefix: Sequence[int]) -> None:

@@ -19,13 +19,13 @@ from trainer.models.gpt import Gpt
 from trainer.models.layers import CachedPast, Dense, Dropout, KeysValues
 from trainer.models.module import Module, Tensor
 from trainer.prediction.generation.decoding import (
+    IncrementalDecoder,
     Sampling,
-    Speller,
     forbidden_ids,
     trace_step,
     warn_of_unknown,
 )
-from trainer.prediction.results import SAMPLE_BREAK, Continued
+from trainer.prediction.results import SAMPLE_BREAK
 
 # Positions are absolute, so a full cache cannot slide. This much of it is read again instead.
 _KEPT_FRACTION = 0.75
@@ -41,7 +41,6 @@ class Generation:
     batch_size: int = 1  # The samples that are generated together.
     seed: int | None = None
     precision: str = "float32"
-    samples_at_once: int = 1
 
 
 class Samples(NamedTuple):
@@ -82,10 +81,6 @@ class Generator:
         copied._settings = settings
         return copied
 
-    def __call__(self, text: str, show: Callable[[str], object]) -> Continued:
-        samples = self.generate(text, show)
-        return Continued(text, samples.outputs, truncated=samples.truncated)
-
     def generate(
         self,
         text: str,
@@ -111,12 +106,12 @@ class Generator:
 
         outputs: list[str] = []
         is_stopped = False
-        for batch_seeds in chunked(seeds, max(settings.batch_size, settings.samples_at_once)):
+        for batch_seeds in chunked(seeds, settings.batch_size):
             rngs = list(map(np.random.default_rng, batch_seeds))
-            decoders = [Speller(self._tokenizer, prefix) for _ in rngs]
+            decoders = [IncrementalDecoder(self._tokenizer, prefix) for _ in rngs]
             show(SAMPLE_BREAK + text if outputs else text)
             for tokens in self.tokens(prompt, rngs):
-                pieces = list(map(Speller.add, decoders, tokens))
+                pieces = list(map(IncrementalDecoder.add, decoders, tokens))
                 show(pieces[0])
                 if on_step and on_step(pieces):
                     is_stopped = True
