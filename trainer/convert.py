@@ -1,13 +1,12 @@
 """rondine-convert: moves a model to or from Hugging Face's format."""
 
 import shlex
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
+from beam_pipelines.core.base.console import say
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.cli import Options, option
-from trainer.models.backend import load_tensorflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +26,8 @@ class ConvertOptions(Options):
 
 
 def convert(options: ConvertOptions) -> str:
-    """Returns the format that it wrote."""
-    load_tensorflow()
-    from beam_pipelines.core.base.console import say
+    """Writes the model to `options.output`, and returns the format that it wrote."""
+    # These load NumPy and the tokenizers, which --help should not wait for.
     from beam_pipelines.core.base.files import Folder
     from trainer.exchange.export import exported_files
     from trainer.exchange.export_tokenizer import needs_own_class
@@ -40,21 +38,22 @@ def convert(options: ConvertOptions) -> str:
     output.check_fillable()
     source = open_pretrained(options.input)
     source.check_head()
-    to = options.to or ("huggingface" if is_model_folder(Folder.at(options.input)) else "rondine")
+    default_format = "huggingface" if is_model_folder(Folder.at(options.input)) else "rondine"
+    output_format = options.to or default_format
     for note in source.notes:
         say(note)
-    output.fill(source.as_files() if to == "rondine" else exported_files(source))
-    if to == "huggingface" and needs_own_class(source.preprocessing):
+    output.fill(source.as_files() if output_format == "rondine" else exported_files(source))
+    if output_format == "huggingface" and needs_own_class(source.preprocessing):
         say("transformers needs trust_remote_code=True for this model's tokenizer.")
-    return to
+    return output_format
 
 
 def _command(options: ConvertOptions) -> None:
     folder = shlex.quote(options.output)
     if convert(options) == "rondine":
-        print(f"Wrote {folder}. It can be an --init_checkpoint or be run.", file=sys.stderr)
+        say(f"Wrote {folder}. It can be an --init_checkpoint or be run.")
     else:
-        print(f"Wrote {folder}. Its README.md shows how to load it.", file=sys.stderr)
+        say(f"Wrote {folder}. Its README.md shows how to load it.")
 
 
 def main() -> None:

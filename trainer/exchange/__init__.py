@@ -1,1 +1,1 @@
-"""Exchanges models with Hugging Face and with Google's TF1 code, by tables of names."""
+"""Exchanges models with Hugging Face and with Google's TF1 code. It needs no TensorFlow."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import orjson
 
-from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.base.json_files import read_json
 from trainer.exchange.export_tokenizer import needs_own_class
 from trainer.families import family_of
+from trainer.families.config import ModelConfig
+from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
 
-_CLASSIFYING = """\
+_CLASSIFIER_USAGE = """\
 ```python
 from transformers import pipeline
 
@@ -20,7 +20,7 @@ classify = pipeline("text-classification", "{here}"{trust})
 print(classify(["a raw text"], truncation=True))
 ```
 """
-_MODELLING = """\
+_LANGUAGE_MODEL_USAGE = """\
 ```python
 from transformers import {auto_class}, AutoTokenizer
 
@@ -29,8 +29,10 @@ model = {auto_class}.from_pretrained("{here}")
 outputs = model(**tokenizer(["a raw text"], padding=True, truncation=True, return_tensors="pt"))
 ```
 """
-_NORMALIZING = "The tokenizer normalizes raw text as in training, with Rondine's `{}` profile.\n"
-_OWN_CLASS = """\
+_NORMALIZER_NOTE = """\
+The tokenizer normalizes raw text as in training, with Rondine's `{}` profile.
+"""
+_REMOTE_CODE_NOTE = """\
 That takes the Python files in this folder, and so `trust_remote_code=True`, transformers 5 and
 Python 3.11. They need no other package, and without them the tokenizer does not load.
 """
@@ -40,45 +42,30 @@ _LIMITS = """\
 A model repeats the biases of its training texts, and can reveal parts of them. Before publishing
 it, add where they came from, in which language, and under which licence.
 """
-_HERE = "path/to/this/folder"
-_SCORES = "scores.json"
+_FOLDER_PLACEHOLDER = "path/to/this/folder"
 
 
-def model_card(source: Pretrained, weights: int) -> str:
-    config, preprocessing = source.config, source.preprocessing
-    kind, columns = family_of(config).kind, config.label_columns
-    header: dict[str, Any] = {
-        "library_name": "transformers",
-        "pipeline_tag": "text-classification" if columns else kind.pipeline_tag,
-        "tags": ["rondine"],
-    }
-    name, at, _ = (config.started_from or "").rpartition("@")
-    if at:  # It is on the hub.
-        header["base_model"] = name
-    trust = ", trust_remote_code=True" if needs_own_class(preprocessing) else ""
-    usage = _CLASSIFYING if columns else _MODELLING
-    lines = "".join(f"{key}: {orjson.dumps(value).decode()}\n" for key, value in header.items())
+def model_card(source: Pretrained, num_weights: int) -> str:
+    config = source.config
+    role = "classifier" if config.is_classifier else "language model"
     parts = [
-        f"---\n{lines}---\n",
-        f"# {config.title} {'classifier' if columns else 'language model'}\n",
-        f"It has {weights / 1e6:.1f}M weights and {config.vocab_size:,} pieces, and reads up to "
-        f"{source.most_tokens:,} tokens. It was exported by Rondine.\n",
-        "## Use\n",
-        usage.format(auto_class=kind.auto_class, here=_HERE, trust=trust),
+        _front_matter(config),
+        f"# {config.title} {role}\n",
+        f"It has {num_weights / 1e6:.1f}M weights and {config.vocab_size:,} pieces, and reads up "
+        f"to {source.most_tokens:,} tokens. It was exported by Rondine.\n",
+        *_usage_section(source),
     ]
-    if preprocessing.settings.profile != "none":
-        parts.append(_NORMALIZING.format(preprocessing.settings.profile))
-    parts += [_OWN_CLASS] if trust else []
-    if columns:
-        rows = [(column.name, ", ".join(column.classes)) for column in columns]
+    if config.is_classifier:
+        rows = [(column.name, ", ".join(column.classes)) for column in config.label_columns]
         parts += ["## Labels\n", _table(("Column", "Classes"), rows)]
-    if facts := _training(source):
+    if facts := _training_facts(source):
         parts += ["## Training\n", _table(("", ""), facts)]
-    return "\n".join([*parts, *_evaluation(source), _LIMITS])
+    parts += _scores_section(source) or _metrics_section(source)
+    return "\n".join([*parts, _LIMITS])
 
 
 def columns_card(folders: Mapping[str, str]) -> str:
-    """Of an export that has a folder for each label column."""
+    """Returns the top README.md of an export that has a folder for each label column."""
     return (
         "# Classifiers\n\nOne model learnt these columns together. transformers picks one class "
         "for a text, so each column\nhas a folder of its own, which is a whole model with its own "
@@ -86,63 +73,106 @@ def columns_card(folders: Mapping[str, str]) -> str:
     )
 
 
-def _training(source: Pretrained) -> list[tuple[str, str]]:
-    state, run = source.state, source.state.settings or {}
-    facts = [("Base model", source.config.started_from)] if source.config.started_from else []
-    if "teacher" in state.details:
-        facts.append(("Distilled from", state.details["teacher"]))
-    if "train_texts" in state.details:
-        texts, file = state.details["train_texts"], state.details["train_file"]
-        facts.append(("Trained on", f"{texts:,} texts of {file}"))
-    if run:
-        batch = ("Rows in an update", f"{run['train_batch_size']:,}")
-        if count := state.details.get("texts_in_an_update"):  # What fine-tuning's flag counts.
-            batch = ("Texts in an update", f"About {count:,}")
-        facts += [
-            ("Updates", f"{state.step:,}, in a run of {run['num_train_steps']:,}"),
-            batch,
-            ("Peak learning rate", f"{run['learning_rate']:g}"),
-        ]
+def _front_matter(config: ModelConfig) -> str:
+    """Returns the YAML header from which the hub takes a model's metadata."""
+    language_model_tag = family_of(config).kind.pipeline_tag
+    metadata: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-classification" if config.is_classifier else language_model_tag,
+        "tags": ["rondine"],
+    }
+    if config.started_from and "@" in config.started_from:  # The base model is on the hub.
+        metadata["base_model"] = config.started_from.rpartition("@")[0]
+    lines = "".join(f"{key}: {orjson.dumps(value).decode()}\n" for key, value in metadata.items())
+    return f"---\n{lines}---\n"
+
+
+def _usage_section(source: Pretrained) -> list[str]:
+    needs_remote_code = needs_own_class(source.preprocessing)
+    template = _CLASSIFIER_USAGE if source.config.is_classifier else _LANGUAGE_MODEL_USAGE
+    example = template.format(
+        auto_class=family_of(source.config).kind.auto_class,
+        here=_FOLDER_PLACEHOLDER,
+        trust=", trust_remote_code=True" if needs_remote_code else "",
+    )
+    parts = ["## Use\n", example]
+    profile = source.preprocessing.settings.profile
+    if profile != "none":
+        parts.append(_NORMALIZER_NOTE.format(profile))
+    if needs_remote_code:
+        parts.append(_REMOTE_CODE_NOTE)
+    return parts
+
+
+def _training_facts(source: Pretrained) -> list[tuple[str, str]]:
+    state, details = source.state, source.state.details
+    facts = []
+    if source.config.started_from:
+        facts.append(("Base model", source.config.started_from))
+    if details.teacher is not None:
+        facts.append(("Distilled from", details.teacher))
+    if details.train_texts is not None:
+        facts.append(("Trained on", f"{details.train_texts:,} texts of {details.train_file}"))
+    if settings := state.settings:
+        facts.append(("Updates", f"{state.step:,}, in a run of {settings['num_train_steps']:,}"))
+        if details.texts_in_an_update:  # In fine-tuning, --train_batch_size counts texts.
+            facts.append(("Texts in an update", f"About {details.texts_in_an_update:,}"))
+        else:
+            facts.append(("Rows in an update", f"{settings['train_batch_size']:,}"))
+        facts.append(("Peak learning rate", f"{settings['learning_rate']:g}"))
     return facts
 
 
-def _evaluation(source: Pretrained) -> list[str]:
-    folder, columns = Folder.at(source.name), source.config.label_columns
-    stored = read_json(folder, _SCORES) if source.state.step and folder.exists(_SCORES) else {}
-    if columns and stored.get("step") == source.state.step and stored.keys() & {"eval", "test"}:
-        rows = [
-            _scored_row(column.name, scored)
-            for column in columns
-            for scored in filter(None, map(stored.get, ("eval", "test")))
-            if column.name in scored["columns"]
-        ]
-        titles = ("Column", "Scored on", "Rows", "Rows that chose the checkpoint", "Macro F1")
-        return ["## Evaluation\n", _table((*titles, "Accuracy"), rows)]
-    if not (metrics := source.state.metrics):
+def _scores_section(source: Pretrained) -> list[str]:
+    """Reports a classifier's scores.json. It is empty if that has no scores for this checkpoint."""
+    if not (source.config.is_classifier and source.state.step):
         return []
-    details = source.state.details
-    which = "held-out rows"
-    if "eval_texts" in details:
-        which = f"{details['eval_texts']:,} texts of {_as_text(details['eval_file'])}"
-    scores = [(name.replace("_", " "), f"{value:.4f}") for name, value in metrics.items()]
+    scores = ModelFolder.at(source.name).read_scores(source.state.step)
+    splits = [scores[name] for name in ("eval", "test") if name in scores]
+    if not splits:
+        return []
+    rows = [
+        _scores_row(column.name, split)
+        for column in source.config.label_columns
+        for split in splits
+        if column.name in split["columns"]
+    ]
+    titles = ("Column", "Scored on", "Rows", "Rows that chose the checkpoint", "Macro F1")
+    return ["## Evaluation\n", _table((*titles, "Accuracy"), rows)]
+
+
+def _scores_row(column: str, split: dict[str, Any]) -> list[str]:
+    scores = split["columns"][column]
     return [
-        f"## Evaluation\n\nOn {which}, which also chose this checkpoint. It is no test score.\n",
-        _table(("", "Value"), scores),
+        column,
+        f"Rows held out of {split['file']}" if split["held_out"] else split["file"],
+        f"{split['rows']:,}",
+        f"{split['chose_checkpoint']:,}",
+        f"{scores['macro_f1']:.4f}",
+        f"{scores['accuracy']:.4f}",
     ]
 
 
-def _scored_row(column: str, scored: dict[str, Any]) -> list[str]:
-    which = f"Rows held out of {scored['file']}" if scored["held_out"] else scored["file"]
-    own = scored["columns"][column]
-    counts = [f"{scored[key]:,}" for key in ("rows", "chose_checkpoint")]
-    return [column, which, *counts, f"{own['macro_f1']:.4f}", f"{own['accuracy']:.4f}"]
+def _metrics_section(source: Pretrained) -> list[str]:
+    """Reports the evaluation that the checkpoint had during training, if it had one."""
+    metrics, details = source.state.metrics, source.state.details
+    if not metrics:
+        return []
+    data = "held-out rows"
+    if details.eval_texts is not None and details.eval_file is not None:
+        data = f"{details.eval_texts:,} texts of {_escape(details.eval_file)}"
+    rows = [(name.replace("_", " "), f"{value:.4f}") for name, value in metrics.items()]
+    return [
+        f"## Evaluation\n\nOn {data}, which also chose this checkpoint. It is no test score.\n",
+        _table(("", "Value"), rows),
+    ]
 
 
 def _table(titles: tuple[str, ...], rows: Sequence[Sequence[str]]) -> str:
-    lines = [titles, ["---"] * len(titles), *(map(_as_text, row) for row in rows)]
+    lines = [titles, ["---"] * len(titles), *(map(_escape, row) for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _as_text(cell: str) -> str:
-    """A label must not become a link, a tag or another cell."""
+def _escape(cell: str) -> str:
+    """Escapes Markdown, so that a label cannot become a link, a tag or another cell."""
     return re.sub(r"[\\`*_\[\]<>|&~$]", lambda sign: f"&#{ord(sign[0])};", " ".join(cell.split()))

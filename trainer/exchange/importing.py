@@ -1,4 +1,4 @@
-"""What every import does, whatever the files' format: read the config, and check each tensor."""
+"""What every import does, whatever its format: it finds each weight, and checks its shape."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,56 +9,69 @@ from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
-from trainer.families.family import Place
+from trainer.families.family import TensorLocation, Tensors
+from trainer.families.weights import Arrays, has_row_per_token
 from trainer.model_folder.pretrained import Pretrained
-from trainer.model_folder.weights import Arrays, is_by_token
-from trainer.models.model import build_model
 
 
-def imported(
+def import_model(
     name: str,
-    stored: ModelConfig,
+    config: ModelConfig,
     preprocessing: Preprocessing,
-    read_tensors: Callable[[], Arrays],
-    place: Callable[[str], Place],
+    *,
+    read_tensors: Callable[[], Tensors],
+    locate: Callable[[str], TensorLocation],
 ) -> Pretrained:
-    """`place` says where each of our weights is among the tensors."""
+    """Returns another program's model as one of ours. Its tensors are read only when needed.
+
+    `locate` says where each of our weights is among them.
+    """
     pieces = preprocessing.tokenizer.vocab_size
-    if pieces > stored.vocab_size:
+    if pieces > config.vocab_size:
         raise UserError(
             f"{name} has a tokenizer of {pieces:,} pieces, but its vocab_size is "
-            f"{stored.vocab_size:,}. Its files are not of one model."
+            f"{config.vocab_size:,}. Its files are not of one model."
         )
 
     def read_weights() -> Arrays:
-        arrays = _gather(name, stored, read_tensors(), place)
-        return {key: x[:pieces] if is_by_token(key) else x for key, x in arrays.items()}
+        arrays = _to_our_weights(name, config, read_tensors(), locate)
+        return {
+            weight: array[:pieces] if has_row_per_token(weight) else array
+            for weight, array in arrays.items()
+        }
 
-    spare = stored.vocab_size - pieces
-    notes = (f"Its last {spare:,} token rows have no piece, and are left out.",) if spare else ()
-    config = replace(stored, vocab_size=pieces)
-    return Pretrained(name, config, preprocessing, read_weights, notes=notes)
+    notes: tuple[str, ...] = ()
+    if spare_rows := config.vocab_size - pieces:
+        notes = (f"Its last {spare_rows:,} token rows have no piece, and are left out.",)
+    trimmed_config = replace(config, vocab_size=pieces)
+    return Pretrained(name, trimmed_config, preprocessing, read_weights, notes=notes)
 
 
-def _gather(
-    source: str, config: ModelConfig, tensors: Arrays, place: Callable[[str], Place]
+def _to_our_weights(
+    source: str, config: ModelConfig, tensors: Tensors, locate: Callable[[str], TensorLocation]
 ) -> Arrays:
-    shapes = {name: tuple(x.shape) for name, x in build_model(config).weights().items()}
-    present = [name for name in shapes if place(name).name in tensors]
-    optional = family_of(config).optional
-    absent = tuple(head for head in optional if not any(n.startswith(head) for n in present))
+    """Returns float32 arrays under our names. An optional part may be absent, but only whole."""
+    family = family_of(config)
+    shapes = family.weight_shapes(config)
+    present = [name for name in shapes if locate(name).name in tensors]
+    absent_prefixes = tuple(
+        prefix
+        for prefix in family.optional_prefixes
+        if not any(name.startswith(prefix) for name in present)
+    )
     arrays = {}
     for name, shape in shapes.items():
-        if name.startswith(absent):
+        if name.startswith(absent_prefixes):
             continue
-        theirs, transposed = place(name)
-        if theirs not in tensors:
-            raise UserError(f"{source} has no tensor {theirs}, which its config calls for.")
-        tensor, wanted = tensors[theirs], shape[::-1] if transposed else shape
-        if tensor.shape != wanted:
+        their_name, transposed = locate(name)
+        if their_name not in tensors:
+            raise UserError(f"{source} has no tensor {their_name}, which its config calls for.")
+        tensor = tensors[their_name]
+        expected_shape = shape[::-1] if transposed else shape
+        if tensor.shape != expected_shape:
             raise UserError(
-                f"{source} holds {theirs} with shape {tensor.shape}, and its config calls for "
-                f"{wanted}."
+                f"{source} holds {their_name} with shape {tensor.shape}, and its config calls for "
+                f"{expected_shape}."
             )
         arrays[name] = np.asarray(tensor.T if transposed else tensor, np.float32)
     return arrays

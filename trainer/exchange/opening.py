@@ -8,11 +8,10 @@ from trainer.exchange import huggingface
 from trainer.exchange.tf1 import find_tf1, open_tf1
 from trainer.model_folder.folder import CONFIG, ModelFolder
 from trainer.model_folder.pretrained import Pretrained
-from trainer.training.backend_errors import reporting_file_errors
 
 
-@reporting_file_errors()
 def open_pretrained(name: str) -> Pretrained:
+    """Opens a model folder, a TF1 checkpoint, a Hugging Face folder or a name on the hub."""
     folder = Folder.at(name)
     if is_model_folder(folder):
         return Pretrained.from_folder(ModelFolder.at(name))
@@ -22,8 +21,8 @@ def open_pretrained(name: str) -> Pretrained:
         return huggingface.open_huggingface(name)
     if is_hub_name(name):
         return huggingface.open_huggingface(name, on_hub=True)
-    if inner := [x for x in folder.names("") if folder.exists(f"{x}/{CONFIG}")]:
-        paths = ", ".join(map(folder.join, sorted(inner)[:10]))
+    if models := [child for child in folder.names("") if folder.exists(f"{child}/{CONFIG}")]:
+        paths = ", ".join(map(folder.join, sorted(models)[:10]))
         raise UserError(
             f"{name} is not a model folder, but holds several models. Name one: {paths}."
         )
@@ -34,4 +33,5 @@ def open_pretrained(name: str) -> Pretrained:
 
 
 def is_model_folder(folder: Folder) -> bool:
+    """True if Rondine trained or converted it. An export has a config.json of another form."""
     return folder.exists(CONFIG) and "format_version" in read_json(folder, CONFIG)

@@ -17,7 +17,7 @@ import numpy as np
 from trainer.families.family import Tensors
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGES: dict[str, Any] = {
+_STORAGE_DTYPES: dict[str, Any] = {
     "DoubleStorage": "<f8",
     "FloatStorage": "<f4",
     "HalfStorage": "<f2",
@@ -30,11 +30,11 @@ _STORAGES: dict[str, Any] = {
 
 
 class ForeignCode(Exception):
-    """Its argument is the name that the pickle wanted to call."""
+    """The pickle names code that is not allowed. The argument is that name."""
 
 
-class _View(NamedTuple):
-    """A tensor. Places are counted in elements."""
+class _TensorView(NamedTuple):
+    """Where a tensor lies in a storage. The offset and the strides count elements."""
 
     storage: str
     offset: int
@@ -42,36 +42,37 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Reader(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.types: dict[str, np.dtype] = {}  # By storage.
+        self.dtypes: dict[str, np.dtype] = {}  # The dtype of each storage, by its key.
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
             case "collections", "OrderedDict":
                 return partial(OrderedDict)
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda *arguments: _View(*arguments[:4])
+                return lambda *arguments: _TensorView(*arguments[:4])
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
-            case "torch", _ if name in _STORAGES:
+            case "torch", _ if name in _STORAGE_DTYPES:
                 return name
         raise ForeignCode(f"{module}.{name}")
 
     def persistent_load(self, identity: Any) -> str:
-        _, kind, key, *_ = identity
-        self.types[key] = np.dtype(_STORAGES[kind])
+        """Takes note of a storage, whose bytes lie outside the pickle, and returns its key."""
+        _, storage_type, key, *_ = identity
+        self.dtypes[key] = np.dtype(_STORAGE_DTYPES[storage_type])
         return key
 
 
 def read_pickled_tensors(content: bytes) -> Tensors:
-    """Raises ForeignCode or, for a damaged file, whatever its first fault leads to."""
+    """Returns the tensors by name. Raises ForeignCode or, for a damaged file, any exception."""
     read = _read_zip if content.startswith(b"PK") else _read_legacy
     views, storages = read(content)
     tensors = {}
     for name, view in views.items():
-        if isinstance(view, _View):
+        if isinstance(view, _TensorView):
             values = storages[view.storage]
             size = values.itemsize
             strides = [size * stride for stride in view.strides]
@@ -83,25 +84,30 @@ def read_pickled_tensors(content: bytes) -> Tensors:
 
 
 def _read_zip(content: bytes) -> tuple[dict[str, Any], Tensors]:
+    """Reads the format of PyTorch 1.6 and later. Returns the pickled dict and the storages."""
     archive = zipfile.ZipFile(io.BytesIO(content))
-    if sum(each.file_size for each in archive.infolist()) > len(content):
+    if sum(member.file_size for member in archive.infolist()) > len(content):
         raise ValueError("PyTorch does not compress")
     top = archive.namelist()[0].partition("/")[0]
-    reader = _Reader(io.BytesIO(archive.read(f"{top}/data.pkl")))
-    views, types = reader.load(), reader.types
-    return views, {k: np.frombuffer(archive.read(f"{top}/data/{k}"), x) for k, x in types.items()}
+    unpickler = _RestrictedUnpickler(io.BytesIO(archive.read(f"{top}/data.pkl")))
+    views = unpickler.load()
+    storages = {
+        key: np.frombuffer(archive.read(f"{top}/data/{key}"), dtype)
+        for key, dtype in unpickler.dtypes.items()
+    }
+    return views, storages
 
 
 def _read_legacy(content: bytes) -> tuple[dict[str, Any], Tensors]:
-    """Before PyTorch 1.6: five pickles, then each storage after its length."""
+    """Reads the format before PyTorch 1.6: five pickles, then each storage after its length."""
     file = io.BytesIO(content)
-    magic, _protocol, _machine = (_Reader(file).load() for _ in range(3))
+    magic, _protocol, _machine = (_RestrictedUnpickler(file).load() for _ in range(3))
     if magic != _LEGACY_MAGIC:
         raise ValueError("not PyTorch's")
-    reader = _Reader(file)
-    views, storages = reader.load(), {}
-    for key in _Reader(file).load():
+    unpickler = _RestrictedUnpickler(file)
+    views, storages = unpickler.load(), {}
+    for key in _RestrictedUnpickler(file).load():
         count = int.from_bytes(file.read(8), "little")
-        storages[key] = np.frombuffer(content, reader.types[key], count, file.tell())
+        storages[key] = np.frombuffer(content, unpickler.dtypes[key], count, file.tell())
         file.seek(storages[key].nbytes, io.SEEK_CUR)
     return views, storages

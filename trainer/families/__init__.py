@@ -1,4 +1,4 @@
-"""One entry for each model family. Listing them needs no TensorFlow."""
+"""One entry for each model family, under its `model_type`. None of this needs TensorFlow."""
 
 from trainer.families.bart import BartFamily
 from trainer.families.bert import BertFamily
@@ -26,8 +26,3 @@ FAMILIES: dict[str, Family] = {
 
 def family_of(config: ModelConfig) -> Family:
     return FAMILIES[config.model_type]
-
-
-def task_of(config: ModelConfig) -> str:
-    """What the model does with a text: "classify", or its `Kind.task`."""
-    return "classify" if config.label_columns else family_of(config).kind.task

@@ -6,30 +6,53 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.families.config import Activation, ModelConfig
-from trainer.families.family import ENCODER_DECODER, Architecture, Family, Tensors, Values
+from trainer.families.family import (
+    ENCODER_DECODER,
+    Architecture,
+    ConfigValues,
+    Family,
+    Tensors,
+    add_missing_prefix,
+)
+from trainer.families.weights import (
+    ModuleShapes,
+    attention_shapes,
+    embedding_shapes,
+    norm_shapes,
+    post_norm_layer_shapes,
+)
+
+UNUSED_POSITIONS = 2  # Published position tables begin with two rows that nothing reads.
 
 _BIAS = "final_logits_bias"
 _TOKENS = "model.shared.weight"
-_TIED = ("model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight", "lm_head.weight")
+_TIED_TO_TOKENS = (
+    "model.encoder.embed_tokens.weight",
+    "model.decoder.embed_tokens.weight",
+    "lm_head.weight",
+)
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
-_LAYER = {
-    **{f"attention.{a}": f"self_attn.{b}" for a, b in _PROJECTIONS.items()},
+_LAYER_NAMES = {
+    **{f"attention.{ours}": f"self_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()},
     "attention_norm": "self_attn_layer_norm",
-    **{f"cross_attention.{a}": f"encoder_attn.{b}" for a, b in _PROJECTIONS.items()},
+    **{
+        f"cross_attention.{ours}": f"encoder_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()
+    },
     "cross_attention_norm": "encoder_attn_layer_norm",
     "feed_forward.expand": "fc1",
     "feed_forward.contract": "fc2",
     "feed_forward_norm": "final_layer_norm",
 }
-_SIDE = {
+# The encoder and the decoder are each a stack of this form.
+_STACK_NAMES = {
     "entry.positions": "embed_positions",
     "entry.norm": "layernorm_embedding",
-    **{f"layers.{{}}.{a}": f"layers.{{}}.{b}" for a, b in _LAYER.items()},
+    **{f"layers.{{}}.{ours}": f"layers.{{}}.{theirs}" for ours, theirs in _LAYER_NAMES.items()},
 }
 _NAMES = {
     "tokens.table": _TOKENS,
-    **{f"encoder_{a}": f"model.encoder.{b}" for a, b in _SIDE.items()},
-    **{f"decoder_{a}": f"model.decoder.{b}" for a, b in _SIDE.items()},
+    **{f"encoder_{ours}": f"model.encoder.{theirs}" for ours, theirs in _STACK_NAMES.items()},
+    **{f"decoder_{ours}": f"model.decoder.{theirs}" for ours, theirs in _STACK_NAMES.items()},
     "output_bias": _BIAS,
 }
 
@@ -72,34 +95,53 @@ class BartConfig(ModelConfig):
     def embedding_scale(self) -> float:
         return math.sqrt(self.d_model) if self.scale_embedding else 1.0
 
-    def decoder_start(self, end: int) -> int:
-        """The decoder's first input. As in the published models, it is by default the `end` id."""
-        return end if self.decoder_start_token_id is None else self.decoder_start_token_id
+    def decoder_start(self, end_id: int) -> int:
+        """Returns the decoder's first input. By default it is `end_id`, as in published models."""
+        return end_id if self.decoder_start_token_id is None else self.decoder_start_token_id
 
 
 class BartFamily(Family):
     config = BartConfig
     kind = ENCODER_DECODER
     language_model = Architecture("trainer.models.bart:Bart", "BartForConditionalGeneration")
-    names = _NAMES
+    their_names = _NAMES
 
-    def from_file(self, tensors: Tensors, values: Values) -> Tensors:
-        """A model with no head has no prefix and no output bias, as facebook/bart-base."""
-        found = {
-            f"model.{name}" if name.startswith(("shared.", "encoder.", "decoder.")) else name: x
-            for name, x in tensors.items()
+    def backbone_shapes(self, config: BartConfig) -> ModuleShapes:
+        width = config.d_model
+        entry: ModuleShapes = {
+            "positions": embedding_shapes(config.max_position_embeddings + UNUSED_POSITIONS, width),
+            "norm": norm_shapes(width),
         }
-        for name in filter(found.__contains__, _TIED):  # A file keeps any one of its names.
-            found.setdefault(_TOKENS, found[name])
-        return found | {_BIAS: np.ravel(found.get(_BIAS, np.zeros(values["vocab_size"])))}
+        encoder_layer = post_norm_layer_shapes(width, config.encoder_ffn_dim)
+        decoder_layer: ModuleShapes = {
+            **post_norm_layer_shapes(width, config.decoder_ffn_dim),
+            "cross_attention": attention_shapes(width),
+            "cross_attention_norm": norm_shapes(width),
+        }
+        return {
+            "tokens": embedding_shapes(config.vocab_size, width),
+            "encoder_entry": entry,
+            "encoder_layers": [encoder_layer for _ in range(config.encoder_layers)],
+            "decoder_entry": entry,
+            "decoder_layers": [decoder_layer for _ in range(config.decoder_layers)],
+        }
 
-    def to_file(self, tensors: Tensors, values: Values) -> Tensors:
+    def import_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
+        tensors = add_missing_prefix(tensors, "model.", ("shared.", "encoder.", "decoder."))
+        for name in _TIED_TO_TOKENS:  # A file may keep a tied weight under any one of its names.
+            if name in tensors:
+                tensors.setdefault(_TOKENS, tensors[name])
+        # A model that was saved without its head, as facebook/bart-base was, has no output bias.
+        bias = tensors.get(_BIAS, np.zeros(values["vocab_size"]))
+        return tensors | {_BIAS: np.ravel(bias)}
+
+    def export_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
         return tensors | {_BIAS: tensors[_BIAS][None]}
 
-    def import_config(self, values: Values) -> Values:
+    def import_config(self, values: ConfigValues) -> ConfigValues:
         return {"initializer_range": values.get("init_std")} | values
 
-    def export_config(self, values: Values) -> Values:
+    def export_config(self, values: ConfigValues) -> ConfigValues:
         start = values["decoder_start_token_id"]
         return values | {
             "is_encoder_decoder": True,
@@ -108,6 +150,6 @@ class BartFamily(Family):
             "forced_eos_token_id": None,  # Its default is the id in Facebook's vocabulary.
         }
 
-    def generation_config(self, values: Values) -> Values:
+    def generation_config(self, values: ConfigValues) -> ConfigValues:
         ids = {key: value for key, value in values.items() if key.endswith("_token_id")}
         return ids | {"forced_bos_token_id": values["bos_token_id"]}

@@ -3,10 +3,17 @@
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from trainer.families.config import Activation, ModelConfig
-from trainer.families.family import Architecture, Family, Tensors, Values
+from trainer.families.config import Activation, HeadConfig, ModelConfig
+from trainer.families.family import Architecture, ConfigValues, Family, Tensors, add_missing_prefix
+from trainer.families.weights import (
+    ModuleShapes,
+    dense_shapes,
+    embedding_shapes,
+    norm_shapes,
+    post_norm_layer_shapes,
+)
 
-_LAYER = {
+_LAYER_NAMES = {
     "attention.query": "attention.self.query",
     "attention.key": "attention.self.key",
     "attention.value": "attention.self.value",
@@ -19,12 +26,16 @@ _LAYER = {
 
 
 def backbone_names(prefix: str) -> dict[str, str]:
+    """Returns `their_names` for the backbone, which transformers keeps under `prefix`."""
     return {
         "bert.tokens": f"{prefix}.embeddings.word_embeddings",
         "bert.positions": f"{prefix}.embeddings.position_embeddings",
         "bert.segments": f"{prefix}.embeddings.token_type_embeddings",
         "bert.embedding_norm": f"{prefix}.embeddings.LayerNorm",
-        **{f"bert.layers.{{}}.{a}": f"{prefix}.encoder.layer.{{}}.{b}" for a, b in _LAYER.items()},
+        **{
+            f"bert.layers.{{}}.{ours}": f"{prefix}.encoder.layer.{{}}.{theirs}"
+            for ours, theirs in _LAYER_NAMES.items()
+        },
     }
 
 
@@ -67,34 +78,71 @@ class BertConfig(ModelConfig):
         return self.hidden_size
 
     @property
-    def segments(self) -> int:
+    def num_segments(self) -> int:
+        """The number of segment embeddings, which transformers calls token types."""
         return self.type_vocab_size
 
     @property
-    def reads_pairs(self) -> bool:
-        return self.segments > 1
+    def has_pooler(self) -> bool:
+        """True if it has the pre-trained layer on [CLS], and the next-sentence head on that."""
+        return True
 
     @property
-    def head_activation(self) -> Activation:
+    def reads_pairs(self) -> bool:
+        return self.num_segments > 1
+
+    @property
+    def mlm_activation(self) -> Activation:
+        """The activation in the masked-LM head."""
         return self.hidden_act
 
+    @property
+    def classifier_head(self) -> HeadConfig:
+        return HeadConfig(dropout=self.hidden_dropout_prob)
 
-class BertFamily(Family):
+
+class BertLikeFamily(Family):
+    """The base of the families whose models are those of `trainer.models.bert`."""
+
+    def backbone_shapes(self, config: BertConfig) -> ModuleShapes:
+        width, segments = config.hidden_size, config.num_segments
+        layer = post_norm_layer_shapes(width, config.intermediate_size)
+        return {
+            "bert": {
+                "tokens": embedding_shapes(config.vocab_size, width),
+                "positions": embedding_shapes(config.max_position_embeddings, width),
+                "segments": embedding_shapes(segments, width) if segments else None,
+                "embedding_norm": norm_shapes(width),
+                "layers": [layer for _ in range(config.num_hidden_layers)],
+                "pooler": dense_shapes(width, width) if config.has_pooler else None,
+            }
+        }
+
+    def language_head_shapes(self, config: BertConfig) -> ModuleShapes:
+        width = config.hidden_size
+        return {
+            "transform": dense_shapes(width, width),
+            "transform_norm": norm_shapes(width),
+            "output_bias": (config.vocab_size,),
+            "next_sentence": dense_shapes(width, 2) if config.has_pooler else None,
+        }
+
+
+class BertFamily(BertLikeFamily):
     config = BertConfig
-    language_model = Architecture("trainer.models.bert:BertForPretraining", "BertForMaskedLM")
-    classifier = Architecture("trainer.models.bert:BertClassifier", "BertForSequenceClassification")
-    names = _NAMES
-    optional = ("bert.pooler.", "transform", "output_bias", "next_sentence.")
+    language_model = Architecture("trainer.models.bert:BertForMaskedLm", "BertForMaskedLM")
+    classifier = Architecture("trainer.models.bert:BertEncoder", "BertForSequenceClassification")
+    their_names = _NAMES
+    optional_prefixes = ("bert.pooler.", "transform", "output_bias", "next_sentence.")
     model_inputs = ("input_ids", "token_type_ids", "attention_mask")
-    fixed = MappingProxyType(
+    fixed_config = MappingProxyType(
         {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
     )
 
-    def from_file(self, tensors: Tensors, values: Values) -> Tensors:
-        return {_modern(name): tensor for name, tensor in tensors.items()}
-
-
-def _modern(name: str) -> str:
-    """Early files kept TF1's names for norms, and a model with no head has no prefix."""
-    name = name.replace(".gamma", ".weight").replace(".beta", ".bias")
-    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+    def import_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
+        # Early files kept TF1's names for the weights of a layer norm.
+        renamed = {
+            name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
+            for name, tensor in tensors.items()
+        }
+        return add_missing_prefix(renamed, "bert.", ("embeddings.", "encoder.", "pooler."))

@@ -11,37 +11,46 @@ Activation = Literal["gelu", "gelu_new", "relu"]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingDefaults:
-    """What a run uses where no flag says otherwise: the "training" key of a preset."""
+    """What a run uses where no flag says otherwise. It is the "training" key of a preset."""
 
     learning_rate: float = 1e-4
     train_batch_size: int = 32
     num_train_steps: int = 10_000
-    context: int | None = None  # The windows on running text; by default as long as its records.
-    masked_lm_prob: float | None = None  # Of fresh masks; by default the dataset's.
+    context: int | None = None  # The length of windows on running text; by default its records'.
+    masked_lm_prob: float | None = None  # For masks drawn in training; by default the dataset's.
 
 
 @dataclass(frozen=True)
 class LabelColumn:
+    """One thing that a classifier predicts, with its classes in the order of their logits."""
+
     name: str
     classes: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeadConfig:
+    """How a family sets up the classification head, so that it computes what transformers' does."""
+
+    dropout: float  # The rate before the output layer.
+    pooling: Literal["cls", "mean"] = "cls"
+    hidden_activation: Literal["tanh", "relu"] | None = None  # None means no hidden layer.
+    input_dropout: float = 0.0  # The rate before the hidden layer.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """The base of every family's config. Its fields are the keys of config.json."""
+
     model_type: ClassVar[str]
-    title: ClassVar[str]  # The family's name in a sentence.
+    title: ClassVar[str]  # The family's name, as it is written in a sentence.
 
     vocab_size: int
     initializer_range: float = 0.02
     training: TrainingDefaults = dataclasses.field(default=TrainingDefaults(), compare=False)
-    label_columns: tuple[LabelColumn, ...] = ()  # With any, the model is a classifier.
+    label_columns: tuple[LabelColumn, ...] = ()  # A language model has none.
     # The published model that its weights descend from: name@commit, or the name of its folder.
     started_from: str | None = dataclasses.field(default=None, compare=False)
-
-    @property
-    def is_classifier(self) -> bool:
-        """True if it has a classification head, and False for a language model."""
-        return bool(self.label_columns)
 
     @property
     def max_length(self) -> int:
@@ -50,37 +59,61 @@ class ModelConfig:
 
     @property
     def width(self) -> int:
-        """The size of a token's state."""
+        """The size of a token's hidden state."""
         raise NotImplementedError
 
     @property
     def reads_pairs(self) -> bool:
-        """Whether it has segments and a head for the second text of a pair."""
+        """True if it has segment embeddings and a next-sentence head, for pairs of texts."""
         return False
 
     @property
+    def is_classifier(self) -> bool:
+        """True if it has a classification head, and False for a language model."""
+        return bool(self.label_columns)
+
+    @property
+    def classifier_head(self) -> HeadConfig:
+        """The head that it has as a classifier. Only families with a `classifier` define it."""
+        raise NotImplementedError
+
+    @property
+    def num_classes(self) -> int:
+        """The number of a classifier's logits: one for each class of each label column."""
+        return sum(len(column.classes) for column in self.label_columns)
+
+    @property
     def class_ranges(self) -> list[slice]:
-        """A classifier's logits are its columns' classes end to end. Each column's part."""
-        ends = itertools.accumulate((len(each.classes) for each in self.label_columns), initial=0)
-        return list(itertools.starmap(slice, itertools.pairwise(ends)))
+        """For each label column, the part of a classifier's logits that holds its classes."""
+        sizes = [len(column.classes) for column in self.label_columns]
+        bounds = itertools.accumulate(sizes, initial=0)
+        return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    @classmethod
+    def dropout_keys(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if "drop" in field.name]
 
     def with_dropout(self, rate: float) -> Self:
-        rates: dict[str, Any] = {f.name: rate for f in dataclasses.fields(self) if "drop" in f.name}
+        """Returns a copy in which every dropout rate is `rate`."""
+        rates: dict[str, Any] = dict.fromkeys(self.dropout_keys(), rate)
         return dataclasses.replace(self, **rates)
 
     def to_json(self) -> dict[str, Any]:
         values = {"model_type": self.model_type, **dataclasses.asdict(self)}
-        unsaid = [key for key in ("label_columns", "started_from") if not values[key]]
-        return {key: value for key, value in values.items() if key not in unsaid}
+        for optional_key in ("label_columns", "started_from"):
+            if not values[optional_key]:
+                del values[optional_key]
+        return values
 
 
 def differences(
     first: ModelConfig, second: ModelConfig, ignored: Collection[str] = ()
 ) -> list[str]:
-    """Each key on which two configs disagree, as "key is a, not b"."""
-    ours, theirs = first.to_json(), second.to_json()
+    """Returns "key is a, not b" for each key that both configs have, with different values."""
+    other_values = second.to_json()
+    skipped = {"training", "started_from", *ignored}
     return [
-        f"{key} is {value}, not {theirs[key]}"
-        for key, value in ours.items()
-        if key not in ("training", "started_from", *ignored) and theirs.get(key, value) != value
+        f"{key} is {value}, not {other_values[key]}"
+        for key, value in first.to_json().items()
+        if key not in skipped and other_values.get(key, value) != value
     ]

@@ -26,24 +26,22 @@ def read_preset(name: str) -> bytes:
 
 
 def parse_config(content: bytes, source: str, vocab_size: int | None = None) -> ModelConfig:
-    """Reads a JSON config, ignoring keys it has no use for. `vocab_size` is the tokenizer's.
+    """Reads a JSON config, ignoring keys that it has no use for.
 
-    A model folder's own has a format_version. Any other is read as transformers would read it.
+    A model folder's config has a format_version. Any other is read as transformers would read it.
+    `source` names the file in messages. `vocab_size` is the tokenizer's: the config may leave it
+    out, but must not contradict it.
     """
     try:
         values = orjson.loads(content.decode("utf-8-sig"))
         if not isinstance(values, dict):
             raise ValueError("it must hold one JSON object")
-        # Google's files do not say, and nor do many that were written by hand.
-        guess = "bart" if "d_model" in values else "gpt2" if "n_embd" in values else "bert"
-        family = values.get("model_type", guess)
-        if not isinstance(family, str) or family not in FAMILIES:
-            raise ValueError(f"model_type is {family!r}, and must be one of: {', '.join(FAMILIES)}")
+        family = _family_named_in(values)
         if "format_version" not in values:
-            values = _with_our_keys(FAMILIES[family], values)
+            values = _with_our_keys(family, values)
         if vocab_size is not None:
             values.setdefault("vocab_size", vocab_size)
-        config = _from_values(FAMILIES[family].config, values)
+        config = _parse_dataclass(family.config, values)
     except ValueError as error:
         raise UserError(f"{source} is not a usable model config: {error}.") from None
     if vocab_size not in (None, config.vocab_size):
@@ -54,44 +52,62 @@ def parse_config(content: bytes, source: str, vocab_size: int | None = None) -> 
     return config
 
 
+def _family_named_in(values: dict[str, Any]) -> Family:
+    """Guesses from the other keys if there is no model_type, as in Google's files."""
+    if "model_type" in values:
+        model_type = values["model_type"]
+    elif "d_model" in values:
+        model_type = "bart"
+    elif "n_embd" in values:
+        model_type = "gpt2"
+    else:
+        model_type = "bert"
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ValueError(f"model_type is {model_type!r}, and must be one of: {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
 def _with_our_keys(family: Family, values: dict[str, Any]) -> dict[str, Any]:
-    for key, value in family.fixed.items():
-        if values.get(key) not in (None, value):
-            raise ValueError(f"{key} is {values[key]!r}, and only {value!r} is supported")
+    for key, supported in family.fixed_config.items():
+        if values.get(key) not in (None, supported):
+            raise ValueError(f"{key} is {values[key]!r}, and only {supported!r} is supported")
     return family.import_config(values)
 
 
-def _from_values(kind: Any, values: dict[str, Any]) -> Any:
-    found = {}
-    for field in dataclasses.fields(kind):
+def _parse_dataclass(cls: Any, values: dict[str, Any]) -> Any:
+    """Builds `cls` from JSON values. A null counts as a missing key."""
+    arguments = {}
+    for field in dataclasses.fields(cls):
         if values.get(field.name) is not None:
-            found[field.name] = _checked(field.name, field.type, values[field.name])
+            arguments[field.name] = _parse_value(field.name, field.type, values[field.name])
         elif field.default is dataclasses.MISSING:
             raise ValueError(f"the key {field.name} is missing")
-    return kind(**found)
+    return cls(**arguments)
 
 
-def _checked(key: str, kind: Any, value: Any) -> Any:
-    if isinstance(kind, types.UnionType):  # Optional.
-        kind = typing.get_args(kind)[0]
-    if dataclasses.is_dataclass(kind):
+def _parse_value(key: str, annotation: Any, value: Any) -> Any:
+    """Returns `value` as the annotated type, or raises a ValueError that is worded for users."""
+    if isinstance(annotation, types.UnionType):  # The only unions are `X | None`.
+        annotation = typing.get_args(annotation)[0]
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if dataclasses.is_dataclass(annotation):
         if isinstance(value, dict):
-            return _from_values(kind, value)
+            return _parse_dataclass(annotation, value)
         raise ValueError(f"{key} must be a JSON object")
-    if typing.get_origin(kind) is tuple:
+    if origin is tuple:
         if isinstance(value, list):
-            return tuple(_checked(key, typing.get_args(kind)[0], each) for each in value)
+            return tuple(_parse_value(key, arguments[0], item) for item in value)
         raise ValueError(f"{key} must be a JSON list")
-    if kind is str and not isinstance(value, str):
+    if annotation is str and not isinstance(value, str):
         raise ValueError(f"{key} holds {value!r}, which is not a string")
-    if kind is bool and not isinstance(value, bool):
+    if annotation is bool and not isinstance(value, bool):
         raise ValueError(f"{key} is {value!r}, and must be true or false")
-    least = 0 if key.endswith("_id") else 1
-    if kind is int and not (type(value) is int and value >= least):
-        raise ValueError(f"{key} is {value!r}, and must be a whole number, at least {least}")
+    minimum = 0 if key.endswith("_id") else 1
+    if annotation is int and not (type(value) is int and value >= minimum):
+        raise ValueError(f"{key} is {value!r}, and must be a whole number, at least {minimum}")
     limit = 1 if "drop" in key else math.inf
-    if kind is float and not (type(value) in (int, float) and 0 <= value < limit):
+    if annotation is float and not (type(value) in (int, float) and 0 <= value < limit):
         raise ValueError(f"{key} is {value!r}, and must be a number in [0, {limit})")
-    if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
-        raise ValueError(f"{key} is {value!r}, not one of: {', '.join(typing.get_args(kind))}")
+    if origin is Literal and value not in arguments:
+        raise ValueError(f"{key} is {value!r}, not one of: {', '.join(arguments)}")
     return value

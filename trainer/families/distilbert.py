@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from trainer.families.bert import BertConfig
-from trainer.families.family import Architecture, Family, Tensors, Values
+from trainer.families.bert import BertConfig, BertLikeFamily
+from trainer.families.config import HeadConfig
+from trainer.families.family import Architecture, ConfigValues, Tensors, add_missing_prefix
 
-_LAYER = {
+_LAYER_NAMES = {
     "attention.query": "attention.q_lin",
     "attention.key": "attention.k_lin",
     "attention.value": "attention.v_lin",
@@ -20,7 +21,8 @@ _NAMES = {
     "bert.positions": "distilbert.embeddings.position_embeddings",
     "bert.embedding_norm": "distilbert.embeddings.LayerNorm",
     **{
-        f"bert.layers.{{}}.{a}": f"distilbert.transformer.layer.{{}}.{b}" for a, b in _LAYER.items()
+        f"bert.layers.{{}}.{ours}": f"distilbert.transformer.layer.{{}}.{theirs}"
+        for ours, theirs in _LAYER_NAMES.items()
     },
     "transform": "vocab_transform",
     "transform_norm": "vocab_layer_norm",
@@ -28,7 +30,7 @@ _NAMES = {
     "classifier.hidden": "pre_classifier",
     "classifier.output": "classifier",
 }
-_KEYS = {
+_THEIR_CONFIG_KEYS = {
     "hidden_size": "dim",
     "num_hidden_layers": "n_layers",
     "num_attention_heads": "n_heads",
@@ -37,7 +39,8 @@ _KEYS = {
     "hidden_dropout_prob": "dropout",
     "attention_probs_dropout_prob": "attention_dropout",
 }
-_NOT_THEIRS = ("type_vocab_size", "layer_norm_eps")
+# These keys of a BERT config mean nothing in a DistilBERT config of theirs.
+_BERT_ONLY_KEYS = ("type_vocab_size", "layer_norm_eps")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,28 +48,39 @@ class DistilBertConfig(BertConfig):
     model_type, title = "distilbert", "DistilBERT"
 
     @property
-    def segments(self) -> int:
+    def num_segments(self) -> int:
         return 0
 
+    @property
+    def has_pooler(self) -> bool:
+        return False
 
-class DistilBertFamily(Family):
+    @property
+    def classifier_head(self) -> HeadConfig:
+        return HeadConfig(hidden_activation="relu", dropout=self.hidden_dropout_prob)
+
+
+class DistilBertFamily(BertLikeFamily):
     config = DistilBertConfig
     language_model = Architecture("trainer.models.bert:BertForMaskedLm", "DistilBertForMaskedLM")
     classifier = Architecture(
-        "trainer.models.bert:DistilBertClassifier", "DistilBertForSequenceClassification"
+        "trainer.models.bert:BertEncoder", "DistilBertForSequenceClassification"
     )
-    names = _NAMES
-    optional = ("transform", "output_bias")
+    their_names = _NAMES
+    optional_prefixes = ("transform", "output_bias")
 
-    def from_file(self, tensors: Tensors, values: Values) -> Tensors:
-        return {  # A model with no head has no prefix.
-            f"distilbert.{name}" if name.startswith(("embeddings.", "transformer.")) else name: x
-            for name, x in tensors.items()
+    def import_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
+        return add_missing_prefix(tensors, "distilbert.", ("embeddings.", "transformer."))
+
+    def import_config(self, values: ConfigValues) -> ConfigValues:
+        renamed = {
+            ours: values[theirs] for ours, theirs in _THEIR_CONFIG_KEYS.items() if theirs in values
         }
+        return {key: value for key, value in values.items() if key not in _BERT_ONLY_KEYS} | renamed
 
-    def import_config(self, values: Values) -> Values:
-        renamed = {ours: values[theirs] for ours, theirs in _KEYS.items() if theirs in values}
-        return {key: x for key, x in values.items() if key not in _NOT_THEIRS} | renamed
-
-    def export_config(self, values: Values) -> Values:
-        return {_KEYS.get(key, key): x for key, x in values.items() if key not in _NOT_THEIRS}
+    def export_config(self, values: ConfigValues) -> ConfigValues:
+        return {
+            _THEIR_CONFIG_KEYS.get(key, key): value
+            for key, value in values.items()
+            if key not in _BERT_ONLY_KEYS
+        }

@@ -4,11 +4,26 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
-from trainer.families.config import Activation, ModelConfig
-from trainer.families.family import Architecture, Family, Tensors, Values, fused, unfused
+from trainer.families.config import Activation, HeadConfig, ModelConfig
+from trainer.families.family import (
+    Architecture,
+    ConfigValues,
+    Family,
+    Tensors,
+    add_missing_prefix,
+    join_fused,
+    split_fused,
+)
+from trainer.families.weights import (
+    ModuleShapes,
+    attention_shapes,
+    dense_shapes,
+    embedding_shapes,
+    norm_shapes,
+)
 
 _FUSED = {"Wqkv": ("query", "key", "value"), "Wi": ("expand", "gate")}
-_LAYER = {
+_LAYER_NAMES = {
     "attention_norm": "attn_norm",
     **{f"attention.{part}": f"attn.Wqkv[{part}]" for part in _FUSED["Wqkv"]},
     "attention.output": "attn.Wo",
@@ -19,14 +34,17 @@ _LAYER = {
 _NAMES = {
     "tokens": "model.embeddings.tok_embeddings",
     "embedding_norm": "model.embeddings.norm",
-    **{f"layers.{{}}.{a}": f"model.layers.{{}}.{b}" for a, b in _LAYER.items()},
+    **{
+        f"layers.{{}}.{ours}": f"model.layers.{{}}.{theirs}"
+        for ours, theirs in _LAYER_NAMES.items()
+    },
     "final_norm": "model.final_norm",
     "transform": "head.dense",
     "transform_norm": "head.norm",
     "output_bias": "decoder.bias",
     "classifier": "classifier",
 }
-_THETAS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+_THETA_KEYS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +57,8 @@ class ModernBertConfig(ModelConfig):
     intermediate_size: int
     hidden_activation: Activation = "gelu"
     max_position_embeddings: int = 8192
-    global_attn_every_n_layers: int = 3  # Those between see only a window.
-    local_attention: int = 128  # That window: half of it on each side.
+    global_attn_every_n_layers: int = 3  # The layers in between attend only within a window.
+    local_attention: int = 128  # That window's size. Half of it lies on each side of a token.
     global_rope_theta: float = 160_000.0
     local_rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
@@ -67,6 +85,10 @@ class ModernBertConfig(ModelConfig):
     def width(self) -> int:
         return self.hidden_size
 
+    @property
+    def classifier_head(self) -> HeadConfig:
+        return HeadConfig(pooling=self.classifier_pooling, dropout=self.classifier_dropout)
+
 
 class ModernBertFamily(Family):
     config = ModernBertConfig
@@ -74,42 +96,69 @@ class ModernBertFamily(Family):
         "trainer.models.modernbert:ModernBertForMaskedLm", "ModernBertForMaskedLM"
     )
     classifier = Architecture(
-        "trainer.models.modernbert:ModernBertClassifier", "ModernBertForSequenceClassification"
+        "trainer.models.modernbert:ModernBertEncoder", "ModernBertForSequenceClassification"
     )
     finetuning_rate = 5e-5
-    names = _NAMES
-    optional = ("transform", "output_bias")
-    fixed = MappingProxyType(
+    their_names = _NAMES
+    optional_prefixes = ("transform", "output_bias")
+    fixed_config = MappingProxyType(
         {"tie_word_embeddings": True, "decoder_bias": True, "rope_scaling": None}
     )
 
-    def from_file(self, tensors: Tensors, values: Values) -> Tensors:
-        found = {  # A model with no head has no prefix.
-            f"model.{name}" if name.startswith(("embeddings.", "layers.", "final_")) else name: x
-            for name, x in tensors.items()
+    def backbone_shapes(self, config: ModernBertConfig) -> ModuleShapes:
+        width, inner_width = config.hidden_size, config.intermediate_size
+        norm = norm_shapes(width, config.norm_bias)
+        layer: ModuleShapes = {
+            "attention_norm": norm,
+            "attention": attention_shapes(width, config.attention_bias),
+            "feed_forward_norm": norm,
+            "feed_forward": {
+                "expand": dense_shapes(width, inner_width, config.mlp_bias),
+                "gate": dense_shapes(width, inner_width, config.mlp_bias),
+                "contract": dense_shapes(inner_width, width, config.mlp_bias),
+            },
         }
-        if "decoder.weight" in found:  # A file keeps either of its names.
-            found.setdefault(f"{_NAMES['tokens']}.weight", found["decoder.weight"])
-        return unfused(found, _FUSED, axis=0)
+        first_layer = layer | {"attention_norm": None}
+        return {
+            "tokens": embedding_shapes(config.vocab_size, width),
+            "embedding_norm": norm,
+            "layers": [first_layer, *(layer for _ in range(1, config.num_hidden_layers))],
+            "final_norm": norm,
+            "transform": dense_shapes(width, width, config.classifier_bias),
+            "transform_norm": norm,
+        }
 
-    def to_file(self, tensors: Tensors, values: Values) -> Tensors:
-        return fused(tensors, _FUSED, axis=0)
+    def import_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
+        tensors = add_missing_prefix(tensors, "model.", ("embeddings.", "layers.", "final_"))
+        if "decoder.weight" in tensors:  # A file may keep this tied weight under either name.
+            tensors.setdefault(f"{_NAMES['tokens']}.weight", tensors["decoder.weight"])
+        return split_fused(tensors, _FUSED, axis=0)
 
-    def import_config(self, values: Values) -> Values:
-        """transformers 5 lists each layer's type, and each type's rotation."""
+    def export_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
+        return join_fused(tensors, _FUSED, axis=0)
+
+    def import_config(self, values: ConfigValues) -> ConfigValues:
+        # transformers 5 lists each layer's type, and gives each type its rotary parameters.
         values = dict(values)
-        for kind, rope in (values.get("rope_parameters") or {}).items():
-            if kind not in _THETAS or rope.get("rope_type", "default") != "default":
-                raise ValueError(f"rope_parameters has {kind} {rope!r}, which is not supported")
-            values[_THETAS[kind]] = rope.get("rope_theta")
-        if types := values.get("layer_types"):
-            is_global = [each == "full_attention" for each in types]
-            period = [*is_global[1:], True].index(True) + 1
-            if is_global != [index % period == 0 for index in range(len(types))]:
-                raise ValueError("layer_types must have full_attention at even steps, from 0")
-            values["global_attn_every_n_layers"] = period
+        for layer_type, rope in (values.get("rope_parameters") or {}).items():
+            if layer_type not in _THETA_KEYS or rope.get("rope_type", "default") != "default":
+                raise ValueError(
+                    f"rope_parameters has {layer_type} {rope!r}, which is not supported"
+                )
+            values[_THETA_KEYS[layer_type]] = rope.get("rope_theta")
+        if layer_types := values.get("layer_types"):
+            values["global_attn_every_n_layers"] = _global_attention_period(layer_types)
         return values
 
-    def export_config(self, values: Values) -> Values:
+    def export_config(self, values: ConfigValues) -> ConfigValues:
         ids = {"cls_token_id": values["bos_token_id"], "sep_token_id": values["eos_token_id"]}
         return values | ids
+
+
+def _global_attention_period(layer_types: list[str]) -> int:
+    """Returns n if just the layers 0, n, 2n, … have full attention, or else raises ValueError."""
+    global_layers = [index for index, name in enumerate(layer_types) if name == "full_attention"]
+    period = global_layers[1] if len(global_layers) > 1 else len(layer_types)
+    if global_layers != list(range(0, len(layer_types), period)):
+        raise ValueError("layer_types must have full_attention at even steps, from 0")
+    return period

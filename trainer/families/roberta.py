@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.families.bert import BertConfig, BertFamily, backbone_names
-from trainer.families.config import Activation
-from trainer.families.family import Architecture, Family, Tensors, Values
+from trainer.families.bert import BertConfig, BertFamily, BertLikeFamily, backbone_names
+from trainer.families.config import Activation, HeadConfig
+from trainer.families.family import Architecture, ConfigValues, Tensors, add_missing_prefix
 
 _POSITIONS = "roberta.embeddings.position_embeddings.weight"
 _NAMES = {
@@ -28,8 +28,17 @@ class RobertaConfig(BertConfig):
         return False
 
     @property
-    def head_activation(self) -> Activation:
+    def mlm_activation(self) -> Activation:
         return "gelu"
+
+    @property
+    def has_pooler(self) -> bool:
+        return False
+
+    @property
+    def classifier_head(self) -> HeadConfig:
+        rate = self.hidden_dropout_prob
+        return HeadConfig(input_dropout=rate, hidden_activation="tanh", dropout=rate)
 
 
 class XlmRobertaConfig(RobertaConfig):
@@ -41,44 +50,42 @@ class CamembertConfig(RobertaConfig):
 
 
 def _architectures(stem: str) -> tuple[Architecture, Architecture]:
+    """Returns the language model and the classifier. `stem` begins their class names."""
     return (
         Architecture("trainer.models.bert:BertForMaskedLm", f"{stem}ForMaskedLM"),
-        Architecture("trainer.models.bert:RobertaClassifier", f"{stem}ForSequenceClassification"),
+        Architecture("trainer.models.bert:BertEncoder", f"{stem}ForSequenceClassification"),
     )
 
 
-class RobertaFamily(Family):
-    """Their positions are counted from just past the padding id. Ours start at 0, so the rows
-    before that are dropped on the way in, and put back on the way out."""
+class RobertaFamily(BertLikeFamily):
+    """transformers counts its positions from just past the padding id. Ours start at 0, so the
+    rows before that are dropped on import, and put back on export."""
 
     config = RobertaConfig
     language_model, classifier = _architectures("Roberta")
-    names = _NAMES
-    optional = ("transform", "output_bias")
-    fixed = BertFamily.fixed
+    their_names = _NAMES
+    optional_prefixes = ("transform", "output_bias")
+    fixed_config = BertFamily.fixed_config
 
-    def from_file(self, tensors: Tensors, values: Values) -> Tensors:
-        found = {  # A model with no head has no prefix.
-            f"roberta.{name}" if name.startswith(("embeddings.", "encoder.")) else name: tensor
-            for name, tensor in tensors.items()
-        }
-        if "lm_head.decoder.bias" in found:  # A file keeps either of its names.
-            found.setdefault("lm_head.bias", found["lm_head.decoder.bias"])
-        if _POSITIONS in found:
-            found[_POSITIONS] = found[_POSITIONS][_unused_positions(values) :]
-        return found
+    def import_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
+        tensors = add_missing_prefix(tensors, "roberta.", ("embeddings.", "encoder."))
+        if "lm_head.decoder.bias" in tensors:  # A file may keep this tied weight under either name.
+            tensors.setdefault("lm_head.bias", tensors["lm_head.decoder.bias"])
+        if _POSITIONS in tensors:
+            tensors[_POSITIONS] = tensors[_POSITIONS][_unused_positions(values) :]
+        return tensors
 
-    def to_file(self, tensors: Tensors, values: Values) -> Tensors:
+    def export_tensors(self, tensors: Tensors, values: ConfigValues) -> Tensors:
         table = np.pad(tensors[_POSITIONS], [(_unused_positions(values), 0), (0, 0)])
         return tensors | {_POSITIONS: table}
 
-    def import_config(self, values: Values) -> Values:
+    def import_config(self, values: ConfigValues) -> ConfigValues:
         rows = values.get("max_position_embeddings", 512)
         if type(rows) is not int:
-            return values  # Which is then refused.
+            return values  # `parse_config` then refuses the key by name.
         return values | {"max_position_embeddings": rows - _unused_positions(values)}
 
-    def export_config(self, values: Values) -> Values:
+    def export_config(self, values: ConfigValues) -> ConfigValues:
         rows = values["max_position_embeddings"] + _unused_positions(values)
         return values | {"max_position_embeddings": rows}
 
@@ -93,7 +100,8 @@ class CamembertFamily(RobertaFamily):
     language_model, classifier = _architectures("Camembert")
 
 
-def _unused_positions(values: Values) -> int:
+def _unused_positions(values: ConfigValues) -> int:
+    """Returns how many rows their position table has before the first real position."""
     padding = values.get("pad_token_id", 1)
     if type(padding) is not int or padding < 0:
         raise ValueError(f"pad_token_id is {padding!r}, and must be a whole number, at least 0")

@@ -1,4 +1,5 @@
-"""Flags and families: sizes under one name for all, and flags that only one family has."""
+"""The flags that change a model's config, which have the same names for every family, and the
+check for flags that only some kinds of model use."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
@@ -10,12 +11,14 @@ from trainer.families import FAMILIES, family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import Kind
 
+# A new GPT takes these config keys from its data, and not from its preset.
 DECIDED_BY_DATA = ("n_positions", "add_bos_token")
 DROPOUT_KEYS = tuple(
-    {f.name: None for each in FAMILIES.values() for f in fields(each.config) if "drop" in f.name}
+    dict.fromkeys(key for family in FAMILIES.values() for key in family.config.dropout_keys())
 )
 
-_KEYS = {
+# For each flag, the config keys that it sets. A family has only some of them.
+_CONFIG_KEYS = {
     "layers": ("num_hidden_layers", "encoder_layers", "decoder_layers", "n_layer"),
     "heads": (
         "num_attention_heads",
@@ -28,7 +31,7 @@ _KEYS = {
     "dropout": DROPOUT_KEYS,
     "bias": ("bias",),
 }
-_INNER_WIDTHS = ("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim", "n_inner")
+_INNER_WIDTH_KEYS = ("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim", "n_inner")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,44 +58,60 @@ class Shape(Options):
 
     @classmethod
     def of(cls, config: ModelConfig) -> Self:
-        """What the flags would have to say to describe `config`."""
-        values = config.to_json()
-        own = {flag: [values[key] for key in keys if key in values] for flag, keys in _KEYS.items()}
-        return cls(**{flag: found[0] for flag, found in own.items() if found})
+        """Returns the flags that would describe `config`."""
+        values, flags = config.to_json(), {}
+        for flag, keys in _CONFIG_KEYS.items():
+            if present := [key for key in keys if key in values]:
+                flags[flag] = values[present[0]]
+        return cls(**flags)
 
     def config_keys(self) -> list[str]:
-        """Those that the given flags decide, in any family."""
-        keys = [key for _, key, _ in self._settings()]
-        return [*keys, *_INNER_WIDTHS] if self.width else keys
+        """Returns the config keys, of any family, that the given flags decide."""
+        keys = [key for _, key, _ in self._overrides()]
+        return [*keys, *_INNER_WIDTH_KEYS] if self.width else keys
 
     def fit_new(self, config: ModelConfig) -> ModelConfig:
-        changes = {key: value for _, key, value in self._settings() if hasattr(config, key)}
-        for key in _INNER_WIDTHS:
-            if self.width and (inner := getattr(config, key, None)):
-                changes[key] = max(1, inner * self.width // config.width)
+        """Returns the config of a new model, changed as the flags say."""
+        changes = {key: value for _, key, value in self._overrides() if hasattr(config, key)}
+        for key in _INNER_WIDTH_KEYS:
+            inner_width = getattr(config, key, None)
+            if self.width and inner_width:
+                changes[key] = max(1, inner_width * self.width // config.width)
         width = self.width or config.width
-        for key in filter(vars(config).__contains__, _KEYS["heads"]):
-            if width % (heads := self.heads or getattr(config, key)):
-                raise UserError(f"--width={width} must be a multiple of --heads={heads}.")
+        for key in _CONFIG_KEYS["heads"]:
+            if hasattr(config, key):
+                heads = self.heads or getattr(config, key)
+                if width % heads:
+                    raise UserError(f"--width={width} must be a multiple of --heads={heads}.")
         try:
             return replace(config, **changes)
         except ValueError as error:
             raise UserError(f"--width and --heads do not suit a {config.title}: {error}.") from None
 
     def fit_trained(self, config: ModelConfig, name: str) -> ModelConfig:
-        """Weights fix all but the dropout. A model may be shown less than its whole context."""
-        for flag, key, value in self._settings():
-            own = getattr(config, key, value)
-            if own != value and flag != "dropout" and not (flag == "context" and value < own):
+        """Returns the config of the trained model `name`, with --dropout applied.
+
+        Its weights fix everything else, so a flag that disagrees is refused. The exception is a
+        shorter --context, since a model need not be given all the tokens that it could read.
+        """
+        for flag, key, value in self._overrides():
+            trained = getattr(config, key, value)
+            may_differ = flag == "dropout" or (flag == "context" and value < trained)
+            if value != trained and not may_differ:
                 raise UserError(
-                    f"--{flag}={value}, but {name} has {key} {own}, which its weights fix. "
+                    f"--{flag}={value}, but {name} has {key} {trained}, which its weights fix. "
                     "Remove the flag, or train a new model."
                 )
         return config if self.dropout is None else config.with_dropout(self.dropout)
 
-    def _settings(self) -> list[tuple[str, str, Any]]:
-        values = {flag: getattr(self, flag) for flag in _KEYS}
-        return [(f, key, x) for f, x in values.items() if x is not None for key in _KEYS[f]]
+    def _overrides(self) -> list[tuple[str, str, Any]]:
+        """Returns (flag, config key, value) for every key that a given flag sets in some family."""
+        return [
+            (flag, key, getattr(self, flag))
+            for flag, keys in _CONFIG_KEYS.items()
+            if getattr(self, flag) is not None
+            for key in keys
+        ]
 
 
 def check_flags_apply(
@@ -107,12 +126,3 @@ def check_flags_apply(
     for flag in fields(options):
         if flag.name in unused and getattr(options, flag.name) != flag.default:
             raise UserError(f"--{flag.name} does nothing for a {config.title} model. Remove it.")
-
-
-def check_family(options: Options, own: Mapping[str, Collection[str]], config: ModelConfig) -> None:
-    """Refuses a flag that would do nothing. `own` has, by `Kind.task`, those that not all have."""
-    for each in fields(options):
-        tasks = [task for task, flags in own.items() if each.name in flags]
-        is_given = getattr(options, each.name) != each.default
-        if is_given and tasks and family_of(config).kind.task not in tasks:
-            raise UserError(f"--{each.name} does nothing for a {config.title} model. Remove it.")

@@ -1,12 +1,17 @@
-"""checkpoints/step-N/: weights and optimizer as safetensors, then state.json to commit them."""
+"""Writes, checks, chooses and prunes a model's checkpoints.
 
+checkpoints/step-N/ holds the weights and the optimizer's state as safetensors. state.json is
+written last, and so commits them. It has the size and the checksum of each.
+"""
+
+import contextlib
 import functools
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import InitVar, asdict, dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,24 +22,26 @@ import safetensors.numpy
 from beam_pipelines.core.base.files import FileInfo, Folder, checksum_of, file_checksum, info
 from beam_pipelines.core.base.json_files import read_versioned, to_json
 from beam_pipelines.errors import UserError
+from trainer.families.weights import Arrays
 
-FORMAT_VERSION = 2  # Version 1 has sizes, and no checksums.
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
 _STATE = "state.json"
-_STORED_KEYS = {"selection_loss": "badness"}  # Where a field of `State` has another name in it.
-# There while a checkpoint is written or removed, to tell what a kill left from what was damaged.
+_STORED_KEYS = {"selection_loss": "badness"}  # The fields of `State` that it names otherwise.
+# This file exists while a checkpoint is written or removed, to tell a kill from damage.
 _UNFINISHED = "unfinished"
-_TASKS_WITH_A_BEST = 3  # Each removal of posts can make a new one.
-_NAME = re.compile(rf"{FOLDER}/step-\d+")
+# The best checkpoint is kept for this many evaluation sets. Removing posts can make a new set.
+_MAX_EVAL_SETS = 3
+_STEP_FOLDER = re.compile(rf"{FOLDER}/step-\d+")
 
 
 class DataVersion(NamedTuple):
-    """What a run has read of one --data."""
+    """Which dataset a run has read as one --data, and up to which commit."""
 
-    path: str  # For messages only: data is the same after it has moved.
+    path: str  # It is only for messages, since a dataset that has moved is still the same.
     id: str
     commit: int = 0
 
@@ -67,143 +74,149 @@ class Details:
         """Returns the fields that are set, as state.json holds them."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
-    # TEMPORARY: the dict interface, until its callers have moved.
-    def keys(self) -> Any:
-        return self.to_json().keys()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.to_json().get(key, default)
-
-    def __getitem__(self, key: str) -> Any:
-        return self.to_json()[key]
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.to_json()
-
 
 @dataclass(frozen=True)
 class State:
-    """With the arrays, all that a run needs to go on: every random choice follows from it."""
+    """The content of state.json. With the arrays, it is all that a run needs to resume.
+
+    No random state is stored, since every random choice follows from the seed and these numbers.
+    """
 
     step: int = 0
     rows_seen: int = 0
     # The best checkpoint has the lowest. It is None if the checkpoint was not evaluated.
     selection_loss: float | None = None
-    eval_digest: str = ""
-    settings: dict[str, Any] | None = None  # The flags behind it, to point out a change.
-    metrics: dict[str, float] = field(default_factory=dict)  # Of its evaluation.
+    eval_digest: str = ""  # It identifies the evaluation set.
+    settings: dict[str, Any] | None = None  # The run's flags, so that a change can be reported.
+    metrics: dict[str, float] = field(default_factory=dict)  # The results of its evaluation.
     details: Details = Details()
     origin: str | None = None  # The --init_checkpoint that the run began with.
     data: tuple[DataVersion, ...] = ()
-    badness: InitVar[float | None] = None  # TEMPORARY
-
-    def __post_init__(self, badness: float | None) -> None:  # TEMPORARY
-        if badness is not None:
-            object.__setattr__(self, "selection_loss", badness)
-        if isinstance(self.details, dict):
-            object.__setattr__(self, "details", Details(**self.details))
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Folder  # Its own.
+    """A checkpoint whose state has been read. Its other files are checked when they are needed."""
+
+    folder: Folder  # checkpoints/step-N
     state: State
-    sizes: dict[str, int]
-    checksums: dict[str, str]
+    sizes: dict[str, int]  # By file name.
+    checksums: dict[str, str]  # By file name. A file without one is checked by its size alone.
 
     @property
     def path(self) -> str:
         return self.folder.path
 
     def fault(self, files: Iterable[str]) -> str | None:
-        """What is wrong with the first of `files` that is not as it was written."""
+        """Returns what is wrong with the first of `files` that is not as it was written, if any."""
         for file in files:
-            path, expected = self.folder.join(file), self.checksums.get(file)
+            path = self.folder.join(file)
             try:
-                if (found := info(path)) is None:
+                file_info = info(path)
+                if file_info is None:
                     return f"{path} is missing"
-                if found.size != self.sizes.get(file):
+                if file_info.size != self.sizes.get(file):
                     return f"{path} is cut off or damaged"
-                if expected and _remembered_checksum(found) != expected:
+                if file in self.checksums and _cached_checksum(file_info) != self.checksums[file]:
                     return f"{path} is damaged"
             except FileNotFoundError:  # Its trainer has just pruned it.
                 return f"{path} is missing"
         return None
 
-    def read(self, file: str) -> dict[str, np.ndarray]:
+    def read(self, file: str) -> Arrays:
+        """Returns the arrays in WEIGHTS or OPTIMIZER."""
         content = self.folder.read(file)
-        try:
-            if file not in self.checksums or checksum_of(content) == self.checksums[file]:
+        if file not in self.checksums or checksum_of(content) == self.checksums[file]:
+            with contextlib.suppress(safetensors.SafetensorError):
                 return safetensors.numpy.load(content)
-        except safetensors.SafetensorError:
-            pass
         raise UserError(f"{self.path}/{file} is damaged. Move {self.path} away to use another.")
 
 
-class Choice(NamedTuple):
-    checkpoint: Checkpoint | None
-    faults: list[str]  # Of those that were passed over.
+class CheckpointChoice(NamedTuple):
+    checkpoint: Checkpoint | None  # None if there is no sound one.
+    faults: list[str]  # What is wrong with each checkpoint that was passed over.
 
 
 class Checkpoints:
+    """The checkpoints of one model folder. One is "sound" if its files are as they were written."""
+
     def __init__(self, model_folder: Folder) -> None:
         self._folder = model_folder
 
     def listed(self) -> tuple[list[Checkpoint], list[str]]:
-        """Those whose state can be read, oldest first, and what is wrong with the others."""
-        found, faults = [], []
-        for folder in self._folders():
+        """Returns those with a readable state, oldest first, and what is wrong with the others."""
+        checkpoints, faults = [], []
+        for folder in self._step_folders():
             try:
                 if checkpoint := _open(folder):
-                    found.append(checkpoint)
+                    checkpoints.append(checkpoint)
                 else:
                     faults.append(f"{folder.join(_STATE)} is damaged")
             except FileNotFoundError:
                 if folder.exists(WEIGHTS) and not folder.exists(_UNFINISHED):
                     faults.append(f"{folder.join(_STATE)} is missing")
-        return sorted(found, key=lambda checkpoint: checkpoint.state.step), faults
+        return sorted(checkpoints, key=lambda checkpoint: checkpoint.state.step), faults
 
-    def latest(self) -> Choice:
-        """The last that a run can go on from."""
-        return self._choose(lambda among: among[-1], WEIGHTS, OPTIMIZER)
+    def latest(self) -> CheckpointChoice:
+        """Chooses the last one from which a run can resume."""
+        return self._choose(lambda candidates: candidates[-1], needed_files=(WEIGHTS, OPTIMIZER))
 
-    def best(self) -> Choice:
-        return self._choose(lambda among: (_best_by_task(among) or among[-1:])[0], WEIGHTS)
+    def best(self) -> CheckpointChoice:
+        """Chooses the best on the latest evaluation set, or the last if none was evaluated."""
+        return self._choose(_best_or_last, needed_files=(WEIGHTS,))
 
-    def save(self, state: State, arrays: dict[str, dict[str, np.ndarray]], keep: int) -> None:
-        """Then prunes. What is not sound, or is ahead of the run, neither counts nor goes."""
+    def save(self, state: State, arrays: dict[str, Arrays], keep: int) -> None:
+        """Writes a checkpoint with `arrays`, by file name. Keeps the last `keep`, and the best."""
         folder = self._folder / checkpoint_name(state.step)
-        self._vacate(folder)
+        self._make_room(folder)
         folder.write(_UNFINISHED, b"")
         for file, content in checkpoint_files(state, arrays):
-            folder.write(file, content, durable=True)  # Or a power cut could leave none sound.
+            # A power cut after pruning must not leave the folder without a sound checkpoint.
+            folder.write(file, content, durable=True)
         folder.delete([_UNFINISHED])
+        self._prune(state.step, keep)
 
-        behind = [each for each in self.listed()[0] if each.state.step <= state.step]
-        sound = [each for each in behind if not each.fault(each.sizes)]
-        kept = [*sound[-keep:], *_best_by_task(sound)[:_TASKS_WITH_A_BEST]]
-        spare = [each.folder for each in sound if each not in kept]
-        for other in (*spare, *filter(_is_unfinished, self._folders())):
-            _remove(other)
+    def _prune(self, step: int, keep: int) -> None:
+        """A checkpoint that is damaged, or is later than `step`, is neither counted nor deleted."""
+        checkpoints, _ = self.listed()
+        sound = [
+            checkpoint
+            for checkpoint in checkpoints
+            if checkpoint.state.step <= step and not checkpoint.fault(checkpoint.sizes)
+        ]
+        kept = [*sound[-keep:], *_best_per_eval_set(sound)[:_MAX_EVAL_SETS]]
+        surplus = [checkpoint.folder for checkpoint in sound if checkpoint not in kept]
+        for folder in (*surplus, *filter(_is_unfinished, self._step_folders())):
+            _remove(folder)
 
-    def _choose(self, prefer: Callable[[list[Checkpoint]], Checkpoint], *files: str) -> Choice:
-        among, faults = self.listed()
-        while among:
-            if not (fault := (checkpoint := prefer(among)).fault(files)):
-                return Choice(checkpoint, faults)
-            among.remove(checkpoint)
+    def _choose(
+        self, prefer: Callable[[list[Checkpoint]], Checkpoint], needed_files: tuple[str, ...]
+    ) -> CheckpointChoice:
+        """Takes the preferred checkpoint, passing over those whose needed files are damaged."""
+        candidates, faults = self.listed()
+        while candidates:
+            checkpoint = prefer(candidates)
+            fault = checkpoint.fault(needed_files)
+            if fault is None:
+                return CheckpointChoice(checkpoint, faults)
+            candidates.remove(checkpoint)
             faults.append(fault)
-        return Choice(None, faults)
+        return CheckpointChoice(None, faults)
 
-    def _folders(self) -> list[Folder]:
-        return [self._folder / name for name in self._folder.names(FOLDER) if _NAME.fullmatch(name)]
+    def _step_folders(self) -> list[Folder]:
+        names = self._folder.names(FOLDER)
+        return [self._folder / name for name in names if _STEP_FOLDER.fullmatch(name)]
 
-    def _vacate(self, folder: Folder) -> None:
-        """A run that passed over a checkpoint has come to its step. Some of it may be sound."""
+    def _make_room(self, folder: Folder) -> None:
+        """Clears the folder that a checkpoint is about to be written to.
+
+        A run that passed over a damaged checkpoint comes to that step again. Some of the old files
+        may be sound, so they are moved aside and not deleted.
+        """
         if folder.exists(WEIGHTS) and not (_is_unfinished(folder) or os.path.islink(folder.path)):
             name = folder.path.removeprefix(f"{self._folder.path}/")
-            names = (f"{name}.passed-over-{n}" for n in itertools.count(1))
-            aside = next(each for each in names if (self._folder / each).is_empty())
+            candidates = (f"{name}.passed-over-{number}" for number in itertools.count(1))
+            aside = next(other for other in candidates if (self._folder / other).is_empty())
             for file in filter(folder.exists, (WEIGHTS, OPTIMIZER, _STATE)):
                 self._folder.move(f"{name}/{file}", f"{aside}/{file}")
         if folder.is_folder() or os.path.islink(folder.path):
@@ -214,42 +227,50 @@ def checkpoint_name(step: int) -> str:
     return f"{FOLDER}/step-{step:08}"
 
 
-def checkpoint_files(
-    state: State, arrays: dict[str, dict[str, np.ndarray]]
-) -> Iterable[tuple[str, bytes]]:
-    """One at a time, since they are large. The state comes last."""
+def checkpoint_files(state: State, arrays: dict[str, Arrays]) -> Iterator[tuple[str, bytes]]:
+    """Yields each file's name and content, one at a time since they are large, state.json last."""
+    sizes, checksums = {}, {}
+    for file, file_arrays in arrays.items():
+        content = to_safetensors(file_arrays)
+        sizes[file], checksums[file] = len(content), checksum_of(content)
+        yield file, content
     record = {
         "format_version": FORMAT_VERSION,
         **_state_to_json(state),
-        "sizes": {},
-        "checksums": {},
+        "sizes": sizes,
+        "checksums": checksums,
     }
-    for file, named in arrays.items():
-        content = to_safetensors(named)
-        record["sizes"][file], record["checksums"][file] = len(content), checksum_of(content)
-        yield file, content
-    yield _STATE, to_json({**record, "checksum": _own_checksum(orjson.loads(to_json(record)))})
+    # The checksum is of the record as a reader will see it, in which a NaN has become null.
+    record["checksum"] = _record_checksum(orjson.loads(to_json(record)))
+    yield _STATE, to_json(record)
 
 
-def to_safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str] | None = None) -> bytes:
+def to_safetensors(arrays: Arrays, metadata: dict[str, str] | None = None) -> bytes:
     # The library copies memory as it lies, which would scramble a transposed array.
-    return safetensors.numpy.save(
-        {k: np.asarray(x, order="C") for k, x in arrays.items()}, metadata
-    )
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return safetensors.numpy.save(contiguous, metadata)
 
 
 def _open(folder: Folder) -> Checkpoint | None:
+    """Returns None if state.json is damaged. Raises FileNotFoundError if it is missing."""
     try:
         record = orjson.loads(folder.read(_STATE))
         if record["format_version"] > FORMAT_VERSION:
-            read_versioned(folder, _STATE, FORMAT_VERSION)  # It words the refusal.
-        stored = record.pop("checksum", None)
-        if (stored or record["format_version"] > 1) and stored != _own_checksum(record):
-            return None
-        state = _state_from_json(record)
-        return Checkpoint(folder, state, record["sizes"], record.get("checksums", {}))
+            read_versioned(folder, _STATE, FORMAT_VERSION)  # It raises the advice to upgrade.
+        if _is_format_1(record):
+            record["checksums"] = {}
+        else:
+            stored_checksum = record.pop("checksum")
+            if stored_checksum != _record_checksum(record):
+                return None
+        return Checkpoint(folder, _state_from_json(record), record["sizes"], record["checksums"])
     except (ValueError, KeyError, TypeError, NotADirectoryError):
         return None
+
+
+def _is_format_1(record: dict[str, Any]) -> bool:
+    """Format 1 has the files' sizes, but no checksums. With one, a low version is damage."""
+    return record["format_version"] <= 1 and "checksum" not in record
 
 
 def _state_to_json(state: State) -> dict[str, Any]:
@@ -261,31 +282,35 @@ def _state_to_json(state: State) -> dict[str, Any]:
 
 def _state_from_json(record: dict[str, Any]) -> State:
     """Keys that this release does not know are ignored."""
-    keys = {each.name: _STORED_KEYS.get(each.name, each.name) for each in fields(State)}
-    values = {name: record[key] for name, key in keys.items() if key in record}
+    values = {}
+    for state_field in fields(State):
+        key = _STORED_KEYS.get(state_field.name, state_field.name)
+        if key in record:
+            values[state_field.name] = record[key]
     values["details"] = msgspec.convert(record.get("details", {}), Details)
     values["data"] = tuple(DataVersion(**version) for version in record.get("data", ()))
     return State(**values)
 
 
-def _own_checksum(record: dict[str, Any]) -> str:
-    """Through Python's JSON, whose spelling of numbers stays the same from release to release."""
+def _record_checksum(record: dict[str, Any]) -> str:
+    """Uses Python's own JSON, whose spelling of numbers stays the same from release to release."""
     return checksum_of(json.dumps(record, sort_keys=True).encode())
 
 
 @functools.lru_cache(4096)
-def _remembered_checksum(file: FileInfo) -> str:
+def _cached_checksum(file: FileInfo) -> str:
     """Every save, and every refresh of the web page, asks about the same large files."""
     return file_checksum(file.path)
 
 
 def _is_unfinished(folder: Folder) -> bool:
-    is_bare = os.path.isdir(folder.path) and folder.is_empty()
-    return is_bare or (folder.exists(_UNFINISHED) and not folder.exists(_STATE))
+    """True if the folder is what a kill left of writing or removing a checkpoint."""
+    is_empty = os.path.isdir(folder.path) and folder.is_empty()
+    return is_empty or (folder.exists(_UNFINISHED) and not folder.exists(_STATE))
 
 
 def _remove(folder: Folder) -> None:
-    """Only the files that a checkpoint has. Of a link, only the link."""
+    """Deletes only the files that a checkpoint has. If the folder is a link, only the link goes."""
     if os.path.islink(folder.path):
         folder.delete_all()
         return
@@ -295,12 +320,20 @@ def _remove(folder: Folder) -> None:
     folder.delete_if_empty()
 
 
-def _best_by_task(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """Scores on different rows cannot be compared. The task that was evaluated last comes first."""
+def _best_or_last(checkpoints: list[Checkpoint]) -> Checkpoint:
+    best = _best_per_eval_set(checkpoints)
+    return best[0] if best else checkpoints[-1]
+
+
+def _best_per_eval_set(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Returns the best checkpoint on each evaluation set, the most recently used set first.
+
+    Losses on different rows cannot be compared. Of equal losses, the later checkpoint wins.
+    """
     best: dict[str, Checkpoint] = {}
-    for each in reversed(checkpoints):
-        if each.state.selection_loss is not None:
-            rival = best.setdefault(each.state.eval_digest, each)
-            if each.state.selection_loss < (rival.state.selection_loss or 0.0):
-                best[each.state.eval_digest] = each
+    lowest_loss: dict[str, float] = {}
+    for checkpoint in reversed(checkpoints):
+        eval_set, loss = checkpoint.state.eval_digest, checkpoint.state.selection_loss
+        if loss is not None and (eval_set not in best or loss < lowest_loss[eval_set]):
+            best[eval_set], lowest_loss[eval_set] = checkpoint, loss
     return list(best.values())

@@ -1,19 +1,18 @@
-"""The one reader and keeper of model folders. It needs no TensorFlow.
+"""Reads and writes model folders.
 
-A folder holds config.json, preprocessing/, checkpoints/, metrics.jsonl and logs/, and works
-wherever it is copied.
+A model folder holds config.json, preprocessing/, checkpoints/, metrics.jsonl, logs/ and, once it
+has been scored, scores.json. It works wherever it is copied.
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import orjson
 
 from beam_pipelines.core import preprocessing as preprocessing_files
+from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder, checksum_of
 from beam_pipelines.core.base.json_files import read_json, read_versioned, to_json
 from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES
@@ -22,13 +21,14 @@ from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES
 from beam_pipelines.errors import UserError
 from trainer.families.config import ModelConfig, TrainingDefaults
 from trainer.families.config_files import parse_config
+from trainer.families.weights import Arrays
 from trainer.model_folder import checkpoints
 from trainer.model_folder.checkpoints import (
     OPTIMIZER,
     WEIGHTS,
     Checkpoint,
+    CheckpointChoice,
     Checkpoints,
-    Choice,
     Details,
     State,
 )
@@ -41,9 +41,10 @@ METRICS = "metrics.jsonl"
 _SCORES = "scores.json"
 _SCORES_FORMAT_VERSION = 1
 
-# A key of the config: the checksum of the file that holds those of the other preprocessing files.
-_CHECKSUM = "preprocessing_checksum"
-_FILLING = "unfinished.json"  # The files that `fill` is writing.
+# This key of the config holds the checksum of the preprocessing's settings file, which in turn
+# holds the checksums of the other preprocessing files.
+_PREPROCESSING_CHECKSUM = "preprocessing_checksum"
+_FILL_JOURNAL = "unfinished.json"  # It lists the files that `fill` is writing.
 
 
 class ModelFolder(Folder):
@@ -51,16 +52,18 @@ class ModelFolder(Folder):
         super().__init__(path)
         self.checkpoints = Checkpoints(self)
         self._lease: Lease | None = None
-        self._told: set[str] = set()
+        self._reported_faults: set[str] = set()
 
     @cached_property
     def config(self) -> ModelConfig:
-        _ = self._stored_config
+        self._read_stored_config()  # It refuses a wrong path, or a later format.
         return parse_config(self.read(CONFIG), self.join(CONFIG))
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
-        name, expected = preprocessing_files.SETTINGS, self._stored_config.get(_CHECKSUM)
+        """The normalizer and tokenizer that the model was trained with. A change is refused."""
+        name = preprocessing_files.SETTINGS
+        expected = self._read_stored_config().get(_PREPROCESSING_CHECKSUM)
         if expected and not (self.exists(name) and checksum_of(self.read(name)) == expected):
             raise UserError(
                 f"{self.join(name)} is missing or has changed since the model was trained. "
@@ -69,29 +72,29 @@ class ModelFolder(Folder):
         return Preprocessing.read(self)
 
     def best_checkpoint(self) -> Checkpoint:
-        """The one that everything but a resumed run uses."""
+        """Returns the checkpoint that everything uses, except a run that resumes."""
         _ = self.config  # A wrong path deserves the plainer message.
         best = self.checkpoints.best()
         if best.checkpoint:
-            return self._telling(best)
+            return self._report_faults(best)
         if best.faults:
             raise UserError(f"{best.faults[0]}, and the model has no sound checkpoint.")
         raise UserError(f"{self.path} has no finished checkpoint yet. Train it for longer.")
 
     def checkpoint_to_resume(self) -> Checkpoint | None:
-        """None if a new run can begin here, overwriting nothing of worth."""
+        """Returns the latest checkpoint, or None if a new run can begin here and lose nothing."""
         if not self.exists(CONFIG):
-            written = (preprocessing_files.FOLDER, METRICS, checkpoints.FOLDER)
-            if taken := [name for name in self.names("") if name in written]:
+            written_by_a_run = (preprocessing_files.FOLDER, METRICS, checkpoints.FOLDER)
+            if taken := [name for name in self.names("") if name in written_by_a_run]:
                 raise UserError(
                     f"{self.path} holds {taken[0]} but is not a model folder. "
                     "Name a new --model_dir."
                 )
             return None
-        _ = self._stored_config
+        self._read_stored_config()  # It refuses a later format.
         latest = self.checkpoints.latest()
         if latest.checkpoint:
-            return self._telling(latest)
+            return self._report_faults(latest)
         if latest.faults:
             advice = "Name a new --model_dir."
             if self.checkpoints.best().checkpoint:
@@ -116,20 +119,24 @@ class ModelFolder(Folder):
             self._lease = None
 
     def begin(self, config: ModelConfig, preprocessing: Preprocessing) -> None:
-        if self.exists(CONFIG):  # Of an attempt that never reached a checkpoint.
+        """Writes the config and the preprocessing of a new run."""
+        if self.exists(CONFIG):  # An earlier attempt never reached a checkpoint.
             (self / preprocessing_files.FOLDER).delete([*LEXICON_FILES, *TOKENIZER_FILES])
-        for name, content in _description(config, preprocessing).items():
+        for name, content in _config_and_preprocessing_files(config, preprocessing).items():
             self.write(name, content, durable=True)
 
     def record_run(self, training: TrainingDefaults) -> None:
-        self.write(CONFIG, to_json(self._stored_config | {"training": training}), durable=True)
+        """Stores a run's settings in config.json, as the defaults for resuming it."""
+        stored = self._read_stored_config() | {"training": training}
+        self.write(CONFIG, to_json(stored), durable=True)
 
-    def save(self, state: State, arrays: dict[str, dict[str, np.ndarray]], keep: int) -> None:
+    def save(self, state: State, arrays: dict[str, Arrays], keep: int) -> None:
+        """Saves a checkpoint, as `Checkpoints.save` does, if this is still the only writer."""
         self._confirm_lease()
         self.checkpoints.save(state, arrays, keep)
 
     def write_metrics(self, lines: list[bytes]) -> None:
-        """The whole file each time: object stores cannot append, and a kill leaves no half line."""
+        """Rewrites the whole file: a bucket cannot append, and a kill must leave no half line."""
         self._confirm_lease()
         self.write(METRICS, b"".join(lines))
 
@@ -143,27 +150,27 @@ class ModelFolder(Folder):
         self.write(_SCORES, to_json(scores))
 
     def check_fillable(self) -> None:
-        if not (self.is_empty() or self.exists(_FILLING) or self.names("") == [LEASE]):
+        """Refuses a folder that holds anything but the remains of a killed `fill`."""
+        if not (self.is_empty() or self.exists(_FILL_JOURNAL) or self.names("") == [LEASE]):
             raise UserError(f"{self.path} is not an empty folder. Name a new --output.")
 
     def fill(self, files: dict[str, bytes]) -> None:
         """Writes a whole model, in any format, or nothing. What a kill left is cleared first."""
         with self.lock():
             self.check_fillable()
-            self._undo_filling()
+            self._undo_fill()
             self.check_fillable()
             try:
-                self.write(_FILLING, to_json(list(files)), durable=True)
-                # No program takes the folder for a model until it has a config.
-                for name in sorted(files, key=CONFIG.__eq__):
+                self.write(_FILL_JOURNAL, to_json(list(files)), durable=True)
+                # The config goes last, since no program takes a folder without one for a model.
+                for name in sorted(files, key=lambda name: name == CONFIG):
                     self.write(name, files[name], durable=True)
             except BaseException:
-                self._undo_filling()
+                self._undo_fill()
                 raise
-            self.delete([_FILLING])
+            self.delete([_FILL_JOURNAL])
 
-    @property
-    def _stored_config(self) -> dict[str, Any]:
+    def _read_stored_config(self) -> dict[str, Any]:
         if not self.exists(CONFIG):
             raise UserError(
                 f"{self.path} is not a model folder: it has no {CONFIG}. "
@@ -171,11 +178,12 @@ class ModelFolder(Folder):
             )
         return read_versioned(self, CONFIG, FORMAT_VERSION)
 
-    def _telling(self, choice: Choice) -> Checkpoint:
+    def _report_faults(self, choice: CheckpointChoice) -> Checkpoint:
+        """Says, once each, which checkpoints were passed over. Returns the chosen one."""
         for fault in choice.faults:
-            if fault not in self._told:
-                print(f"{fault}, so that checkpoint is passed over.", file=sys.stderr)
-        self._told.update(choice.faults)
+            if fault not in self._reported_faults:
+                say(f"{fault}, so that checkpoint is passed over.")
+        self._reported_faults.update(choice.faults)
         assert choice.checkpoint
         return choice.checkpoint
 
@@ -183,11 +191,11 @@ class ModelFolder(Folder):
         if self._lease:
             self._lease.confirm()
 
-    def _undo_filling(self) -> None:
-        if self.exists(_FILLING):
-            names = orjson.loads(self.read(_FILLING))
+    def _undo_fill(self) -> None:
+        if self.exists(_FILL_JOURNAL):
+            names = orjson.loads(self.read(_FILL_JOURNAL))
             self.purge([name for name in names if ".." not in name])
-            self.purge([_FILLING])
+            self.purge([_FILL_JOURNAL])
 
 
 def new_scores(step: int) -> dict[str, Any]:
@@ -198,18 +206,24 @@ def new_scores(step: int) -> dict[str, Any]:
 def converted_files(
     config: ModelConfig,
     preprocessing: Preprocessing,
-    weights: dict[str, np.ndarray],
+    weights: Arrays,
     details: Details,
 ) -> dict[str, bytes]:
-    """Of a model folder whose step 0 is another program's model."""
+    """Returns the files of a model folder that holds these weights as its step 0."""
     files = checkpoints.checkpoint_files(State(details=details), {WEIGHTS: weights, OPTIMIZER: {}})
-    step = checkpoints.checkpoint_name(0)
-    return _description(config, preprocessing) | {f"{step}/{name}": x for name, x in files}
+    checkpoint = {f"{checkpoints.checkpoint_name(0)}/{name}": content for name, content in files}
+    return _config_and_preprocessing_files(config, preprocessing) | checkpoint
 
 
-def _description(config: ModelConfig, preprocessing: Preprocessing) -> dict[str, bytes]:
+def _config_and_preprocessing_files(
+    config: ModelConfig, preprocessing: Preprocessing
+) -> dict[str, bytes]:
     """The config comes first, since it marks the folder as a model's."""
     files = preprocessing.files
     checksum = checksum_of(files[preprocessing_files.SETTINGS])
-    stored = {"format_version": FORMAT_VERSION, **config.to_json(), _CHECKSUM: checksum}
+    stored = {
+        "format_version": FORMAT_VERSION,
+        **config.to_json(),
+        _PREPROCESSING_CHECKSUM: checksum,
+    }
     return {CONFIG: to_json(stored), **files}

@@ -11,123 +11,78 @@ from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.core.tokenizers.trimming import NEW, original_ids
 from beam_pipelines.errors import UserError
 from trainer.families.config import LabelColumn, ModelConfig
+from trainer.families.weights import (
+    CLASSIFIER_PREFIX,
+    Arrays,
+    has_column_per_class,
+    has_row_per_token,
+)
 from trainer.model_folder.checkpoints import WEIGHTS, State
 from trainer.model_folder.folder import ModelFolder, converted_files
-from trainer.model_folder.weights import HEAD, Arrays, is_by_token, output_layer
 
-# Keys of a state's details.
-MOST_TOKENS = "max_seq_length"
-POOLING = "pooling"
-
-_NEW_ROW_NOISE = 0.5  # As a share of the spread of the other rows.
-_MOST_UNKNOWN = 0.1  # Of tokens. An English BERT on tweets full of emoji stays well below.
+_NEW_ROW_NOISE = 0.5  # This is relative to the standard deviation of the other rows.
+_MAX_UNKNOWN_SHARE = 0.1  # An English BERT on tweets full of emoji stays well below it.
 _SAMPLE_TEXTS = 2000
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    name: str
+    """A model at rest. The `with_` methods return a changed copy, and read no weights."""
+
+    name: str  # The path or hub name that it was opened by.
     config: ModelConfig
     preprocessing: Preprocessing
-    # Called last, so that a mistake is refused before a long download. Heads may be absent.
+    # Call this last, so that a mistake is refused before a long download. Heads may be absent.
     read_weights: Callable[[], Arrays]
     state: State = field(default_factory=State)
-    notes: tuple[str, ...] = ()  # What the user should be told.
-    unread_head: str | None = None  # Its head, if that is of a kind which no model here has.
+    notes: tuple[str, ...] = ()  # What the user should be told about it.
+    unsupported_head: str | None = None  # The name of its head, if no model of ours has the like.
 
     @classmethod
     def from_folder(cls, folder: ModelFolder) -> Self:
+        """Opens the folder's best checkpoint."""
         best = folder.best_checkpoint()
         return cls(
-            folder.path, folder.config, folder.preprocessing, lambda: best.read(WEIGHTS), best.state
+            name=folder.path,
+            config=folder.config,
+            preprocessing=folder.preprocessing,
+            read_weights=lambda: best.read(WEIGHTS),
+            state=best.state,
         )
 
     def as_files(self) -> dict[str, bytes]:
-        """Of a model folder that holds it as step 0."""
+        """Returns the files of a model folder that holds this model as its step 0."""
         weights = self.read_weights()
         return converted_files(self.config, self.preprocessing, weights, self.state.details)
 
     @property
     def most_tokens(self) -> int:
-        """Where to cut a text: at the model's whole length, unless its makers chose another."""
-        whole = self.config.max_length
-        limit = self.state.details.max_seq_length
-        return whole if limit is None else min(limit, whole)
-
-    def check_head(self) -> None:
-        """For a job that would be wrong without it."""
-        if self.unread_head:
-            raise UserError(
-                f"{self.name} has a head that is not supported ({self.unread_head}). The rest of "
-                "it can be an --init_checkpoint, or give embeddings."
-            )
-
-    def with_labels(self, label_columns: tuple[LabelColumn, ...]) -> Self:
-        """A trained head is kept if it has each of these classes, in whatever order."""
-        if label_columns == self.config.label_columns:
-            return self
-        outputs, notes = _outputs_by_name(self.config, label_columns), self.notes
-        if self.config.label_columns and outputs is None:
-            known = ", ".join(self.config.label_columns[0].classes[:10])
-            notes += (f"Its head, which is for other classes ({known}), is dropped.",)
-
-        def read_weights() -> Arrays:
-            arrays = self.read_weights()
-            if outputs is None:
-                return {name: x for name, x in arrays.items() if not name.startswith(HEAD)}
-            return arrays | {name: arrays[name][..., outputs] for name in output_layer(arrays)}
-
-        config = replace(self.config, label_columns=label_columns)
-        return replace(self, config=config, read_weights=read_weights, notes=notes)
-
-    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
-        """The new tokenizer may have filled this model's reserved slots, and left pieces out."""
-        old, new = self.preprocessing.tokenizer, preprocessing.tokenizer
-        rows = original_ids(new, old)
-        if rows is None:
-            advice = f"Prepare the data with --base_model={self.name}."
-            raise _other_tokenizer(self.name, old, new, advice)
-        if new.digest == old.digest:
-            return replace(self, preprocessing=preprocessing)
-        spellings = {index: new.pieces[index] for index in np.flatnonzero(rows == NEW).tolist()}
-
-        def read_weights() -> Arrays:
-            return {
-                name: _for_new_ids(array, rows, spellings, old) if is_by_token(name) else array
-                for name, array in self.read_weights().items()
-            }
-
-        notes = self.notes
-        if spellings:
-            notes += (f"{len(spellings):,} new tokens take the place of reserved ones.",)
-        if new.vocab_size < old.vocab_size:
-            notes += (f"It keeps {new.vocab_size:,} of its {old.vocab_size:,} pieces.",)
-        config = replace(self.config, vocab_size=new.vocab_size)
-        return replace(
-            self, config=config, preprocessing=preprocessing, read_weights=read_weights, notes=notes
-        )
+        """The length at which texts are cut: the model's full length, unless it records less."""
+        recorded = self.state.details.max_seq_length
+        return self.config.max_length if recorded is None else min(recorded, self.config.max_length)
 
     @property
     def is_as_published(self) -> bool:
-        """Nothing is then known of how its texts were normalized."""
+        """True if it was imported and not trained here, so that its normalizer is unknown."""
         return self.preprocessing.is_plain and not self.state.step
 
-    def for_posts(self) -> Self:
-        """A published model is shown posts as the tweet models are: with the `light` profile."""
-        if not self.is_as_published:
-            return self
-        light = replace(self.preprocessing.settings, profile="light")
-        return replace(self, preprocessing=replace(self.preprocessing, settings=light))
+    def check_head(self) -> None:
+        """Refuses a model whose head is not supported, for a job that would be wrong without it."""
+        if self.unsupported_head:
+            raise UserError(
+                f"{self.name} has a head that is not supported ({self.unsupported_head}). The rest "
+                "of it can be an --init_checkpoint, or give embeddings."
+            )
 
     def check_spelling(self, texts: Sequence[str]) -> None:
-        """Refuses texts of which the model would see too little, if it is a published one."""
+        """Refuses a published model whose tokenizer makes too many unknown tokens of `texts`."""
         if not self.config.started_from or self.state.step:
             return
-        ids = self.preprocessing.encode(texts[:: len(texts) // _SAMPLE_TEXTS + 1]).values
-        share = np.count_nonzero(ids == self.preprocessing.tokenizer.special.unknown) / max(
-            len(ids), 1
-        )
-        if share > _MOST_UNKNOWN:
+        stride = len(texts) // _SAMPLE_TEXTS + 1
+        ids = self.preprocessing.encode(texts[::stride]).values
+        unknown = np.count_nonzero(ids == self.preprocessing.tokenizer.special.unknown)
+        share = unknown / max(len(ids), 1)
+        if share > _MAX_UNKNOWN_SHARE:
             raise UserError(
                 f"{self.name} has no piece for {share:.0%} of these texts' tokens. It was made for "
                 "another language, or for text that is normalized in its own way, as AlBERTo was."
@@ -135,48 +90,124 @@ class Pretrained:
                 "some posts, and give the dataset as --preprocessing."
             )
 
+    def for_posts(self) -> Self:
+        """Gives a published model the `light` profile, by which the tweet models read posts."""
+        if not self.is_as_published:
+            return self
+        light = replace(self.preprocessing.settings, profile="light")
+        return replace(self, preprocessing=replace(self.preprocessing, settings=light))
 
-def check_tokenizer(name: str, own: Preprocessing, other: Preprocessing, advice: str) -> None:
-    if own.tokenizer.digest != other.tokenizer.digest:
-        raise _other_tokenizer(name, own.tokenizer, other.tokenizer, advice)
+    def with_labels(self, label_columns: tuple[LabelColumn, ...]) -> Self:
+        """Returns it as a classifier of these columns, or as a language model if there are none.
+
+        A trained head is kept if it has each of these classes, in whatever order.
+        """
+        if label_columns == self.config.label_columns:
+            return self
+        indices = _logit_indices(self.config.label_columns, label_columns)
+        notes = self.notes
+        if self.config.is_classifier and indices is None:
+            known = ", ".join(self.config.label_columns[0].classes[:10])
+            notes += (f"Its head, which is for other classes ({known}), is dropped.",)
+
+        def read_weights() -> Arrays:
+            arrays = self.read_weights().items()
+            if indices is None:
+                return {name: x for name, x in arrays if not name.startswith(CLASSIFIER_PREFIX)}
+            return {
+                name: array[..., indices] if has_column_per_class(name) else array
+                for name, array in arrays
+            }
+
+        config = replace(self.config, label_columns=label_columns)
+        return replace(self, config=config, read_weights=read_weights, notes=notes)
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """Returns it with another normalizer and tokenizer, and its embeddings fitted to them.
+
+        The new tokenizer must be this model's own, except that it may have left pieces out, and
+        put new ones into reserved slots.
+        """
+        old, new = self.preprocessing.tokenizer, preprocessing.tokenizer
+        old_ids = original_ids(new, old)
+        if old_ids is None:
+            advice = f"Prepare the data with --base_model={self.name}."
+            raise _tokenizer_mismatch(self.name, old, new, advice)
+        if new.digest == old.digest:
+            return replace(self, preprocessing=preprocessing)
+        new_pieces = {index: new.pieces[index] for index in np.flatnonzero(old_ids == NEW).tolist()}
+
+        def read_weights() -> Arrays:
+            return {
+                name: _remap_rows(x, old_ids, new_pieces, old) if has_row_per_token(name) else x
+                for name, x in self.read_weights().items()
+            }
+
+        notes = self.notes
+        if new_pieces:
+            notes += (f"{len(new_pieces):,} new tokens take the place of reserved ones.",)
+        if new.vocab_size < old.vocab_size:
+            notes += (f"It keeps {new.vocab_size:,} of its {old.vocab_size:,} pieces.",)
+        config = replace(self.config, vocab_size=new.vocab_size)
+        return replace(
+            self, config=config, preprocessing=preprocessing, read_weights=read_weights, notes=notes
+        )
 
 
-def _outputs_by_name(own: ModelConfig, wanted: tuple[LabelColumn, ...]) -> list[int] | None:
-    """Where each wanted class is among a classifier's logits. An only column's name is free."""
+def check_tokenizer(name: str, model: Preprocessing, data: Preprocessing, advice: str) -> None:
+    """Refuses data whose tokenizer is not that of the model `name`."""
+    if model.tokenizer.digest != data.tokenizer.digest:
+        raise _tokenizer_mismatch(name, model.tokenizer, data.tokenizer, advice)
+
+
+def _tokenizer_mismatch(name: str, model: Tokenizer, data: Tokenizer, advice: str) -> UserError:
+    return UserError(
+        f"{name} was trained with another tokenizer ({model.vocab_size:,} pieces) than "
+        f"the data has ({data.vocab_size:,} pieces).\n{advice}"
+    )
+
+
+def _logit_indices(
+    trained: tuple[LabelColumn, ...], wanted: tuple[LabelColumn, ...]
+) -> list[int] | None:
+    """Returns the index of each wanted class among the trained logits, or None if one is missing.
+
+    Letter case is ignored. So are the columns' names, if each side has only one column.
+    """
+    match_names = len(trained) > 1 or len(wanted) > 1
 
     def keys(columns: tuple[LabelColumn, ...]) -> list[tuple[str, str]]:
         return [
-            (column.name if own.label_columns[1:] or wanted[1:] else "", label.casefold())
+            (column.name if match_names else "", label.casefold())
             for column in columns
             for label in column.classes
         ]
 
-    places = {key: index for index, key in enumerate(keys(own.label_columns))}
-    outputs = [places.get(key, -1) for key in keys(wanted)]
-    return outputs if outputs and -1 not in outputs else None
+    index_of = {key: index for index, key in enumerate(keys(trained))}
+    wanted_keys = keys(wanted)
+    if not wanted_keys or any(key not in index_of for key in wanted_keys):
+        return None
+    return [index_of[key] for key in wanted_keys]
 
 
-def _other_tokenizer(name: str, theirs: Tokenizer, ours: Tokenizer, advice: str) -> UserError:
-    return UserError(
-        f"{name} was trained with another tokenizer ({theirs.vocab_size:,} pieces) than "
-        f"the data has ({ours.vocab_size:,} pieces).\n{advice}"
-    )
-
-
-def _for_new_ids(
-    array: np.ndarray, rows: np.ndarray, spellings: dict[int, str], old: Tokenizer
+def _remap_rows(
+    array: np.ndarray, old_ids: np.ndarray, new_pieces: dict[int, str], old: Tokenizer
 ) -> np.ndarray:
-    """Pre-training has pushed reserved rows to where they are never predicted. A new token starts
-    as the mean of the pieces that used to spell it or, if there were none, of all pieces."""
-    fitted = array[rows]
-    if not spellings:
-        return fitted
-    ordinary, random = array[old.ordinary_ids], np.random.default_rng(0)
-    mean, spread = ordinary.mean(axis=0), ordinary.std(axis=0)
-    for index, ids in zip(spellings, old.encode(list(spellings.values())), strict=True):
-        known = ids[ids != old.special.unknown]
-        if len(known):
-            fitted[index] = array[known].mean(axis=0)
-        else:  # With noise, so that the model can tell two emoji apart from the first step.
-            fitted[index] = mean + _NEW_ROW_NOISE * spread * random.standard_normal(mean.shape)
-    return fitted
+    """Returns a weight that has a row for each token, with its rows in the new tokenizer's order.
+
+    A new token cannot keep its reserved row, which pre-training has pushed to where it is never
+    predicted. It starts as the mean of the pieces that used to spell it or, failing that, of all.
+    """
+    remapped = array[old_ids]
+    if not new_pieces:
+        return remapped
+    ordinary_rows = array[old.ordinary_ids]
+    mean, std = ordinary_rows.mean(axis=0), ordinary_rows.std(axis=0)
+    random = np.random.default_rng(0)
+    for index, spelling in zip(new_pieces, old.encode(list(new_pieces.values())), strict=True):
+        known_ids = spelling[spelling != old.special.unknown]
+        if len(known_ids):
+            remapped[index] = array[known_ids].mean(axis=0)
+        else:  # The noise lets the model tell two emoji apart from the first step.
+            remapped[index] = mean + _NEW_ROW_NOISE * std * random.standard_normal(mean.shape)
+    return remapped

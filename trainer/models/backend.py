@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from importlib import util
 from pathlib import Path
 
+# A machine with an NVIDIA driver has one of these.
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so.1")
-# TensorFlow's search path has all of pip's CUDA folders but cuSOLVER's. Those before it are the
-# libraries that it needs.
+# TensorFlow's search path has all of pip's CUDA folders but cuSOLVER's. So cuSOLVER is loaded
+# by its path, after the libraries that it needs.
 _PRELOADED = (
     "nvjitlink/lib/libnvJitLink.so.12",
     "cublas/lib/libcublasLt.so.12",
@@ -24,14 +25,17 @@ _PRELOADED = (
 
 
 def load_tensorflow() -> None:
-    """Call before importing any module that needs it. TF_CPP_MIN_LOG_LEVEL=0 shows everything."""
+    """Call this before importing a module that needs TensorFlow.
+
+    TF_CPP_MIN_LOG_LEVEL=0 shows the notices that it hides.
+    """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if platform.machine() == "x86_64":
         # TensorFlow turns oneDNN on for recent Intel processors only, but it helps others too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Reusing buffers saves a page fault for every 4 kB, which is 8% of a step on a CPU.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-    # Or the first process takes all of a GPU's memory, and a prediction beside it finds none.
+    # Otherwise the first process takes all of a GPU's memory, and leaves none for a prediction.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
     if "tensorflow" in sys.modules:
@@ -46,7 +50,7 @@ def load_tensorflow() -> None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Without instructions for it, a CPU emulates bfloat16 and is several times slower."""
+    """True if the CPU has bfloat16 instructions. Emulating them is several times slower."""
     cpu = Path("/proc/cpuinfo")
     features = set(cpu.read_text().split()) if cpu.exists() else set()
     return bool(features & {"avx512_bf16", "amx_bf16"})
@@ -54,7 +58,7 @@ def cpu_has_bfloat16() -> bool:
 
 @contextlib.contextmanager
 def _silenced_stderr() -> Iterator[None]:
-    """The notices come from C++ before its log level is read, so only the descriptor stops them."""
+    """Redirects the file descriptor, since C++ prints the notices before it reads its log level."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
@@ -67,20 +71,20 @@ def _silenced_stderr() -> Iterator[None]:
 
 
 def preload_libraries() -> None:
-    """A library that is already loaded is found by its name, wherever it lies."""
+    """Once a library is loaded, TensorFlow finds it by its name, wherever it lies."""
     for path in filter(None, map(_installed, _PRELOADED)):
         with contextlib.suppress(OSError):  # TensorFlow then finds no GPU, which is reported.
             ctypes.CDLL(path)
 
 
 def has_device() -> bool:
-    """One that the user has not hidden."""
+    """True if the machine has an NVIDIA GPU that CUDA_VISIBLE_DEVICES does not hide."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     return not is_hidden and any(map(glob.glob, _DEVICE_FILES))
 
 
 def why_unusable() -> str:
-    """For when TensorFlow sees no GPU."""
+    """Returns the likeliest reason why TensorFlow sees no GPU, as part of a sentence."""
     if not has_device():
         return "this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides its devices"
     if not all(map(_installed, _PRELOADED)):
@@ -89,6 +93,7 @@ def why_unusable() -> str:
 
 
 def _installed(library: str) -> str | None:
+    """Returns the path of a CUDA library that pip has installed, or None."""
     package = util.find_spec("nvidia")
     folders = (package and package.submodule_search_locations) or []
     return next(filter(os.path.exists, (f"{folder}/{library}" for folder in folders)), None)

@@ -1,7 +1,7 @@
-"""Faster ways to the same results, for a training step on a CPU.
+"""Fast paths for a CPU, which give the same results as the plain code.
 
-There XLA cannot be given the whole step, because its matrix products are slower than oneDNN's.
-The shortcuts here are taken only inside `tuning`, and only for large tensors.
+On a CPU, XLA cannot be given the whole step, because its matrix products are slower than oneDNN's.
+The fast paths are taken only inside `tuning`, and only for large tensors.
 """
 
 import contextlib
@@ -11,19 +11,18 @@ from contextvars import ContextVar
 
 import tensorflow as tf
 
-from trainer.models.module import Tensor
+_MIN_ELEMENTS = 2**17  # With fewer, there is less to save than compiling costs.
+_FLOATS_IN_A_PAGE = 1024
+_FLOATS_IN_A_CACHE_LINE = 16
+_SMALLEST_PROB = 2.0**-126  # Below it, a float32 counts as zero.
 
-_FEWEST_ELEMENTS = 2**17  # With fewer, there is less to save than compiling costs.
-_PAGE, _LINE = 1024, 16  # Of memory and of the cache, in float32s.
-_LEAST_SHARE = 2.0**-126  # Below it, a float32 counts as zero.
-
-_is_tuning = ContextVar("is_tuning", default=False)
+_is_enabled = ContextVar("cpu_fast_paths", default=False)
 _compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
 
 
 @functools.cache
 def has_xla() -> bool:
-    """The TPU's build of TensorFlow has none for the CPU, though it says that it has XLA."""
+    """True if XLA compiles for the CPU. In TensorFlow's TPU build it does not, whatever it says."""
     try:
         with tf.init_scope():
             _compiled(tf.negative)(tf.ones(1))
@@ -34,69 +33,78 @@ def has_xla() -> bool:
 
 @contextlib.contextmanager
 def tuning(enabled: bool) -> Iterator[None]:
-    """Trace the forward pass inside it."""
-    before = _is_tuning.set(enabled)
+    """Turns the fast paths on or off for whatever is traced inside it."""
+    token = _is_enabled.set(enabled)
     try:
         yield
     finally:
-        _is_tuning.reset(before)
+        _is_enabled.reset(token)
 
 
-def fused(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """An elementwise function as one loop over memory, and its gradient as another."""
+def fused(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Gives an elementwise function a fast path: one compiled loop, and one for its gradient."""
 
     @_compiled
-    def forward(x: Tensor) -> Tensor:
+    def forward(x: tf.Tensor) -> tf.Tensor:
         return tf.cast(function(tf.cast(x, tf.float32)), x.dtype)
 
     @_compiled
-    def backward(x: Tensor, up: Tensor) -> Tensor:
-        # Working the steps out again is quicker than storing and loading them.
+    def backward(x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        # Recomputing the forward pass is quicker than storing and loading its values.
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = forward.python_function(x)
-        return tape.gradient(y, x, up)
+        return tape.gradient(y, x, upstream)
 
     @tf.custom_gradient
-    def one_loop(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def compiled(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         return forward(x), functools.partial(backward, x)
 
-    return lambda x: one_loop(x) if is_tuned(x) else function(x)
+    return lambda x: compiled(x) if is_tuned(x) else function(x)
 
 
-def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """[tokens] and [tokens, classes] -> cross-entropies, and whether each label is the likeliest.
+def losses_and_hits(labels: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each token's cross-entropy, and 1.0 where its label is the likeliest class.
 
-    It reads the logits once, in their own precision. A loss stops at 87, but not its gradient.
+    `labels` is [tokens], and `logits` [tokens, classes]. The logits are read once, in their own
+    precision. A loss is capped at 87, but its gradient is not.
     """
 
     @tf.custom_gradient
-    def through_softmax(logits: Tensor) -> tuple[tuple[Tensor, Tensor], Callable[..., Tensor]]:
-        shares = tf.nn.softmax(logits)
-        own = tf.gather(shares, labels, batch_dims=1)
+    def through_softmax(logits: tf.Tensor) -> tuple[tuple[tf.Tensor, ...], Callable]:
+        probs = tf.nn.softmax(logits)
+        label_probs = tf.gather(probs, labels, batch_dims=1)
         # Positive floats rank as their bits do, and a maximum of bfloat16s is not vectorized.
-        bits = tf.int16 if shares.dtype == tf.bfloat16 else tf.int32
-        hits = tf.bitcast(own, bits) >= tf.reduce_max(tf.bitcast(shares, bits), 1)
-        losses = -tf.math.log(tf.cast(own, tf.float32) + _LEAST_SHARE)
-        return (losses, tf.cast(hits, tf.float32)), lambda up, _: _misses(shares, labels, up)
+        bits = tf.int16 if probs.dtype == tf.bfloat16 else tf.int32
+        hits = tf.bitcast(label_probs, bits) >= tf.reduce_max(tf.bitcast(probs, bits), 1)
+        losses = -tf.math.log(tf.cast(label_probs, tf.float32) + _SMALLEST_PROB)
+
+        def gradient(for_losses: tf.Tensor, for_hits: tf.Tensor) -> tf.Tensor:
+            return _logit_gradients(probs, labels, for_losses)
+
+        return (losses, tf.cast(hits, tf.float32)), gradient
 
     return through_softmax(logits)
 
 
 @_compiled
-def _misses(shares: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    wanted = tf.cast(tf.range(shares.shape[1]) == labels[:, None], tf.float32)
-    return tf.cast((tf.cast(shares, tf.float32) - wanted) * weights[:, None], shares.dtype)
+def _logit_gradients(probs: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """Returns the gradient of the weighted cross-entropy with respect to the logits."""
+    one_hot = tf.cast(tf.range(probs.shape[1]) == labels[:, None], tf.float32)
+    return tf.cast((tf.cast(probs, tf.float32) - one_hot) * weights[:, None], probs.dtype)
 
 
-def spare_units(x: Tensor, width: int) -> int:
-    """How many units of zeros to add to a layer that makes `x` this wide.
+def padding_units(x: tf.Tensor, width: int) -> int:
+    """Returns how many units of zeros to add to a layer that maps `x` to this width.
 
     Rows that lie whole pages apart compete for one set of the cache, and a product of them runs at
     as little as half its speed. In bfloat16 the padding gains nothing.
     """
-    return _LINE if is_tuned(x) and x.dtype == tf.float32 and width % _PAGE == 0 else 0
+    if is_tuned(x) and x.dtype == tf.float32 and width % _FLOATS_IN_A_PAGE == 0:
+        return _FLOATS_IN_A_CACHE_LINE
+    return 0
 
 
-def is_tuned(x: Tensor) -> bool:
-    return _is_tuning.get() and x.shape.num_elements() >= _FEWEST_ELEMENTS and has_xla()
+def is_tuned(x: tf.Tensor) -> bool:
+    """True if the fast paths are on, and `x` is large enough for them."""
+    return _is_enabled.get() and x.shape.num_elements() >= _MIN_ELEMENTS and has_xla()

@@ -5,35 +5,36 @@ from keras import ops
 
 from beam_pipelines.core.records.packing import PackedTexts
 from trainer.families.gpt import GptConfig
-from trainer.model_folder.weights import Arrays
+from trainer.families.weights import Arrays
+from trainer.models.first_weights import scale_residual_projections
 from trainer.models.layers import (
     Attention,
     Dropout,
     Embedding,
     FeedForward,
     LayerNorm,
+    Module,
     PackedPast,
     Past,
-    steadied,
+    Tensor,
 )
-from trainer.models.module import Model, Module, Tensor
+from trainer.models.model import Model
 
 
 class GptLayer(Module):
     def __init__(self, config: GptConfig, index: int) -> None:
         width, epsilon, bias = config.n_embd, config.layer_norm_epsilon, config.bias
-        inner = config.n_inner or 4 * width
         self.attention_norm = LayerNorm(width, epsilon, bias)
         self.attention = Attention(width, config.n_head, config.attn_pdrop, bias)
         self.feed_forward_norm = LayerNorm(width, epsilon, bias)
-        self.feed_forward = FeedForward(width, inner, config.activation_function, bias)
+        self.feed_forward = FeedForward(width, config.inner_width, config.activation_function, bias)
         self.index = index
         self.dropout_rate = config.resid_pdrop
 
     def __call__(self, x: Tensor, past: Past, dropout: Dropout) -> Tensor:
         normed = self.attention_norm(x)
-        memory = past.extended(self.index, self.attention.remember(normed))
-        x = x + dropout(self.attention(normed, memory, past.bias, dropout), self.dropout_rate)
+        kv = past.update(self.index, self.attention.project_kv(normed))
+        x = x + dropout(self.attention(normed, kv, past.bias, dropout), self.dropout_rate)
         return x + dropout(self.feed_forward(self.feed_forward_norm(x)), self.dropout_rate)
 
 
@@ -48,7 +49,7 @@ class Gpt(Model):
         self.final_norm = LayerNorm(config.n_embd, config.layer_norm_epsilon, config.bias)
 
     def __call__(self, input_ids: Tensor, past: Past, dropout: Dropout) -> Tensor:
-        """[batch, length] -> final states, [batch, length, width]"""
+        """Maps ids, [batch, length], to final states, [batch, length, width]."""
         x = self.tokens(input_ids) + self.positions(past.positions)
         x = dropout(ops.cast(x, self.dtype), self.config.embd_pdrop)
         for layer in self.layers:
@@ -59,8 +60,8 @@ class Gpt(Model):
         return self(texts.input_ids, PackedPast(texts.sequence_ids), Dropout())
 
     def token_logits(self, states: Tensor) -> Tensor:
-        """Of the token that comes next: […, width] -> […, vocabulary]"""
+        """Returns the logits of the next token: […, width] -> […, vocabulary]."""
         return self.tokens.logits(states)
 
     def initial_weights(self, random: np.random.Generator) -> Arrays:
-        return steadied(super().initial_weights(random), self.config.n_layer)
+        return scale_residual_projections(super().initial_weights(random), self.config.n_layer)

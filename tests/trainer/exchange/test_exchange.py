@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -73,18 +75,49 @@ def test_each_column_of_a_classifier_goes_there_and_back(classifier, tmp_path):
         answer(tmp_path / "there", text)
 
 
+def write_googles_files(folder, tensors):
+    write_tf1(tensors, f"{folder}/model.ckpt-1000")
+    (folder / "bert_config.json").write_text(json.dumps(toys.SIZES | {"vocab_size": 26}))
+    (folder / "vocab.txt").write_text("\n".join(toys.PIECES))
+
+
+CONVERT_AND_LIST_MODULES = """
+import sys
+from trainer.convert import ConvertOptions, convert
+from trainer.exchange.opening import open_pretrained
+
+output, *sources = sys.argv[1:]
+for number, source in enumerate(sources):
+    assert "bert.tokens.table" in open_pretrained(source).read_weights()
+    for to in ("huggingface", "rondine"):
+        convert(ConvertOptions(input=source, output=f"{output}/{number}-{to}", to=to))
+print(*sys.modules)
+"""
+
+
+def test_opening_and_converting_load_no_tensorflow(trained, classifier, foreign, tmp_path):
+    google = tmp_path / "google"
+    write_googles_files(google, safetensors.numpy.load_file(foreign / "model.safetensors"))
+    sources = [trained, classifier.model_dir, foreign, google]
+    command = [sys.executable, "-c", CONVERT_AND_LIST_MODULES, tmp_path / "converted", *sources]
+    modules = subprocess.check_output(command, cwd=toys.ROOT, text=True).split()
+    assert len(os.listdir(tmp_path / "converted")) == 2 * len(sources)
+    assert "numpy" in modules and not {"tensorflow", "keras"} & set(modules)
+
+
 def test_googles_checkpoint_loads_without_its_optimizer_slots(trained, exported, tmp_path):
     tensors = safetensors.numpy.load_file(exported / "model.safetensors")
     write_tf1({name: 0 * x for name, x in tensors.items()}, f"{tmp_path}/model.ckpt-900")
-    write_tf1(tensors, f"{tmp_path}/model.ckpt-1000")
-    (tmp_path / "bert_config.json").write_text(json.dumps(toys.SIZES | {"vocab_size": 26}))
-    (tmp_path / "vocab.txt").write_text("\n".join(toys.PIECES))
+    write_googles_files(tmp_path, tensors)
     expected = ModelFolder.at(str(trained)).best_checkpoint().read(WEIGHTS)
     for name in ("", "/model.ckpt-1000", "/model.ckpt-1000.data-00000-of-00001"):
         np.testing.assert_equal(open_pretrained(f"{tmp_path}{name}").read_weights(), expected)
 
     os.truncate(tmp_path / "model.ckpt-1000.data-00000-of-00001", 100)
     with pytest.raises(UserError, match=r"model\.ckpt-1000 is damaged"):
+        open_pretrained(str(tmp_path)).read_weights()
+    os.unlink(tmp_path / "model.ckpt-1000.data-00000-of-00001")
+    with pytest.raises(UserError, match=r"lacks its \.data file"):
         open_pretrained(str(tmp_path)).read_weights()
 
 

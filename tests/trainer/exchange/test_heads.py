@@ -17,7 +17,7 @@ from trainer.model_folder.folder import ModelFolder
 from trainer.models.layers import Dropout
 from trainer.models.model import load_model
 from trainer.prediction.options import ModelOptions
-from trainer.prediction.predictor import LoadedModel
+from trainer.workflows.predicting import load_source
 
 TEXT = "gol palla sole stadio pasta gol"
 
@@ -42,7 +42,7 @@ def variant(exported, tmp_path, files=(), **changes):
 
 
 def answer(folder, **flags):
-    return LoadedModel(open_pretrained(str(folder)), ModelOptions(**flags))([TEXT])[0]
+    return load_source(open_pretrained(str(folder)), ModelOptions(**flags))([TEXT])[0]
 
 
 def alone(source, words=None):

@@ -1,7 +1,10 @@
 """One set of checks for every entry of `FAMILIES`, on tiny models with random weights."""
 
+import itertools
+import json
 import subprocess
 import sys
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -14,9 +17,11 @@ from trainer.convert import ConvertOptions, convert
 from trainer.exchange.opening import open_pretrained
 from trainer.families import FAMILIES
 from trainer.families.config import LabelColumn
+from trainer.families.config_files import parse_config
+from trainer.families.family import ENCODER_DECODER
 from trainer.models.cpu import has_xla
 from trainer.models.layers import Dropout
-from trainer.models.model import load_model
+from trainer.models.model import build_model, load_model
 from trainer.prediction.batching import pack_texts
 
 POSTS = [[2, 7, 4, 9, 3], [2, 12, 3], [2, 20, 21, 4, 8, 8, 9, 10, 3]]
@@ -54,6 +59,26 @@ def class_logits(model, posts):
 def test_listing_the_families_loads_no_tensorflow():
     code = "import sys, trainer.families, trainer.train; sys.exit('tensorflow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=toys.ROOT)
+
+
+def test_the_first_weights_load_scikit_learn_only_when_they_use_it():
+    code = "import sys, trainer.models.first_weights; sys.exit('sklearn' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=toys.ROOT)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_entry_states_the_weights_of_the_built_model_in_their_order(family):
+    values = THEIR_CONFIGS[family] | {"model_type": family, "vocab_size": 27}
+    values |= {"decoder_ffn_dim": 40, "n_inner": 20}  # So that no two sizes can be mixed up.
+    base = parse_config(json.dumps(values).encode(), family)
+    switches = [field.name for field in fields(base) if "bias" in field.name]
+    heads = [(), LABELS, (*LABELS, LabelColumn("other", ("x", "y")))]
+    for columns in heads if family in CLASSIFIERS else [()]:
+        for biases in itertools.product([False, True], repeat=len(switches)):
+            changes = dict(zip(switches, biases, strict=True))
+            config = replace(base, label_columns=columns, **changes)
+            built = [(name, tuple(x.shape)) for name, x in build_model(config).weights().items()]
+            assert list(FAMILIES[family].weight_shapes(config).items()) == built
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -122,7 +147,7 @@ def test_logits_are_those_of_transformers_both_ways(family, classifies, transfor
     model = load_model(open_pretrained(str(tmp_path / "ours")))
     ours = class_logits(model, POSTS) if classifies else toy_families.logits(model, POSTS, SOURCES)
     inputs = [{"input_ids": post} for post in POSTS]
-    if FAMILIES[family].kind.task == "infill":
+    if FAMILIES[family].kind is ENCODER_DECODER:
         pairs = zip(SOURCES, POSTS, strict=True)
         inputs = [{"input_ids": source, "decoder_input_ids": post} for source, post in pairs]
     for folder in ("theirs", "exported"):

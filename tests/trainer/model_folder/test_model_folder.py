@@ -19,7 +19,7 @@ from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer.model_folder import lease
 from trainer.model_folder.checkpoints import OPTIMIZER, WEIGHTS, Details, State, checkpoint_name
-from trainer.model_folder.folder import ModelFolder, converted_files
+from trainer.model_folder.folder import ModelFolder, converted_files, new_scores
 
 PREPROCESSING = Preprocessing.plain(toys.TOKENIZER)
 
@@ -194,6 +194,32 @@ def test_a_checkpoint_of_a_later_release_is_refused(folder):
     folder.write(f"{checkpoint_name(1)}/state.json", json.dumps({"format_version": 9}).encode())
     with pytest.raises(UserError, match="Upgrade Rondine"):
         folder.best_checkpoint()
+
+
+def test_a_state_is_stored_under_the_keys_of_earlier_releases(folder):
+    state = State(1, selection_loss=0.5, details=Details(max_seq_length=20, teacher="big"))
+    folder.save(state, {WEIGHTS: {}}, keep=1)
+    stored = json.loads(folder.read(f"{checkpoint_name(1)}/state.json"))
+    assert stored["badness"] == 0.5 and "selection_loss" not in stored
+    assert stored["details"] == {"max_seq_length": 20, "teacher": "big"}
+    assert folder.best_checkpoint().state == state
+
+
+def test_unknown_keys_in_a_state_are_ignored(folder):
+    save(folder, 1)
+    name = f"{checkpoint_name(1)}/state.json"
+    sizes = json.loads(folder.read(name))["sizes"]
+    record = {"format_version": 1, "step": 1, "sizes": sizes, "unknown": 1}
+    folder.write(name, json.dumps(record | {"details": {"pooling": "cls", "unknown": 1}}).encode())
+    assert folder.best_checkpoint().state == State(1, details=Details(pooling="cls"))
+
+
+def test_scores_are_read_only_for_their_own_step(folder):
+    assert folder.read_scores(3) == {}
+    folder.write_scores(new_scores(3) | {"eval": {"rows": 5}})
+    assert folder.read_scores(3) == {"format_version": 1, "step": 3, "eval": {"rows": 5}}
+    assert folder.read_scores(3) == json.loads(folder.read("scores.json"))
+    assert folder.read_scores(4) == {}
 
 
 FILES = converted_files(toys.config(), PREPROCESSING, {"x": np.ones(3)}, Details())

@@ -108,6 +108,6 @@ def test_a_new_models_first_heads_attend_to_neighbours():
     x = bert.embedding_norm(bert.tokens(ids) + bert.positions(np.arange(64)) + bert.segments(0))
     attention = bert.layers[0].attention
     queries = attention.query(x).numpy().reshape(64, 4, 64)
-    scores = np.einsum("qhd,hkd->hqk", queries, attention.remember(x).keys[0])
+    scores = np.einsum("qhd,hkd->hqk", queries, attention.project_kv(x).keys[0])
     distances = scores.argmax(axis=-1) - np.arange(64)
     assert ((distances == [[-1], [1], [-2], [2]]).mean(axis=1) > 0.7).all()
