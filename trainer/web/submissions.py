@@ -21,7 +21,7 @@ from trainer.families.shape import Shape
 from trainer.finetune import FinetuneOptions
 from trainer.predict import PredictOptions
 from trainer.train import TrainOptions
-from trainer.training.plan import Plan
+from trainer.training.schedule import Schedule, check_rows_fit
 from trainer.web.catalog import GPT2
 from trainer.web.commands import build_command, parse_command
 from trainer.web.jobs import Job
@@ -85,7 +85,8 @@ def train_job(app: AppState, values: FormValues) -> Job:
     options = parse_command(TrainOptions, job.commands[0])
     resized = config if init_checkpoint else options.fit_new(config)
     _check_records_fit(resized, dataset.settings.records)
-    Plan.make(options, config.training, train_rows=1)  # It refuses flags that contradict.
+    # The schedule is made only because that refuses flags which contradict each other.
+    Schedule.from_flags(options, config.training, train_rows=1)
     return job
 
 
@@ -263,9 +264,13 @@ def _check_records_fit(config: ModelConfig, records: RecordSettings) -> None:
             raise UserError(
                 f"A {config.title} learns from posts, and this is running text. Choose a GPT."
             )
-    elif records.max_seq_length > config.max_length:
+        return
+    try:
+        check_rows_fit(records, config.max_length)
+    except UserError as error:  # The page's message starts with the field to change.
         raise UserError(
             f"--context={config.max_length} is less than the {records.max_seq_length} tokens in "
             "a row of this dataset. Raise it, or prepare the data with a lower --max_seq_length.",
-            flag="context",
-        )
+            code=error.code,
+            flag=error.flag,
+        ) from None
