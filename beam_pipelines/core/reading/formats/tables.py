@@ -105,15 +105,25 @@ def read_table_header(rows: Iterator[Cells | Reject], fields: Fields) -> Header:
     if header:
         wordless = wordless_columns([row for row in sample if row.position > header.position])
         has_text = has_text_column(header.values, wordless, fields.text)
-        return Header(tuple(_column_names(header, len(header.values))), has_text)
+        names = _column_names(header, len(header.values))
+        rows_from_header = [row for row in sample if row.position >= header.position]
+        return Header(_without_empty_end(names, rows_from_header), has_text)
     width = usual_width(sample)
-    numbers = tuple(_column_names(None, width))
+    numbers = _without_empty_end(_column_names(None, width), sample)
     try:
         _find_layout(sample, replace(fields, keep=()))
     except FormatError:
         first_row = next(row.values for row in sample if len(row.values) == width)
         return Header(numbers, False, tuple(filter(str.isalpha, first_row)))
     return Header(numbers)
+
+
+def _without_empty_end(names: list[str], sample: Sequence[Cells]) -> tuple[str, ...]:
+    """Drops the empty columns that come from separators at the end of each line."""
+    width = len(names)
+    while width > 1 and not _filled_cells(sample, width - 1):
+        width -= 1
+    return tuple(names[:width])
 
 
 def take_sample(

@@ -87,6 +87,11 @@ def test_columns_are_known_where_the_text_is_unclear(
     assert refusal.value.flag == "text_field"
 
 
+def test_a_separator_at_the_end_of_each_line_adds_no_column(tmp_path):
+    table = open_table(saved(tmp_path, "a.csv", "id,text,\n1,ciao a tutti,\n2,buona sera,\n"))
+    assert table.columns == table.schema.names == ["id", "text"]
+
+
 def test_an_expected_name_marks_the_header(tmp_path):
     table = open_table(saved(tmp_path, "a.csv", "Source,Target\nciao,hello\ngatto,cat\n"))
     assert table.columns == ["1", "2"]
