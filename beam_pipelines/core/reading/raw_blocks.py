@@ -26,8 +26,8 @@ RAW = pa.schema(
         "fields": pa.list_(pa.string()),
     }
 )
-POSTS_IN_A_BLOCK = 8192
-CHARACTERS_IN_A_BLOCK = 4 << 20
+_MAX_BLOCK_RECORDS = 8192
+_MAX_BLOCK_CHARACTERS = 4 << 20
 
 
 def to_blocks(records: Iterable[tuple[str, Post | Reject]]) -> Iterator[pa.Table]:
@@ -39,7 +39,7 @@ def to_blocks(records: Iterable[tuple[str, Post | Reject]]) -> Iterator[pa.Table
         files.append(file)
         pending.append(record)
         characters += len(record.text)
-        if len(pending) == POSTS_IN_A_BLOCK or characters > CHARACTERS_IN_A_BLOCK:
+        if len(pending) == _MAX_BLOCK_RECORDS or characters > _MAX_BLOCK_CHARACTERS:
             yield _raw_block(files, pending)
             files, pending, characters = [], [], 0
     if pending:

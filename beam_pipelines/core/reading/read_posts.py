@@ -1,7 +1,7 @@
 """Reads a file or a message of any format as posts and rejects."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -30,7 +30,6 @@ from beam_pipelines.core.reading.posts import (
     Fields,
     FormatError,
     InputError,
-    LabelFields,
     Post,
     ReadSettings,
     Reject,
@@ -77,19 +76,6 @@ def read_posts(
         yield from records
         if not byte_range or byte_range[0] == 0 < byte_range[1]:
             clock.check()
-
-
-def read_rows(
-    file: BinaryIO, name: str, settings: ReadSettings, fields: Sequence[str]
-) -> Iterator[tuple[Post, tuple[str, ...]] | Reject]:
-    """Each post of a table or JSON file, with the values of the columns in `fields`."""
-    labels = LabelFields(settings.fields.text, NO_FIELD, NO_FIELD, tuple(fields))
-    for record in read_posts(file, name, replace(settings, fields=labels)):
-        yield (
-            record
-            if isinstance(record, Reject)
-            else (record._replace(fields=None), record.fields or ())
-        )
 
 
 def read_header(file: BinaryIO, name: str, settings: ReadSettings) -> Header:

@@ -8,7 +8,7 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 
-from beam_pipelines.core.reading.posts import Fields, Post, ReadSettings
+from beam_pipelines.core.reading.posts import NO_FIELD, Fields, LabelFields, Post, ReadSettings
 from beam_pipelines.core.reading.read_posts import read_posts
 
 
@@ -22,6 +22,11 @@ def texts(data, name="posts", **settings):
     """Each post's text, and each reject's reason in angle brackets."""
     records = read(data, name, **settings)
     return [r.text if isinstance(r, Post) else f"<{r.reason}>" for r in records]
+
+
+def labelled(data, name, columns):
+    """The records, with each post's cells in the label columns as its `fields`."""
+    return read(data, name, fields=LabelFields(None, NO_FIELD, NO_FIELD, tuple(columns)))
 
 
 def json_lines(*values):

@@ -1,12 +1,11 @@
-import io
 import json
 
 import pytest
 
 from beam_pipelines.core.reading.posts import Post, ReadSettings
-from beam_pipelines.core.reading.read_posts import read_message, read_rows
+from beam_pipelines.core.reading.read_posts import read_message
 from beam_pipelines.errors import UserError
-from tests.beam_pipelines.core.reading.support import json_lines, read, texts
+from tests.beam_pipelines.core.reading.support import json_lines, labelled, read, texts
 
 FULL = "il testo intero, fino alla fine"
 RETWEET = f"RT @ada: {FULL}"
@@ -157,11 +156,11 @@ def test_a_bad_message_is_one_reject(data, reason):
 
 def test_rows_carry_other_keys_as_strings():
     data = json_lines({"text": "a", "Label": 1, "m": {"ok": True}}, {"text": "b"}).encode()
-    row, reject = read_rows(io.BytesIO(data), "a", ReadSettings(), ["label", "m.ok"])
-    assert row == (Post(1, None, "a"), ("1", "true"))
+    row, reject = labelled(data, "a", ["label", "m.ok"])
+    assert row == Post(1, None, "a", fields=("1", "true"))
     assert reject.reason == "unreadable"
     with pytest.raises(UserError, match=r"'classe'.*2 'Label'"):
-        list(read_rows(io.BytesIO(data), "a", ReadSettings(), ["classe"]))
+        labelled(data, "a", ["classe"])
 
 
 def test_a_post_with_a_list_of_its_own_is_no_page():

@@ -1,4 +1,3 @@
-import io
 import json
 from datetime import UTC, datetime, timedelta, timezone
 from email.utils import format_datetime
@@ -8,11 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_pipelines.core.reading.posts import Fields, Post, ReadSettings, Reject
+from beam_pipelines.core.reading.posts import Fields, Post, Reject
 from beam_pipelines.core.reading.raw_blocks import RAW, to_blocks
-from beam_pipelines.core.reading.read_posts import read_rows
 from beam_pipelines.errors import UserError
-from tests.beam_pipelines.core.reading.support import json_lines, micros, parquet, read, workbook
+from tests.beam_pipelines.core.reading.support import (
+    json_lines,
+    labelled,
+    micros,
+    parquet,
+    read,
+    workbook,
+)
 
 THEN = micros(2024, 3, 25, 17, 30)
 
@@ -83,7 +88,7 @@ def test_dates_in_doubt_are_refused_with_the_ways_out():
     assert times(data, time=":dmy")[0] == micros(2024, 2, 1)
     assert times(data, time="created_at:mdy")[0] == micros(2024, 1, 2)
     assert times(data, time="none") == [None, None]
-    assert len(list(read_rows(io.BytesIO(data.encode()), "a.csv", ReadSettings(), ["2"]))) == 2
+    assert len(labelled(data.encode(), "a.csv", ["2"])) == 2
     with pytest.raises(UserError, match="02/13/2024 has day and month in another order"):
         times(dated("13/02/2024", "02/13/2024"))
 

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from beam_pipelines.core.reading.posts import Post, ReadSettings, Reject
-from beam_pipelines.core.reading.read_posts import read_message, read_posts, read_rows
+from beam_pipelines.core.reading.read_posts import read_message, read_posts
 from beam_pipelines.errors import UserError
-from tests.beam_pipelines.core.reading.support import json_lines, micros, read, texts
+from tests.beam_pipelines.core.reading.support import json_lines, labelled, micros, read, texts
 
 ISO, TWITTER, SECONDS = "2024-03-05T17:30:00.000Z", "Tue Mar 05 17:30:00 +0000 2024", 1709659800
 THEN = micros(2024, 3, 5, 17, 30)
@@ -393,8 +393,8 @@ def test_lines_that_a_tool_has_added_to():
     twint = "1234567 2024-03-05 18:30:00 CET <ada> ciao, <a> tutti\n"
     assert read(twint) == [Post(1, "1234567", "ciao, <a> tutti", None, THEN, "ada")]
     fasttext = b"__label__pos bene, dai\n__label__a __label__b male\n"
-    rows = read_rows(io.BytesIO(fasttext), "a.txt", ReadSettings(), ["label"])
-    assert [(post.text, *labels) for post, labels in rows] == [
+    rows = labelled(fasttext, "a.txt", ["label"])
+    assert [(post.text, *post.fields) for post in rows] == [
         ("bene, dai", "pos"),
         ("male", "a,b"),
     ]

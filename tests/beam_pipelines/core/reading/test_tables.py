@@ -1,12 +1,10 @@
 import gzip
-import io
 
 import pytest
 
-from beam_pipelines.core.reading.posts import Post, ReadSettings
-from beam_pipelines.core.reading.read_posts import read_rows
+from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.errors import UserError
-from tests.beam_pipelines.core.reading.support import parquet, read, texts, workbook
+from tests.beam_pipelines.core.reading.support import labelled, parquet, read, texts, workbook
 
 POSTS = ["oggi piove, ma poco", 'ha detto "no" a tutti', "va bene così"]
 BODY = '1,"oggi piove, ma poco"\n2,"ha detto ""no"" a tutti"\n3,va bene così\n'
@@ -148,15 +146,15 @@ def test_parquet():
     ids=["csv", "xlsx", "parquet"],
 )
 def test_rows_carry_other_columns(data):
-    ((post, values),) = read_rows(io.BytesIO(data), "a", ReadSettings(), ["label", "3"])
-    assert (post.text, values) == ("uno", ("1", "due"))
+    (post,) = labelled(data, "a", ["label", "3"])
+    assert (post.text, post.fields) == ("uno", ("1", "due"))
     with pytest.raises(UserError, match=r"'classe'.*1 'Label'"):
-        list(read_rows(io.BytesIO(data), "a", ReadSettings(), ["classe"]))
+        labelled(data, "a", ["classe"])
 
 
 def test_plain_text_has_no_labels():
     with pytest.raises(UserError, match="no column 'label'"):
-        list(read_rows(io.BytesIO(b"un post\n"), "a.txt", ReadSettings(), ["label"]))
+        labelled(b"un post\n", "a.txt", ["label"])
 
 
 def test_stray_quotes_far_down_an_unquoted_tsv_join_no_rows():
