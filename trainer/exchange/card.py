@@ -48,11 +48,12 @@ _FOLDER_PLACEHOLDER = "path/to/this/folder"
 def model_card(source: Pretrained, num_weights: int) -> str:
     config = source.config
     role = "classifier" if config.is_classifier else "language model"
+    length = source.most_tokens
     parts = [
         _front_matter(config),
         f"# {config.title} {role}\n",
         f"It has {num_weights / 1e6:.1f}M weights and {config.vocab_size:,} pieces, and reads up "
-        f"to {source.most_tokens:,} tokens. It was exported by Rondine.\n",
+        f"to {length:,} tokens. It was exported by Rondine.\n",
         *_usage_section(source),
     ]
     if config.is_classifier:

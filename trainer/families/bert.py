@@ -89,7 +89,7 @@ class BertConfig(ModelConfig):
 
     @property
     def reads_pairs(self) -> bool:
-        return self.num_segments > 1
+        return self.has_pooler and self.num_segments > 1
 
     @property
     def mlm_activation(self) -> Activation:

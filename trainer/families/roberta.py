@@ -24,10 +24,6 @@ class RobertaConfig(BertConfig):
     model_type, title = "roberta", "RoBERTa"
 
     @property
-    def reads_pairs(self) -> bool:
-        return False
-
-    @property
     def mlm_activation(self) -> Activation:
         return "gelu"
 

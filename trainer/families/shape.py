@@ -11,7 +11,7 @@ from trainer.families import FAMILIES, family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import Kind
 
-# A new GPT takes these config keys from its data, and not from its preset.
+# A GPT takes these config keys from its data, so they need not match those of --model.
 DECIDED_BY_DATA = ("n_positions", "add_bos_token")
 DROPOUT_KEYS = tuple(
     dict.fromkeys(key for family in FAMILIES.values() for key in family.config.dropout_keys())

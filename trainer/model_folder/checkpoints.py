@@ -30,7 +30,8 @@ WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
 _STATE = "state.json"
-_STORED_KEYS = {"selection_loss": "badness"}  # The fields of `State` that it names otherwise.
+# Fields of `State` that have another key in state.json.
+_STORED_KEYS = {"selection_loss": "badness"}
 # This file exists while a checkpoint is written or removed, to tell a kill from damage.
 _UNFINISHED = "unfinished"
 # The best checkpoint is kept for this many evaluation sets. Removing posts can make a new set.

@@ -1,7 +1,7 @@
 """Fast paths for a CPU, which give the same results as the plain code.
 
 On a CPU, XLA cannot be given the whole step, because its matrix products are slower than oneDNN's.
-The fast paths are taken only inside `tuning`, and only for large tensors.
+The fast paths are taken only within `tuning`, and only for large tensors.
 """
 
 import contextlib

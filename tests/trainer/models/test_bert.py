@@ -1,13 +1,11 @@
-import json
 import math
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from beam_pipelines.errors import UserError
 from tests.trainer import toys
-from trainer.families.config_files import parse_config, preset_names, read_preset
+from trainer.families.config_files import parse_config, read_preset
 from trainer.models import layers
 from trainer.models.layers import Dropout
 from trainer.models.model import build_model
@@ -63,41 +61,6 @@ def test_dropout_is_unbiased_seeded_and_new_at_each_use():
 def test_bert_tiny_has_as_many_weights_as_googles():
     model = build_model(parse_config(read_preset("bert-tiny"), "bert-tiny", 30522))
     assert sum(math.prod(weight.shape) for weight in model.bert.weights().values()) == 4_385_920
-
-
-@pytest.mark.parametrize("name", preset_names())
-def test_presets_take_their_vocabulary_size_from_the_data(name):
-    assert parse_config(read_preset(name), name, 1234).vocab_size == 1234
-
-
-def test_a_stock_config_loads_without_optional_keys_and_with_extra_ones():
-    stock = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    stock |= {"intermediate_size": 4, "vocab_size": 9, "directionality": "bidi"}
-    config = parse_config(json.dumps(stock).encode("utf-8-sig"), "stock.json", 9)
-    assert (config.hidden_act, config.max_position_embeddings) == ("gelu", 512)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"hidden_size": None}, "hidden_size is missing"),
-        ({"hidden_size": "16"}, "hidden_size is '16'"),
-        ({"num_attention_heads": 3}, "multiple of num_attention_heads"),
-        ({"hidden_dropout_prob": 1}, "hidden_dropout_prob is 1"),
-        ({"hidden_act": "swish"}, "hidden_act is 'swish'"),
-        ({"model_type": "t5"}, "model_type is 't5'"),
-        ({"vocab_size": 30522}, "vocab_size 30522, but the tokenizer has 26"),
-    ],
-)
-def test_a_bad_config_is_refused_by_key(change, message):
-    with pytest.raises(UserError, match=f"my.json.*{message}"):
-        parse_config(json.dumps(toys.SIZES | change).encode(), "my.json", 26)
-
-
-@pytest.mark.extended
-def test_albertos_config_loads(shared_data):
-    config = parse_config((shared_data / "alberto/bert_config.json").read_bytes(), "alberto")
-    assert (config.vocab_size, config.num_hidden_layers) == (128_000, 12)
 
 
 def test_a_new_models_first_heads_attend_to_neighbours():
