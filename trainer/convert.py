@@ -4,7 +4,6 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-from beam_pipelines.core.base.console import say
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.cli import Options, option
 
@@ -28,6 +27,7 @@ class ConvertOptions(Options):
 def convert(options: ConvertOptions) -> str:
     """Writes the model to `options.output`, and returns the format that it wrote."""
     # These load NumPy and the tokenizers, which --help should not wait for.
+    from beam_pipelines.core.base.console import say
     from beam_pipelines.core.base.files import Folder
     from trainer.exchange.export import exported_files
     from trainer.exchange.export_tokenizer import needs_own_class
@@ -49,6 +49,8 @@ def convert(options: ConvertOptions) -> str:
 
 
 def _command(options: ConvertOptions) -> None:
+    from beam_pipelines.core.base.console import say  # It loads tqdm.
+
     folder = shlex.quote(options.output)
     if convert(options) == "rondine":
         say(f"Wrote {folder}. It can be an --init_checkpoint or be run.")
