@@ -31,6 +31,7 @@ setup(
         "jinja2>=3.1",
         "keras>=3.16,<4",
         "langcodes>=3.4",
+        "ml-dtypes>=0.5",
         "more-itertools>=10.1",
         "msgspec>=0.19",
         "numpy>=2",

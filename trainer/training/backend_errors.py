@@ -27,22 +27,6 @@ def in_one_line(error: tf.errors.OpError) -> str:
 
 
 @contextlib.contextmanager
-def reporting_file_errors() -> Iterator[None]:
-    """TensorFlow raises its own types where Python would raise OSError."""
-    try:
-        yield
-    except (
-        *READ_ERRORS,
-        *_LOST_CONNECTION,
-        tf.errors.FailedPreconditionError,
-        tf.errors.ResourceExhaustedError,
-        tf.errors.UnimplementedError,
-        tf.errors.InvalidArgumentError,
-    ) as error:
-        raise UserError(in_one_line(error)) from None
-
-
-@contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
     """Makes a UserError of a failed read or a full device. Any other error keeps its traceback."""
     try:

@@ -185,7 +185,7 @@ def test_classes_are_matched_by_name_and_a_dropped_head_is_said_to_be(classifier
         ("text,topic\ngol,a\npane,b", {"label_field": "mood"}, "mood"),
         ("text,topic\ngol,a\npane,b", {"label_field": ()}, "'topic'.*\n.* as --label_field"),
         ("", {"train_file": "no/such.csv"}, "--train_file=no/such.csv matches no file"),
-        ("", {"test_file": "docs"}, "--test_file=docs matches no file of posts"),
+        ("", {"test_file": "trainer"}, "--test_file=trainer matches no file of posts"),
         ("", {"eval_only": True}, "make one of it with rondine-convert"),
         ("text,topic\ngol,a\npane,a", {}, "at least two different labels"),
         ("text,topic\ngol,\npane,", {}, "no row with a text and a label"),
