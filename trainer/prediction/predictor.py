@@ -177,9 +177,3 @@ class PackedPredictor(Predictor):
 def _quote_cell(cell: str) -> str:
     """A reader takes an opening quote for the start of a cell that runs on to the next quote."""
     return '"' + cell.replace('"', '""') + '"' if cell.startswith('"') else cell
-
-
-def LoadedModel(source: Pretrained, options: ModelOptions) -> Any:
-    import pkgutil
-
-    return pkgutil.resolve_name("trainer.workflows.predicting:load_source")(source, options)

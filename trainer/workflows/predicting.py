@@ -9,6 +9,7 @@ import orjson
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.table import Table
+from trainer.exchange.opening import open_pretrained
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, Kind
@@ -47,8 +48,6 @@ def load_folder(
 ) -> LoadedModel:
     """Loads a model. `normalized_by` is what its texts will already have been through."""
     load_tensorflow()
-    from trainer.exchange.opening import open_pretrained
-
     source = open_pretrained(folder)
     if normalized_by:
         source = for_normalized_texts(source, normalized_by)
