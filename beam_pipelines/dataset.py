@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.json_files import to_json
 from beam_pipelines.core.dataset import compaction, verifying
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
-from beam_pipelines.core.dataset.removal import remove as removal
-from beam_pipelines.core.dataset.removal.remove import Removal
+from beam_pipelines.core.dataset.removal.remove import Removal, apply_due
+from beam_pipelines.core.dataset.removal.remove import remove as remove_posts
 from beam_pipelines.core.dataset.writer import Writer
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.cli import Options, option
@@ -30,16 +31,16 @@ __all__ = [
     "verify",
 ]
 
-_SHOWN = 5  # Of the names that were not found.
+_MISSING_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Data(Options):
+class _DataOptions(Options):
     data: str = option("The dataset folder, local or gs://.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class InfoOptions(_Data):
+class InfoOptions(_DataOptions):
     """Says what a dataset holds.
 
     rondine-dataset info --data=data
@@ -49,7 +50,7 @@ class InfoOptions(_Data):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyOptions(_Data):
+class VerifyOptions(_DataOptions):
     """Checks every file against its checksum, the log for gaps, and the counts.
 
     rondine-dataset verify --data=data
@@ -57,7 +58,7 @@ class VerifyOptions(_Data):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompactOptions(_Data):
+class CompactOptions(_DataOptions):
     """Merges small commits into a few large shards, and applies deletion notices that are due.
 
     rondine-dataset compact --data=data
@@ -65,7 +66,7 @@ class CompactOptions(_Data):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RemoveOptions(_Data):
+class RemoveOptions(_DataOptions):
     """Takes posts out of every file of a dataset, with their retweets, and keeps them out.
 
     rondine-dataset remove --data=data --ids=deleted.txt
@@ -78,9 +79,9 @@ class RemoveOptions(_Data):
 
 
 def info(options: InfoOptions) -> dict[str, Any]:
-    """The counts, sizes and settings of the whole dataset as it stands."""
+    """Returns the counts, sizes and settings of the whole dataset as it stands."""
     dataset = Dataset.read(Folder.at(options.data))
-    shards = [shard for increment in dataset.increments for shard in increment.shards]
+    shards = dataset.data_files
     return {
         "counts": asdict(dataset.counts),
         "rows": {kind: sum(s.rows for s in dataset.shards(kind)) for kind in ("train", "eval")},
@@ -96,27 +97,28 @@ def info(options: InfoOptions) -> dict[str, Any]:
 
 
 def verify(options: VerifyOptions) -> list[str]:
-    """A line for each fault."""
+    """Returns a line for each fault, so an empty list means that the dataset is sound."""
     return verifying.find_faults(Folder.at(options.data))
 
 
 def compact(options: CompactOptions) -> Removal:
-    """Gives what the deletion notices that were due took out."""
+    """Applies the deletion notices that are due, compacts, and returns what they took out."""
     writer = _writer(options)
-    removed = removal.apply_due(writer)
+    removed = apply_due(writer)
     compaction.compact(writer)
     return removed
 
 
 def remove(options: RemoveOptions) -> Removal:
+    """Removes and bans the listed posts and authors, and returns what was found and taken out."""
     if not (options.ids or options.authors):
         raise UserError("Say what to remove, with --ids=FILE or --authors=FILE.")
     ids = name_lists.read_ids(options.ids) if options.ids else []
     authors = name_lists.read_authors(options.authors) if options.authors else []
-    return removal.remove(_writer(options), ids, authors)
+    return remove_posts(_writer(options), ids, authors)
 
 
-def _writer(options: _Data) -> Writer:
+def _writer(options: _DataOptions) -> Writer:
     return Writer.open(Dataset.read(Folder.at(options.data)))
 
 
@@ -131,23 +133,24 @@ def _show_info(options: InfoOptions) -> None:
         f"{rows['train']:,} train and {rows['eval']:,} eval rows of {records['max_seq_length']} "
         f"tokens, {records['layout']}; {facts['vocab_size']:,} pieces in the vocabulary."
     )
-    print(_size(facts))
+    print(_describe_size(facts))
     if facts["removals_due"]:
         print("Deletion notices are waiting. rondine-dataset compact applies them.")
 
 
 def _show_faults(options: VerifyOptions) -> None:
     if faults := verify(options):
-        print(*faults, sep="\n", file=sys.stderr)
+        say("\n".join(faults))
         raise UserError(f"{options.data} is damaged. Restore those files, or prepare it again.")
     print(f"{options.data} is sound.")
 
 
 def _show_compaction(options: CompactOptions) -> None:
-    print("Before:", _size(info(InfoOptions(data=options.data))))
-    if (removed := compact(options)).posts:
+    print("Before:", _describe_size(info(InfoOptions(data=options.data))))
+    removed = compact(options)
+    if removed.posts:
         print(f"Posts removed, as deletion notices asked: {removed.posts:,}.")
-    print("Now:", _size(info(InfoOptions(data=options.data))))
+    print("Now:", _describe_size(info(InfoOptions(data=options.data))))
 
 
 def _show_removal(options: RemoveOptions) -> None:
@@ -155,9 +158,11 @@ def _show_removal(options: RemoveOptions) -> None:
     for name, (found, given) in {"Ids": removed.ids, "Authors": removed.authors}.items():
         if given:
             print(f"{name} found in the dataset: {found:,} of {given:,}.")
-    if absent := removed.absent:
-        more = f" and {len(absent) - _SHOWN:,} more" * (len(absent) > _SHOWN)
-        print(f"Not found: {', '.join(absent[:_SHOWN])}{more}. Are they spelt as in the input?")
+    if removed.absent:
+        names = ", ".join(removed.absent[:_MISSING_NAMES_SHOWN])
+        if len(removed.absent) > _MISSING_NAMES_SHOWN:
+            names += f" and {len(removed.absent) - _MISSING_NAMES_SHOWN:,} more"
+        print(f"Not found: {names}. Are they spelt as in the input?")
     if removed.without_author:
         print(f"Posts with no author, which only --ids can remove: {removed.without_author:,}.")
     print(f"Posts removed: {removed.posts:,}. Rejects blanked: {removed.rejects:,}.")
@@ -169,7 +174,7 @@ def _show_removal(options: RemoveOptions) -> None:
         )
 
 
-def _size(facts: dict[str, Any]) -> str:
+def _describe_size(facts: dict[str, Any]) -> str:
     return (
         f"{facts['files']:,} files, {facts['bytes'] / 1e6:,.1f} MB, at commit {facts['commit']:,}."
     )

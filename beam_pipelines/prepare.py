@@ -9,11 +9,12 @@ __all__ = ["PrepareOptions", "prepare"]
 
 
 def prepare(options: PrepareOptions) -> Counts:
-    """Writes the dataset, or appends to it, and gives this run's counts."""
+    """Writes the dataset, or appends to it, and returns this run's counts."""
     with Ranker() as ranker:
         if options.is_likely_to_learn_a_lexicon:
-            ranker.start()  # It takes longer to load than all that comes before its turn.
-        from beam_pipelines.batch.run import run  # Beam takes seconds, and --help must not.
+            ranker.start()  # It takes longer to load than the stages before it take to run.
+        # Beam takes seconds to import, and --help must be quick.
+        from beam_pipelines.batch.run import run
 
         return run(options, ranker)
 

@@ -3,6 +3,7 @@
 import signal
 import threading
 
+from beam_pipelines.core.base.processes import handling_signals
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.flags import StreamOptions
 
@@ -11,7 +12,7 @@ __all__ = ["StreamOptions", "stream"]
 
 def stream(options: StreamOptions, stop: threading.Event | None = None) -> None:
     """Serves until `stop` is set. With Dataflow as the runner, submits the job and returns."""
-    # Beam takes seconds to import, and --help must not.
+    # Beam takes seconds to import, and --help must be quick.
     from beam_pipelines.streaming.run import run
 
     run(options, stop or threading.Event())
@@ -20,13 +21,12 @@ def stream(options: StreamOptions, stop: threading.Event | None = None) -> None:
 def _until_signalled(options: StreamOptions) -> None:
     stop = threading.Event()
 
-    def finish(number: int, _: object) -> None:
+    def finish(number: signal.Signals) -> None:
         stop.set()
         signal.signal(number, signal.SIG_DFL)  # A second signal ends it at once, which is safe.
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, finish)
-    stream(options, stop)
+    with handling_signals(finish):
+        stream(options, stop)
 
 
 def main() -> None:

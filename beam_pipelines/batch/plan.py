@@ -7,61 +7,66 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.commits import Source
+from beam_pipelines.core.dataset.commits import Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.inputs.known_inputs import KnownInputs
-from beam_pipelines.core.dataset.inputs.progress import Reading
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.options import settings as resolve
+from beam_pipelines.core.dataset.inputs.resuming import FileReader
+from beam_pipelines.core.dataset.post_files import is_exclusion
+from beam_pipelines.core.dataset.sources import ExcludedFile, SourceEntry
 from beam_pipelines.core.options.flags import PrepareOptions
-from beam_pipelines.core.options.preprocessing import given_by
+from beam_pipelines.core.options.preprocessing import PreprocessingPlan, settle_preprocessing
+from beam_pipelines.core.options.settings import dataset_settings, read_settings
 from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
-from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.find_files import find_files
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import Found, Skipped
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    """All that is known about a run of prepare before any post is read."""
+
     options: PrepareOptions
     output: Folder
-    inputs: list[Reading]
-    exclusions: list[InputFile]
+    dataset: Dataset | None  # The dataset that is being appended to.
+    inputs: list[FileReader]
+    test_sets: list[InputFile]  # Those given to --exclude that the dataset does not have yet.
     skipped: list[Skipped]
-    noted: list[Source]  # What the commit says of the test sets, and of the files not read.
-    paths: list[str]  # Of all the files that were given, whether or not they are to be read.
-    reading: ReadSettings
-    normalizer: NormalizerSettings
+    other_entries: list[SourceEntry]  # What the commit says of test sets and of skipped files.
+    paths: list[str]  # The paths of all the files that were given, whether they are read or not.
+    read_settings: ReadSettings
+    preprocessing: PreprocessingPlan
     settings: Settings
-    dataset: Dataset | None  # The one being appended to.
-    preprocessing: Preprocessing | None  # These two are None when they are to be learnt.
-    tokenizer: Tokenizer | None
 
     @property
-    def claimed(self) -> list[Source]:
-        """What no other writer may have added meanwhile."""
-        return [*(reading.progress.to_entry() for reading in self.inputs), *self.noted]
+    def claimed(self) -> list[SourceEntry]:
+        """The sources that no other writer may have added meanwhile."""
+        return [*(reader.progress.to_entry() for reader in self.inputs), *self.other_entries]
 
     @property
-    def finds_language(self) -> bool:
-        """Then that of `normalizer` stands only until the posts have been read."""
-        return not (
-            self.options.language or self.preprocessing or self.normalizer.profile == "none"
-        )
+    def stored_fingerprints(self) -> list[Shard]:
+        return self.dataset.shards("fingerprints") if self.dataset else []
+
+    @property
+    def has_test_sets(self) -> bool:
+        """True if this run or an earlier one was given posts to exclude."""
+        return bool(self.test_sets) or any(map(is_exclusion, self.stored_fingerprints))
+
+    @property
+    def compares_posts(self) -> bool:
+        return self.has_test_sets or self.settings.dedup != "none"
 
     @property
     def fixed_names(self) -> list[str]:
-        """Those of the files with fixed names that every dataset has."""
+        """The files with fixed names that every dataset has, whatever its tokenizer."""
         return ["schema.pbtxt", f"{PREPROCESSING}/settings.json"]
 
     @property
     def inputs_in_output(self) -> list[str]:
-        """By their names in the dataset folder. Replacing a dataset never deletes them."""
+        """The names of the inputs that lie in the dataset's folder, which must never be deleted."""
         resolve = os.path.realpath if self.output.is_local else str
         top = f"{resolve(self.output.path)}/"
         paths = (resolve(path) for path in self.paths)
@@ -69,17 +74,22 @@ class Plan:
 
     @cached_property
     def signature(self) -> str:
-        """Equal for two runs that may share finished stages."""
+        """A digest that is equal for two runs if they may share finished stages."""
         flags = asdict(self.options)
         for name in ("beam_args", "check", "overwrite", "input", "exclude", "output"):
             del flags[name]
-        given = self.preprocessing or self.tokenizer
-        place = self.dataset and (self.dataset.id, self.dataset.commit)
-        parts = [flags, self.inputs, self.exclusions, place]
-        digest = hashlib.sha256(ascii(parts).encode())
-        for content in given.files.values() if given else ():
-            digest.update(content)
+        dataset_state = self.dataset and (self.dataset.id, self.dataset.commit)
+        digest = hashlib.sha256(ascii([flags, self.inputs, self.test_sets, dataset_state]).encode())
+        ready_made = self.preprocessing.reused or self.preprocessing.tokenizer
+        if ready_made:
+            for content in ready_made.files.values():
+                digest.update(content)
         return digest.hexdigest()
+
+    @property
+    def work_tag(self) -> str:
+        """The name of the folder for working files. A new dataset's id also starts with it."""
+        return self.signature[:16]
 
 
 def make_plan(options: PrepareOptions) -> Plan:
@@ -93,42 +103,42 @@ def make_plan(options: PrepareOptions) -> Plan:
     inputs = _find(options.input, "--input", output)
     test_sets = _find(options.exclude, "--exclude", output)
     dataset = Dataset.read(output) if options.append else None
-    given = given_by(options, dataset)
-    normalizer, preprocessing, tokenizer = given.normalizer, given.preprocessing, given.tokenizer
-    settings = resolve.dataset_settings(
+    preprocessing = settle_preprocessing(options, dataset)
+    settings = dataset_settings(
         options,
-        normalizer,
-        can_mask=tokenizer is None or tokenizer.special.mask is not None,
+        preprocessing.normalizer,
+        can_mask=preprocessing.can_mask,
         fixed=dataset.settings if dataset else None,
         folder=options.output,
     )
-    reading = resolve.read_settings(options, settings)
+    reading = read_settings(options, settings)
     known = KnownInputs(reading, dataset)
-    readings, copies, noted = known.plan_all(inputs.files)
-    noted += known.note_skipped(inputs.skipped)
-    by_content = {f"--exclude {file.measure().checksum}": file for file in test_sets.files}
-    exclusions = {
-        name: file for name, file in by_content.items() if not (dataset and name in dataset.sources)
+    readers, copies, entries = known.plan_all(inputs.files)
+    entries += (progress.to_entry() for progress in known.note_skipped(inputs.skipped))
+    by_content = {ExcludedFile(file.measure().checksum): file for file in test_sets.files}
+    new_test_sets = {
+        source: file
+        for source, file in by_content.items()
+        if not (dataset and source.path in dataset.sources)
     }
+    entries += (source.to_entry() for source in new_test_sets)
     return Plan(
-        options,
-        output,
-        readings,
-        list(exclusions.values()),
-        [*inputs.skipped, *copies, *test_sets.skipped],
-        [*noted, *({"path": name} for name in exclusions)],
-        sorted({file.stored_path for file in inputs.files + test_sets.files}),
-        reading,
-        normalizer,
-        settings,
-        dataset,
-        preprocessing,
-        tokenizer,
+        options=options,
+        output=output,
+        dataset=dataset,
+        inputs=readers,
+        test_sets=list(new_test_sets.values()),
+        skipped=[*inputs.skipped, *copies, *test_sets.skipped],
+        other_entries=entries,
+        paths=sorted({file.stored_path for file in inputs.files + test_sets.files}),
+        read_settings=reading,
+        preprocessing=preprocessing,
+        settings=settings,
     )
 
 
 def _find(patterns: Sequence[str], flag: str, output: Folder) -> Found:
-    """Each once, in an order that does not depend on that of the flags."""
+    """Returns each matching file once, in an order that does not depend on that of the flags."""
     found = [find_files(pattern, flag, output.path) for pattern in sorted(patterns)]
     files = {(file.path, file.member): file for each in reversed(found) for file in each.files}
     skipped = [skipped for each in found for skipped in each.skipped]

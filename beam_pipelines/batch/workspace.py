@@ -1,52 +1,94 @@
-"""The finished stages of a run, which let the same command go on after it was killed."""
+"""Runs stages and keeps their results, so that the same command can go on after it was killed."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import apache_beam as beam
 import orjson
 
-from beam_pipelines.core.base import files
+from beam_pipelines.core.base import files, processes
+from beam_pipelines.core.base.console import say, showing
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.errors import UserError
+from beam_pipelines.runners.launcher import Launcher
+from beam_pipelines.stages.shuffle import Scratch
+from beam_pipelines.stages.wiring import SaveResults
 
 
 class Workspace:
-    def __init__(self, store: Folder) -> None:
+    """The working files of a run of prepare, and the means to run its stages."""
+
+    def __init__(self, store: Folder, launcher: Launcher, is_appending: bool) -> None:
         self.store = store
+        self.launcher = launcher
+        self.scratch = Scratch(store, spill=not launcher.is_dataflow)
+        self._is_appending = is_appending
 
-    @classmethod
-    @contextlib.contextmanager
-    def held(cls, output: Folder, signature: str) -> Iterator[Self]:
-        """It stays behind only where the same command may yet succeed."""
-        run = Run(output, signature[:16], blocks=0, is_resumable=True)
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(run.work.lock())
-            except files.Locked:
-                raise UserError(f"Another Rondine process is writing to {output.path}.") from None
-            if (earlier := run.as_stored()) and not earlier.is_resumable:
-                run.empty_work()
-            run.save()
-            try:
-                yield cls(run.work)
-            except UserError:
-                run.clean_up(())
-                raise
+    def run_stage(
+        self,
+        name: str,
+        title: str,
+        work: Callable[[], object],
+        done: Callable[[], int] | None = None,
+        total: int = 0,
+    ) -> Any:
+        """Returns the result of `work` as JSON. An earlier try's result is used if there is one.
+
+        The progress bar shows `title`, and asks `done` how many of `total` blocks are ready.
+        """
+        path = f"done/{name}.json"
+        if self.store.exists(path):
+            say(f"{title:<24}already done")
+        else:
+            with showing(title, done, total):
+                content = orjson.dumps(work(), option=orjson.OPT_SERIALIZE_NUMPY)
+                self.store.write(path, content, durable=True)
+                (self.store / "shuffle").delete_all()
+            processes.release_memory()
+        return orjson.loads(self.store.read(path))
+
+    def run_beam(
+        self, name: str, elements: Iterable[Any], transform: beam.PTransform, tag: str = ""
+    ) -> list[Any]:
+        """Runs `transform` on `elements`, and returns its outputs, which must be small, as JSON.
+
+        In a bucket the same command may be running twice, so outputs that differ need a `tag`.
+        """
+        store, launcher = self.store, self.launcher
+        path, elements = f"results/{name}{tag}.json", list(elements)
+        if launcher.dataflow:  # Another run may have begun between two jobs.
+            launcher.dataflow.check_alone(beside_stream=self._is_appending)
+        if elements or launcher.is_dry_run:
+            steps = beam.Create(elements) | name.title() >> transform | SaveResults(store, path)
+            launcher.run(name, lambda pipeline: pipeline | name >> steps)
+        return orjson.loads(store.read(path)) if store.exists(path) else []
+
+
+@contextlib.contextmanager
+def holding_work_folder(output: Folder, tag: str) -> Iterator[Folder]:
+    """Locks and yields the folder for a command's working files, and deletes it afterwards.
+
+    It is left behind only after a failure from which the same command may yet recover.
+    """
+    run = Run(output, tag, blocks=0, is_resumable=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(run.work.lock())
+        except files.Locked:
+            raise UserError(f"Another Rondine process is writing to {output.path}.") from None
+        earlier = run.as_stored()
+        if earlier and not earlier.is_resumable:
+            run.empty_work()
+        run.save()
+        try:
+            yield run.work
+        except UserError:
             run.clean_up(())
+            raise
+        run.clean_up(())
 
-    @staticmethod
-    def is_left(output: Folder, signature: str) -> bool:
-        return Run(output, signature[:16]).as_stored() is not None
 
-    def is_done(self, stage: str) -> bool:
-        return self.store.exists(f"done/{stage}.json")
-
-    def result(self, stage: str) -> Any:
-        return orjson.loads(self.store.read(f"done/{stage}.json"))
-
-    def finish(self, stage: str, result: object) -> None:
-        content = orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
-        self.store.write(f"done/{stage}.json", content, durable=True)
-        (self.store / "shuffle").delete_all()
+def has_work_folder(output: Folder, tag: str) -> bool:
+    return Run(output, tag).as_stored() is not None

@@ -16,15 +16,16 @@ from beam_pipelines.core.base.processes import cached_until_release
 from beam_pipelines.core.dedup import retweets, rule
 from beam_pipelines.core.dedup.fingerprint import fingerprint, keys_of
 from beam_pipelines.core.languages import languages_of
+from beam_pipelines.core.lexicons import read_lexicon
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import (
     Normalizer,
     NormalizerSettings,
-    make_normalizer,
 )
 from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
-from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.preprocessing import Preprocessing, make_normalizer
+from beam_pipelines.core.reading import raw_blocks
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 
@@ -33,113 +34,157 @@ _LIGHT_LINK = re.compile(r"http(?![A-Za-z:])")
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Everything a worker needs to clean a block. Lexicon and tokenizer reach it as files."""
+    """Holds what a worker needs to clean a block.
+
+    It is small enough to pickle, since the lexicon and the tokenizer are loaded from files.
+    """
 
     normalizer: NormalizerSettings
-    preprocessing: Folder  # It holds preprocessing/.
+    preprocessing: Folder  # The folder that holds preprocessing/.
     settings: Settings
-    version: str = ""  # Workers keep what they load, so this changes when the folder does.
-    has_tokenizer: bool = True  # Else it is yet to be learnt.
+    version: str = ""  # Workers cache what they load, so this must change when the files do.
+    has_tokenizer: bool = True  # False while the tokenizer is yet to be learnt.
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return _tokenizer(self.preprocessing, self.version)
+        return _load_tokenizer(self.preprocessing, self.version)
 
     def normalize(self, raws: list[str]) -> list[str]:
-        return _normalizer(self.normalizer, self.preprocessing, self.version).many(raws)
+        return _load_normalizer(self.normalizer, self.preprocessing, self.version).many(raws)
 
     def clean(self, block: pa.Table, lines_before: int = 0, is_test_set: bool = False) -> pa.Table:
-        """Adds `text` and `duplicate_of`, fills in ids, and gives reasons to what is filtered."""
-        block = blocks.with_column(block, "position", pc.add(block["position"], lines_before))
-        is_notice = pc.equal(block["reason"], "delete_notice").fill_null(False)
-        ids = pc.if_else(is_notice, block["id"], pc.coalesce(block["id"], _places(block)))
-        block = blocks.with_column(block, "id", ids)
-        wanted = () if is_test_set else self.settings.languages
-        block = blocks.with_column(block, "language", languages_of(block, wanted))
+        """Turns a raw block into a clean one, which has the columns `text` and `duplicate_of`.
 
-        posts = filters.Posts(
-            block,
-            self.normalize,
-            functools.partial(comparable_texts, self.normalizer),
-            lambda: self.tokenizer if self.has_tokenizer else None,
-        )
-        for reason, test in (filters.FOR_TEST_SETS if is_test_set else filters.FOR_POSTS).items():
-            if (goes := test(posts, self.settings)) is not None:
-                posts.block = blocks.drop(posts.block, goes, reason)
-        block = posts.block.append_column("text", pa.array(posts.texts, pa.string()))
+        A post that is filtered out stays in the block, with a `reason`. `lines_before` is the
+        number of lines of the file that precede the part from which the block was read.
+        """
+        block = blocks.with_column(block, "position", pc.add(block["position"], lines_before))
+        block = blocks.with_column(block, "id", raw_blocks.post_ids(block))
+        # Foreign posts may be most of a stream, so they are dropped before anything is normalized.
+        block = filter_by_language(block, self.settings, is_test_set)
+        texts = self._normalize_kept(block)
+        block = self._filter_by_text(block, texts, is_test_set)
+        block = block.append_column("text", pa.array(texts, pa.string()))
         return block.append_column("duplicate_of", pa.nulls(len(block), pa.string()))
 
     def fingerprints(self, block: pa.Table, is_test_set: bool = False) -> pa.Table:
-        """Of a clean block's kept posts, or of stored ones: ranked, with `id` and `row`."""
+        """Returns the ranked fingerprints of a block's kept posts, for deduplication.
+
+        Each has its post's `id`, and its `row` in the block. The block is a clean one, or stored
+        posts in that shape.
+        """
         posts = blocks.kept(block)
         texts = posts["text"].to_pylist()
         comparable = comparable_texts(self.normalizer, texts)
-        table = fingerprint(comparable, _with_digits(self.normalizer, texts))
-        standings = rule.EXCLUDED if is_test_set else _standings(posts, comparable)
+        table = fingerprint(comparable, _texts_with_digits(self.normalizer, texts))
+        priorities = rule.Priority.EXCLUDED if is_test_set else _copy_priorities(posts, comparable)
         table = rule.ranked(
-            table, standings, text_hashes(posts["text"]), posts["created_at"], _ties(posts)
+            table, priorities, text_hashes(posts["text"]), posts["created_at"], _tie_breakers(posts)
         )
         table = table.add_column(0, "id", posts["id"])
         return table.append_column("row", pa.array(np.flatnonzero(blocks.is_kept(block))))
 
-    def keys(self, block: pa.Table) -> pa.Table:
-        """As much of `fingerprints` as the split needs, where no posts are compared."""
+    def copy_keys(self, block: pa.Table) -> pa.Table:
+        """Returns only `key` and `row` of `fingerprints`, which is all that the split needs."""
         rows = np.flatnonzero(blocks.is_kept(block))
         texts = block["text"].take(rows).combine_chunks()
         if not self.normalizer.placeholders:
             texts = comparable_texts(self.normalizer, texts.to_pylist())
         return pa.table({"key": keys_of(texts), "row": rows})
 
+    def _normalize_kept(self, block: pa.Table) -> list[str]:
+        """Returns a normalized text for each record, which is empty for the dropped ones."""
+        return self.normalize(pc.if_else(blocks.is_kept(block), block["raw"], "").to_pylist())
+
+    def _filter_by_text(self, block: pa.Table, texts: list[str], is_test_set: bool) -> pa.Table:
+        counts_tokens = self.has_tokenizer and filters.drops_long_texts(self.settings)
+        posts = filters.NormalizedPosts(
+            block,
+            texts,
+            make_comparable=functools.partial(comparable_texts, self.normalizer),
+            tokenizer=self.tokenizer if counts_tokens else None,
+        )
+        text_filters = filters.FOR_TEST_SETS if is_test_set else filters.FOR_POSTS
+        for reason, text_filter in text_filters.items():
+            is_dropped = text_filter(posts, self.settings)
+            if is_dropped is not None:
+                block = blocks.drop(block, is_dropped, reason)
+        return block
+
+
+def filter_by_language(block: pa.Table, settings: Settings, is_test_set: bool = False) -> pa.Table:
+    """Fills in each raw post's language, and drops the foreign posts, except in a test set."""
+    wanted = () if is_test_set else settings.languages
+    block = blocks.with_column(block, "language", languages_of(block, wanted))
+    is_foreign = None if is_test_set else filters.is_foreign(block, settings)
+    return block if is_foreign is None else blocks.drop(block, is_foreign, "language")
+
 
 def fingerprints_of(normalizer: NormalizerSettings, texts: list[str]) -> pa.Table:
-    """For normalized texts alone, with no rank."""
-    return fingerprint(comparable_texts(normalizer, texts), _with_digits(normalizer, texts))
+    """Returns the fingerprints of normalized texts, without ids or ranks."""
+    return fingerprint(comparable_texts(normalizer, texts), _texts_with_digits(normalizer, texts))
 
 
 def comparable_texts(normalizer: NormalizerSettings, texts: list[str]) -> list[str]:
-    """Text that was left alone is still compared by its words."""
+    """Returns normalized texts in the form in which they are compared.
+
+    The profiles `light` and `none` leave a text almost as it is. Such texts go through the `social`
+    normalizer here, so that they too are compared by their words.
+    """
     if normalizer.profile == "light":
         texts = [_LIGHT_LINK.sub(" <url> ", text) for text in texts]
     elif normalizer.profile != "none":
         return texts
-    return _normalizer(NormalizerSettings(language=normalizer.language), None, "").many(texts)
+    return _load_normalizer(NormalizerSettings(language=normalizer.language), None, "").many(texts)
 
 
-def _with_digits(normalizer: NormalizerSettings, texts: list[str]) -> list[str] | None:
-    """Numbers count where they stay in the text, but not those in a link or a handle."""
+def _texts_with_digits(normalizer: NormalizerSettings, texts: list[str]) -> list[str] | None:
+    """Returns the texts whose numbers tell posts apart, or None if numbers have been replaced.
+
+    Digits in a link or a handle do not count.
+    """
     if normalizer.profile == "none":
         return list(map(mask_identifiers, texts))
     return texts if normalizer.profile == "light" else None
 
 
-def _standings(posts: pa.Table, comparable: list[str]) -> np.ndarray:
+def _copy_priorities(posts: pa.Table, comparable: list[str]) -> np.ndarray:
+    """Returns whether each post is an original, a hand-typed retweet or a retweet.
+
+    Among copies, the original is the one that is kept.
+    """
     texts = pa.array(comparable, pa.string())
     is_retweet = retweets.are_retweets(texts)
     if "repost_of" in posts.column_names:
         is_retweet = is_retweet | posts["repost_of"].is_valid().to_numpy()
-    others = np.where(retweets.give_credit(texts), rule.HAND_TYPED, rule.ORIGINAL)
-    return np.where(is_retweet, rule.RETWEET, others)
+    others = np.where(
+        retweets.are_manual_retweets(texts), rule.Priority.MANUAL_RETWEET, rule.Priority.ORIGINAL
+    )
+    return np.where(is_retweet, rule.Priority.RETWEET, others)
 
 
-def _ties(posts: pa.Table) -> pa.ChunkedArray:
-    """Of equal posts, the lowest id stays. One made from a post's place would follow the order."""
+def _tie_breakers(posts: pa.Table) -> pa.ChunkedArray:
+    """Returns a sort key that decides among otherwise equal posts, so that the lowest id stays.
+
+    An id that was made from a post's position is left out, since it depends on the input's order.
+    """
     if "raw" not in posts.column_names:
         return posts["id"]
-    ids = pc.if_else(pc.equal(posts["id"], _places(posts)), "", posts["id"])
-    lengths = pc.ascii_lpad(pc.binary_length(ids).cast(pa.string()), 4, "0")  # So 9 is before 10.
-    rest = posts["author"], posts["language"], pc.binary_join(posts["fields"], "\t")
-    return pc.binary_join_element_wise(lengths, ids, *rest, "\t", null_handling="replace")
-
-
-def _places(block: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(block["file"], block["position"].cast(pa.string()), ":")
+    ids = pc.if_else(pc.equal(posts["id"], raw_blocks.position_ids(posts)), "", posts["id"])
+    # The id's length comes first, so that 9 sorts before 10.
+    lengths = pc.ascii_lpad(pc.binary_length(ids).cast(pa.string()), 4, "0")
+    metadata = posts["author"], posts["language"], pc.binary_join(posts["fields"], "\t")
+    return pc.binary_join_element_wise(lengths, ids, *metadata, "\t", null_handling="replace")
 
 
 @cached_until_release
-def _normalizer(settings: NormalizerSettings, folder: Folder | None, version: str) -> Normalizer:
-    return make_normalizer(settings, Lexicon.read(folder / PREPROCESSING) if folder else Lexicon())
+def _load_normalizer(
+    settings: NormalizerSettings, folder: Folder | None, version: str
+) -> Normalizer:
+    """`version` is only a part of the cache's key, as it is in `_load_tokenizer`."""
+    return make_normalizer(settings, read_lexicon(folder / PREPROCESSING) if folder else Lexicon())
 
 
 @cached_until_release
-def _tokenizer(folder: Folder, version: str) -> Tokenizer:
+def _load_tokenizer(folder: Folder, version: str) -> Tokenizer:
     return Preprocessing.read(folder).tokenizer

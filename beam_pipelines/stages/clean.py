@@ -1,20 +1,21 @@
-"""Normalizes and filters raw blocks, and fingerprints what is left."""
+"""The stage that normalizes and filters raw blocks, and fingerprints the posts that are left."""
 
 from dataclasses import dataclass
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset.post_files import has_authors
-from beam_pipelines.core.dataset.record_files import (
+from beam_pipelines.core.encoding import (
+    HASH_RANGE,
     fingerprints_of_kept,
     is_after_eval_date,
     split_hashes,
+    text_lengths,
 )
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.stages.read import RawBlock
@@ -23,15 +24,15 @@ from beam_pipelines.stages.wiring import map_tuple
 
 @dataclass(frozen=True)
 class Extent:
-    """What later stages must know of a block's kept posts before they start."""
+    """What later stages must know about a block's kept posts before they start."""
 
     index: int
     posts: int
     characters: int
     has_authors: bool
     has_dates: bool
-    late_characters: int  # In posts from --eval_after on.
-    lowest_hash: int  # These decide the split.
+    late_characters: int  # The characters in the posts from --eval_after on.
+    lowest_hash: int  # The range of the hashes that decide the split.
     highest_hash: int
 
     @classmethod
@@ -40,23 +41,26 @@ class Extent:
     ) -> "Extent":
         posts = blocks.kept(block.select(["reason", "text", "created_at"]))
         hashes = np.zeros(0, np.uint64)
-        lengths = pc.utf8_length(posts["text"]).to_numpy().astype(np.int64)
+        lengths = text_lengths(posts)
         if fingerprints is not None:
             hashes = split_hashes(fingerprints_of_kept(block, fingerprints), settings)
         return cls(
-            index,
-            len(posts),
-            int(lengths.sum()),
-            has_authors(block),
-            posts["created_at"].null_count < len(posts),
-            int(lengths[is_after_eval_date(posts, settings)].sum()),
-            int(hashes.min(initial=2**64 - 1)),
-            int(hashes.max(initial=0)),
+            index=index,
+            posts=len(posts),
+            characters=int(lengths.sum()),
+            has_authors=has_authors(block),
+            has_dates=posts["created_at"].null_count < len(posts),
+            late_characters=int(lengths[is_after_eval_date(posts, settings)].sum()),
+            lowest_hash=int(hashes.min(initial=HASH_RANGE - 1)),
+            highest_hash=int(hashes.max(initial=0)),
         )
 
 
 class CleanBlocks(beam.PTransform):
-    """(index, RawBlock, is it to exclude?) -> Extent, having written block and fingerprints."""
+    """Writes the clean block and the fingerprints for each (index, `RawBlock`, is a test set).
+
+    It outputs each block's `Extent`.
+    """
 
     def __init__(self, cleaner: Cleaner, store: Folder, is_compared: bool) -> None:
         super().__init__()
@@ -69,18 +73,18 @@ class CleanBlocks(beam.PTransform):
 def _clean(
     index: int,
     raw: RawBlock,
-    is_exclusion: bool,
+    is_test_set: bool,
     cleaner: Cleaner,
     store: Folder,
     is_compared: bool,
 ) -> Extent:
-    block = cleaner.clean(blocks.read_table(store, raw.name), raw.lines_before, is_exclusion)
+    block = cleaner.clean(blocks.read_table(store, raw.name), raw.lines_before, is_test_set)
     blocks.write_table(store, blocks.block_name("clean", index), block)
-    table = None
+    fingerprints = None
     if is_compared:
-        table = cleaner.fingerprints(block, is_exclusion)
-    elif cleaner.settings.records.layout != "continuous":  # Other splits follow from the keys.
-        table = cleaner.keys(block)
-    if table is not None:
-        blocks.write_table(store, blocks.block_name("fingerprints", index), table)
-    return Extent.of(index, block, table, cleaner.settings)
+        fingerprints = cleaner.fingerprints(block, is_test_set)
+    elif cleaner.settings.records.layout != "continuous":  # The split needs the keys.
+        fingerprints = cleaner.copy_keys(block)
+    if fingerprints is not None:
+        blocks.write_table(store, blocks.block_name("fingerprints", index), fingerprints)
+    return Extent.of(index, block, fingerprints, cleaner.settings)

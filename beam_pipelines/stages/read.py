@@ -1,19 +1,21 @@
-"""Input files become raw blocks."""
+"""The stage that reads input files into raw blocks."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import apache_beam as beam
+import msgspec
+from more_itertools import constrained_batches
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.commits import Source
-from beam_pipelines.core.dataset.inputs.progress import Progress, Reading
-from beam_pipelines.core.reading import read_posts as formats
+from beam_pipelines.core.dataset.inputs.resuming import FileReader
+from beam_pipelines.core.dataset.sources import FileProgress, SourceEntry
+from beam_pipelines.core.reading import read_posts
 from beam_pipelines.core.reading.find_files import side_by_side
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
@@ -21,21 +23,26 @@ from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.errors import UserError
 
 _TASK_BYTES = 8 << 20  # Fixed, so that blocks do not depend on the number of workers.
-_PACKED = (".gz", ".bz2", ".zst", ".zstd", ".xz", ".parquet", ".xlsx")
+_BYTES_TO_OPEN_A_FILE = 4096  # Opening a file is as much work as reading so many bytes.
+_COMPRESSION_RATIO = 3
+_RECORDS_TRIED = 100
+_COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz", ".parquet", ".xlsx")
 
 
 @dataclass(frozen=True)
 class ReadTask:
-    """Several whole files, or a part of a large one."""
+    """What one worker reads: several whole files, or a byte range of a large one."""
 
     name: str
-    readings: tuple[Reading, ...]
+    readers: tuple[FileReader, ...]
     byte_range: tuple[int, int] | None = None
 
 
 @dataclass
 class FileResult:
-    entry: Source = field(default_factory=dict)
+    """What a task read of one file."""
+
+    entry: SourceEntry = field(default_factory=dict)
     read: int = 0
     unreadable: int = 0
     first_fault: str = ""
@@ -43,75 +50,86 @@ class FileResult:
 
 @dataclass
 class ReadResult:
+    """The blocks that a task wrote, and what it read of each of its files."""
+
     name: str
-    blocks: list[tuple[str, int]] = field(default_factory=list)  # File name and records.
-    files: list[Any] = field(default_factory=list)  # A FileResult for each reading.
-    lines: int = 0  # In its byte range.
-    error: str | None = None  # Carried as data: a runner would retry an exception, then bury it.
+    blocks: list[tuple[str, int]] = field(default_factory=list)  # Names and record counts.
+    files: list[FileResult] = field(default_factory=list)  # One for each reader.
+    lines: int = 0  # The number of lines in its byte range.
+    # An error travels as data, since a runner would retry an exception and then bury it in a log.
+    error: str | None = None
 
 
 @dataclass(frozen=True)
 class RawBlock:
+    """Names a raw block among the working files."""
+
     name: str
     records: int
     lines_before: int  # Positions in a part of a file count from the start of that part.
 
 
 @dataclass
-class Gathered:
+class ReadSummary:
+    """The results of all the tasks, put together."""
+
     blocks: list[RawBlock] = field(default_factory=list)  # In input order.
-    consumed: list[Source] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # Of files with a few unreadable records.
+    consumed: list[SourceEntry] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # About files with unreadable records.
 
 
 class ReadFiles(beam.PTransform):
-    """ReadTask -> ReadResult, having written the task's blocks."""
+    """Writes the blocks of each `ReadTask`, and outputs its `ReadResult`."""
 
     def __init__(self, store: Folder) -> None:
         super().__init__()
         self._store = store
 
     def expand(self, tasks: beam.PCollection) -> beam.PCollection:
-        return tasks | beam.Map(_read, self._store)
+        return tasks | beam.Map(_run_task, self._store)
 
 
-def plan_tasks(readings: Sequence[Reading], prefix: str) -> list[ReadTask]:
-    large = {each.file: each for each in readings if each.file.size - each.start > _TASK_BYTES}
-    splits = side_by_side(lambda file: large[file].is_splittable(), list(large))
-    is_split = dict(zip(large, splits, strict=True))
-    planned: list[tuple[list[Reading], tuple[int, int] | None]] = []
-    room = 0
-    for reading in readings:
-        if is_split.get(reading.file):
-            starts = range(reading.start, reading.file.size, _TASK_BYTES)
-            planned += [([reading], (start, start + _TASK_BYTES)) for start in starts]
-            room = 0
-            continue
-        weight = unpacked_size(reading) + 4096  # Opening a file is work too.
-        if weight > room:
-            planned.append(([], None))
-            room = _TASK_BYTES
-        planned[-1][0].append(reading)
-        room -= weight
+def plan_tasks(readers: Sequence[FileReader], prefix: str) -> list[ReadTask]:
+    """Shares the files out among tasks of about equal size, keeping their order."""
+    large = {each.file: each for each in readers if each.file.size - each.start > _TASK_BYTES}
+    answers = side_by_side(lambda file: large[file].is_splittable(), list(large))
+    splittable = {file for file, is_splittable in zip(large, answers, strict=True) if is_splittable}
+    planned: list[tuple[tuple[FileReader, ...], tuple[int, int] | None]] = []
+    for is_split, group in groupby(readers, key=lambda reader: reader.file in splittable):
+        if is_split:
+            for reader in group:
+                starts = range(reader.start, reader.file.size, _TASK_BYTES)
+                planned += [((reader,), (start, start + _TASK_BYTES)) for start in starts]
+        else:
+            batches = constrained_batches(group, _TASK_BYTES, get_len=_work_in_bytes, strict=False)
+            planned += [(batch, None) for batch in batches]
     return [
-        ReadTask(f"{prefix}-{number:06}", tuple(some), byte_range)
-        for number, (some, byte_range) in enumerate(planned)
+        ReadTask(f"{prefix}-{number:06}", task_readers, byte_range)
+        for number, (task_readers, byte_range) in enumerate(planned)
     ]
 
 
-def plan_exclusions(files: Sequence[InputFile], settings: ReadSettings) -> list[ReadTask]:
-    """A test set has columns of its own, and most likely a text on each line whatever the input."""
+def _work_in_bytes(reader: FileReader) -> int:
+    return unpacked_size(reader) + _BYTES_TO_OPEN_A_FILE
+
+
+def plan_test_sets(files: Sequence[InputFile], settings: ReadSettings) -> list[ReadTask]:
+    """Plans the reading of the files that were given to --exclude.
+
+    A test set has columns of its own, and most likely a text on each line, whatever the input has.
+    So it is read by lines, and also in the input's unit if that is another.
+    """
     tasks = []
     for number, file in enumerate(files):
-        own = replace(
+        test_settings = replace(
             settings, fields=Fields(time=NO_FIELD), text_unit="line", keep_line_breaks=False
         )
-        if settings.fields.text and not _is_readable(file, own):
-            own = replace(own, fields=Fields(settings.fields.text, NO_FIELD))
-        _check_has_a_post(file, own)
-        for unit in sorted({own.text_unit, settings.text_unit}):
-            reading = Reading.whole(file, replace(own, text_unit=unit))
-            tasks += plan_tasks([reading], f"exclude-{number}-{unit}")
+        if settings.fields.text and not _is_readable(file, test_settings):
+            test_settings = replace(test_settings, fields=Fields(settings.fields.text, NO_FIELD))
+        _check_has_a_post(file, test_settings)
+        for unit in sorted({test_settings.text_unit, settings.text_unit}):
+            reader = FileReader.whole(file, replace(test_settings, text_unit=unit))
+            tasks += plan_tasks([reader], f"exclude-{number}-{unit}")
     return tasks
 
 
@@ -129,47 +147,52 @@ def _check_has_a_post(test_set: InputFile, settings: ReadSettings) -> None:
 
 def _is_readable(file: InputFile, settings: ReadSettings) -> bool:
     with contextlib.suppress(UserError):
-        return any(isinstance(record, Post) for record in islice(file.posts(settings), 100))
+        return any(
+            isinstance(record, Post) for record in islice(file.posts(settings), _RECORDS_TRIED)
+        )
     return False
 
 
-def unpacked_size(reading: Reading) -> int:
-    """A guess, good enough for sharing out work."""
-    file = reading.file
-    return (file.size - reading.start) * (3 if file.path.lower().endswith(_PACKED) else 1)
+def unpacked_size(reader: FileReader) -> int:
+    """Estimates how many bytes of text there are to read, well enough for sharing out work."""
+    size = reader.file.size - reader.start
+    return size * _COMPRESSION_RATIO if reader.file.path.lower().endswith(_COMPRESSED) else size
 
 
-def gather(tasks: Sequence[ReadTask], results: Iterable[dict[str, Any]]) -> Gathered:
-    by_name = {result["name"]: ReadResult(**result) for result in results}
-    readings = {id(reading): reading for task in tasks for reading in task.readings}
+def summarize(tasks: Sequence[ReadTask], results: Iterable[dict[str, Any]]) -> ReadSummary:
+    """Joins the tasks' results, and raises UserError if a file was unreadable or mostly so."""
+    by_name = {result.name: result for result in msgspec.convert(list(results), list[ReadResult])}
+    readers = {id(reader): reader for task in tasks for reader in task.readers}
     parts: dict[int, list[tuple[FileResult, int]]] = defaultdict(list)
-    gathered, lines = Gathered(), 0
+    summary, lines_before = ReadSummary(), 0
     for task in tasks:
-        if (result := by_name[task.name]).error:
+        result = by_name[task.name]
+        if result.error:
             raise UserError(result.error)
-        lines *= id(task.readings[0]) in parts
-        gathered.blocks += [RawBlock(name, records, lines) for name, records in result.blocks]
-        for reading, file in zip(task.readings, result.files, strict=True):
-            parts[id(reading)].append((FileResult(**file), lines))
-        lines += result.lines
-    for key, reading in readings.items():
-        whole, path = _joined(parts[key]), reading.file.shown
-        gathered.consumed.append(whole.entry)
+        if id(task.readers[0]) not in parts:  # The task begins a file.
+            lines_before = 0
+        summary.blocks += [RawBlock(name, records, lines_before) for name, records in result.blocks]
+        for reader, file in zip(task.readers, result.files, strict=True):
+            parts[id(reader)].append((file, lines_before))
+        lines_before += result.lines
+    for key, reader in readers.items():
+        whole, path = _join_parts(parts[key]), reader.file.shown
+        summary.consumed.append(whole.entry)
         if whole.unreadable:
-            formats.check_unreadable(path, whole.read, whole.unreadable, whole.first_fault)
-            gathered.warnings.append(
+            read_posts.check_unreadable(path, whole.read, whole.unreadable, whole.first_fault)
+            summary.warnings.append(
                 f"{path}: {whole.unreadable:,} of {whole.read:,} records could not be read. "
                 f"{whole.first_fault}"
             )
-    return gathered
+    return summary
 
 
-def _joined(parts: Sequence[tuple[FileResult, int]]) -> FileResult:
-    """From the parts of one file, each with the lines before it."""
+def _join_parts(parts: Sequence[tuple[FileResult, int]]) -> FileResult:
+    """Returns the result for a whole file, from each of its parts with the lines before it."""
     whole = parts[0][0]
-    progress = Progress.of(whole.entry)
+    progress = FileProgress.from_entry(whole.entry)
     for part, lines in (each for each in parts[1:] if each[0].read):
-        later = Progress.of(part.entry)
+        later = FileProgress.from_entry(part.entry)
         progress = replace(
             later,
             extent=progress.extent,
@@ -183,22 +206,22 @@ def _joined(parts: Sequence[tuple[FileResult, int]]) -> FileResult:
     return replace(whole, entry=progress.to_entry())
 
 
-def _read(task: ReadTask, store: Folder) -> ReadResult:
+def _run_task(task: ReadTask, store: Folder) -> ReadResult:
     result = ReadResult(task.name)
 
     def records() -> Iterator[tuple[str, Post | Reject]]:
-        for planned in task.readings:  # A runner may give the same task again.
-            reading, file = replace(planned, progress=replace(planned.progress)), FileResult()
-            name = reading.progress.path
-            for record in reading.records(task.byte_range):
+        for planned in task.readers:  # Each is copied, since a runner may retry the task.
+            reader, file = replace(planned, progress=replace(planned.progress)), FileResult()
+            name = reader.progress.path
+            for record in reader.records(task.byte_range):
                 file.read += 1
-                if isinstance(record, Reject) and record.reason in formats.UNREADABLE_REASONS:
+                if isinstance(record, Reject) and record.reason in read_posts.UNREADABLE_REASONS:
                     file.unreadable += 1
                     file.first_fault = file.first_fault or record.detail
                 yield name, record
-            file.entry = reading.reached().to_entry()
+            file.entry = reader.reached().to_entry()
             result.files.append(file)
-            result.lines = reading.lines_in_part
+            result.lines = reader.lines_in_part
 
     try:
         for number, block in enumerate(to_blocks(records())):

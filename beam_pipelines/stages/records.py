@@ -1,12 +1,16 @@
-"""Kept posts become TFRecords, and every record gets its line in the corpus or the rejects."""
+"""The stage that writes the corpus, the rejects and the TFRecords."""
+
+import math
 
 import apache_beam as beam
+import msgspec
 import orjson
 import pyarrow as pa
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.record_files import RecordWriter, Written
+from beam_pipelines.core.dataset.record_files import RecordWriter, WriteResult
+from beam_pipelines.core.dataset.report.statistics import decode_histogram
 from beam_pipelines.core.dedup.partitions import read_judged
 from beam_pipelines.stages.shuffle import Scratch, Shuffle
 from beam_pipelines.stages.wiring import map_tuple
@@ -15,7 +19,10 @@ _SUMMED_AT_ONCE = 128
 
 
 class WriteRecords(beam.PTransform):
-    """(block index, how many of its characters are for training) -> one Written, their sum."""
+    """Writes the files for each (block index, its characters that are for training).
+
+    It outputs one `WriteResult`, which is the sum of them all.
+    """
 
     def __init__(self, writer: RecordWriter, scratch: Scratch, block_count: int) -> None:
         super().__init__()
@@ -23,35 +30,42 @@ class WriteRecords(beam.PTransform):
 
     def expand(self, tasks: beam.PCollection) -> beam.PCollection:
         writer, store = self._writer, self._scratch.store
-        # Pairs and not tagged outputs, which DaskRunner merges.
-        both = tasks | map_tuple(_write_block, writer, store)
-        shards = both | beam.Values() | Shuffle(self._scratch) | map_tuple(writer.write_shard)
+        # These are pairs and not tagged outputs, since DaskRunner merges those.
+        block_outputs = tasks | map_tuple(_write_block, writer, store)
+        shards = (
+            block_outputs | beam.Values() | Shuffle(self._scratch) | map_tuple(writer.write_shard)
+        )
         # A sum forgets its rarest hashtags, so the runner must not choose how blocks are grouped.
-        sums, count = both | beam.Keys(), self._block_count
+        sums, count = block_outputs | beam.Keys(), self._block_count
         while count > 1:
             sums |= f"Sum{count}" >> (
                 map_tuple(_as_row) | Shuffle(self._scratch) | map_tuple(_sum_in_order)
             )
-            count = -(-count // _SUMMED_AT_ONCE)
-        written = (sums | "Sums" >> beam.Values(), shards) | beam.Flatten()
-        return written | beam.CombineGlobally(Written.total).without_defaults()
+            count = math.ceil(count / _SUMMED_AT_ONCE)
+        result = (sums | "Sums" >> beam.Values(), shards) | beam.Flatten()
+        return result | beam.CombineGlobally(WriteResult.total).without_defaults()
+
+
+def parse_result(content: object) -> WriteResult:
+    """Returns the `WriteResult` that has travelled as this JSON."""
+    return msgspec.convert(content, WriteResult, dec_hook=decode_histogram)
 
 
 def _write_block(
     index: int, train_characters: int, writer: RecordWriter, store: Folder
-) -> tuple[tuple[int, Written], pa.Table]:
+) -> tuple[tuple[int, WriteResult], pa.Table]:
     name, block = blocks.block_name("fingerprints", index), read_judged(store, index)
     fingerprints = blocks.read_table(store, name) if store.exists(name) else None
-    written, parts = writer.write_block(index, block, fingerprints, train_characters)
-    return (index, written), parts
+    result, segments = writer.write_block(index, block, fingerprints, train_characters)
+    return (index, result), segments
 
 
-def _as_row(index: int, written: Written) -> pa.Table:
-    content = orjson.dumps(written, option=orjson.OPT_SERIALIZE_NUMPY)
+def _as_row(index: int, result: WriteResult) -> pa.Table:
+    content = orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
     partition = index // _SUMMED_AT_ONCE
     return pa.table({"index": [index], "written": [content], "partition": [partition]})
 
 
-def _sum_in_order(partition: int, rows: pa.Table) -> tuple[int, Written]:
+def _sum_in_order(partition: int, rows: pa.Table) -> tuple[int, WriteResult]:
     contents = rows.sort_by("index")["written"].to_pylist()
-    return partition, Written.total(Written.from_json(orjson.loads(each)) for each in contents)
+    return partition, WriteResult.total(parse_result(orjson.loads(content)) for content in contents)

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.reading.posts import MAX_MESSAGE_BYTES
 from beam_pipelines.core.reading.read_posts import read_message
-from beam_pipelines.streaming import graph_steps as steps
+from beam_pipelines.streaming import graph_steps
 from beam_pipelines.streaming.graph_steps import Target
 from beam_pipelines.streaming.sources.source import message_name
 
@@ -21,7 +21,10 @@ _LATENESS_SECONDS = 32 * 86400  # Longer than Pub/Sub keeps a message, so none i
 
 
 class AddToDataset(beam.PTransform):
-    """PubsubMessage -> nothing. Up to `shards` workers clean a window, and as many write it."""
+    """Adds Pub/Sub messages to a dataset, with one commit for each window of `seconds`.
+
+    Up to `shards` workers clean a window, and as many write it.
+    """
 
     def __init__(self, target: Target, subscription: str, seconds: float, shards: int) -> None:
         super().__init__()
@@ -35,26 +38,29 @@ class AddToDataset(beam.PTransform):
             | beam.Map(_by_shard, self._shards)
             | "Clean" >> _EachWindow(self._seconds, _clean, target, self._subscription)
         )
-        rulings = (
-            blocks | beam.Map(_fingerprints) | "Judge" >> _EachWindow(self._seconds, _judge, target)
+        verdicts = (
+            blocks
+            | beam.Map(_fingerprints)
+            | "Deduplicate" >> _EachWindow(self._seconds, _deduplicate, target)
         )
-        judged = (
-            (blocks | beam.Map(_block_by_tag), rulings)
-            | "BlocksAndRulings" >> beam.Flatten()
-            | "WhenJudged" >> beam.ParDo(_Gather())
+        deduplicated = (
+            (blocks | beam.Map(_block_by_tag), verdicts)
+            | "BlocksAndVerdicts" >> beam.Flatten()
+            | "WhenDeduplicated" >> beam.ParDo(_Gather())
         )
         outcomes = (
-            judged
+            deduplicated
             | "Write" >> beam.Map(_write, target)
             | "WhenAllWritten" >> beam.ParDo(_Gather())
-            | beam.Map(_in_one_line)
-            # Fixes what each commit holds before it is tried, and makes them take turns.
+            | beam.Map(_with_one_key)
+            # This fixes what each commit holds before it is tried, and makes commits take turns.
             | ReshufflePerKey()
             | "Commit" >> beam.FlatMap(_commit, target)
         )
-        # Pub/Sub no longer has the messages, and `remove` may cancel a run before its commit.
+        # Pub/Sub has dropped the messages by now, and `remove` may cancel a run before its commit.
+        # So each block is kept until its outcome is known.
         return (
-            (judged | beam.Map(_kept_until_committed), outcomes)
+            (deduplicated | beam.Map(_kept_until_committed), outcomes)
             | "BlocksAndOutcomes" >> beam.Flatten()
             | "WhenDecided" >> beam.ParDo(_Gather())
             | "WriteAgainIfLost" >> beam.FlatMap(_commit_if_lost, target)
@@ -62,7 +68,7 @@ class AddToDataset(beam.PTransform):
 
 
 class _EachWindow(beam.PTransform):
-    """(int, value) -> what a function makes of each key's values in a window, and of late ones.
+    """Calls a function on each key's values in a window, and again on any that come late.
 
     A window's keys are remembered for as long as data may come late, so they must be few.
     """
@@ -87,8 +93,13 @@ class _EachWindow(beam.PTransform):
         )
 
 
+def _part(tag: str, value: Any, *, index: Any, total: int) -> tuple[str, Any]:
+    """Returns an element for `_Gather`: one of the `total` values that belong to a tag."""
+    return tag, (index, total, value)
+
+
 class _Gather(beam.DoFn):
-    """(tag, (place, total, part)) -> a tag's parts in order, once all have come, however late."""
+    """Outputs the values of a tag's parts, sorted by index, once all have come, however late."""
 
     PARTS = userstate.BagStateSpec("parts", PickleCoder())
     COUNT = userstate.ReadModifyWriteStateSpec("count", beam.coders.VarIntCoder())
@@ -99,72 +110,78 @@ class _Gather(beam.DoFn):
         parts: Any = beam.DoFn.StateParam(PARTS),  # noqa: B008
         count: Any = beam.DoFn.StateParam(COUNT),  # noqa: B008
     ) -> Iterator[Any]:
-        place, total, part = element[1]
-        if (arrived := (count.read() or 0) + 1) < total:
-            parts.add((place, part))
+        index, total, part = element[1]
+        arrived = (count.read() or 0) + 1
+        if arrived < total:
+            parts.add((index, part))
             count.write(arrived)
             return
-        every = sorted([*parts.read(), (place, part)], key=lambda each: each[0])
+        ordered = sorted([*parts.read(), (index, part)], key=lambda each: each[0])
         parts.clear()
         count.clear()
-        yield [part for _, part in every]
+        yield [part for _, part in ordered]
 
 
 def _by_shard(message: Any, shards: int) -> tuple[int, Any]:
     data = message.data[: MAX_MESSAGE_BYTES + 1]  # Enough to be rejected as too large.
-    id = message.message_id or xxh3_64_hexdigest(data)
-    return xxh3_64_intdigest(id.encode()) % shards, (id, data)
+    message_id = message.message_id or xxh3_64_hexdigest(data)
+    return xxh3_64_intdigest(message_id.encode()) % shards, (message_id, data)
 
 
 def _clean(group: tuple[int, Iterable[Any]], target: Target, subscription: str) -> Iterator[Any]:
     records = (
-        (message_name(subscription, id), record)
-        for id, data in group[1]
+        (message_name(subscription, message_id), record)
+        for message_id, data in group[1]
         for record in read_message(data, target.reading)
     )
-    return steps.clean(records, target)
+    return graph_steps.clean(records, target)
 
 
 def _fingerprints(block: Any) -> tuple[int, Any]:
+    """Gives all of a window's fingerprints one key, so that one worker compares them."""
     return 0, (block.tag, block.fingerprints)
 
 
-def _judge(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[str, Any]]:
-    for ruling in steps.judge(group[1], target):
-        yield ruling.block, (1, 2, ruling)
+def _deduplicate(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[str, Any]]:
+    for verdicts in graph_steps.deduplicate(group[1], target):
+        yield _part(verdicts.block_tag, verdicts, index=1, total=2)
 
 
 def _block_by_tag(block: Any) -> tuple[str, Any]:
-    return block.tag, (0, 2, block)
+    return _part(block.tag, block, index=0, total=2)
 
 
-def _write(judged: Any, target: Target) -> tuple[str, Any]:
-    block, ruling = judged
-    return ruling.commit, (block.tag, ruling.blocks, steps.write(block, ruling, target))
+def _write(deduplicated: Any, target: Target) -> tuple[str, Any]:
+    block, verdicts = deduplicated
+    written = graph_steps.write(block, verdicts, target)
+    return _part(verdicts.commit_tag, written, index=block.tag, total=verdicts.blocks_in_commit)
 
 
-def _in_one_line(parts: Any) -> tuple[int, Any]:
+def _with_one_key(parts: Any) -> tuple[int, Any]:
     return 0, parts
 
 
 def _commit(element: tuple[int, Any], target: Target) -> Iterator[tuple[str, Any]]:
-    counts = steps.commit(parts := element[1], target)
-    _count(counts or Counts())
-    for part in parts:
-        yield part.ruling.block, (1, 2, counts is not None)
+    """Commits a window's blocks, and tells each block whether it was committed."""
+    _, written = element
+    counts = graph_steps.commit(written, target)
+    _update_metrics(counts or Counts())
+    for block in written:
+        yield _part(block.verdicts.block_tag, counts is not None, index=1, total=2)
 
 
-def _kept_until_committed(judged: Any) -> tuple[str, Any]:
-    return judged[0].tag, (0, 2, judged)
+def _kept_until_committed(deduplicated: Any) -> tuple[str, Any]:
+    block, _ = deduplicated
+    return _part(block.tag, deduplicated, index=0, total=2)
 
 
 def _commit_if_lost(decided: Any, target: Target) -> None:
-    (block, ruling), is_committed = decided
+    (block, verdicts), is_committed = decided
     if not is_committed:
-        _count(steps.commit_alone(block, ruling, target))
+        _update_metrics(graph_steps.commit_alone(block, verdicts, target))
 
 
-def _count(counts: Counts) -> None:
+def _update_metrics(counts: Counts) -> None:
     dropped = {f"dropped_{reason}": count for reason, count in counts.dropped.items()}
     for name, count in {"read": counts.read, "kept": counts.kept, **dropped}.items():
         Metrics.counter("rondine", name).inc(count)

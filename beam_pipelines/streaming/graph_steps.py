@@ -11,31 +11,35 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from more_itertools import constrained_batches
 
 from beam_pipelines.core.base.blocks import from_arrow, to_arrow
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.dataset import post_files
-from beam_pipelines.core.dataset.appending import Appender, add_streamed
+from beam_pipelines.core.dataset import appending
+from beam_pipelines.core.dataset.appending import Appender, CleanBlock
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit, Counts
-from beam_pipelines.core.dataset.dataset import Dataset, Replaced
+from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
 from beam_pipelines.core.dataset.log import Conflict, Log, new_tag
-from beam_pipelines.core.dataset.record_files import RecordWriter
 from beam_pipelines.core.dataset.runs import Run
-from beam_pipelines.core.dataset.writer import Writer, addition
-from beam_pipelines.core.dedup import fingerprint, verdicts
-from beam_pipelines.core.dedup.verdicts import Verdict
+from beam_pipelines.core.dataset.writer import Writer
+from beam_pipelines.core.dedup import fingerprint
+from beam_pipelines.core.dedup.rule import Verdict
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.reading.raw_blocks import to_blocks
-from beam_pipelines.streaming.sources.source import Record
+from beam_pipelines.streaming.sources.source import NamedRecord
 
-_POSTS_JUDGED_AT_ONCE = 1 << 16
+_POSTS_COMPARED_AT_ONCE = 1 << 16
 _OWNER = "streaming graph"
 _ABANDONED_AFTER_SECONDS = 3600
 
 
 class Target(NamedTuple):
-    """Small enough for a job graph: lexicon and tokenizer reach workers as the dataset's files."""
+    """The dataset that the graph adds to, and how.
+
+    It is small enough for a job's graph, since workers load the lexicon and the tokenizer from the
+    dataset's files.
+    """
 
     cleaner: Cleaner
     reading: ReadSettings
@@ -43,137 +47,169 @@ class Target(NamedTuple):
     horizon_seconds: float
 
 
-class Block(NamedTuple):
+class SerializedBlock(NamedTuple):
+    """A `CleanBlock` as Arrow bytes, with a tag that names it."""
+
     tag: str
     table: bytes
     fingerprints: bytes
 
 
-class Ruling(NamedTuple):
-    """Which posts of a block go, and the commit that the block belongs to."""
+class BlockVerdicts(NamedTuple):
+    """Which posts of a block are copies, and which commit the block belongs to."""
 
-    block: str
-    verdicts: dict[int, Verdict]
-    commit: str
-    blocks: int  # In that commit.
-    compared_with: int  # The dataset's latest commit when they were judged.
+    block_tag: str
+    copies: dict[int, Verdict]  # By row in the block's fingerprints.
+    commit_tag: str
+    blocks_in_commit: int
+    compared_with: int  # The number of the dataset's latest commit when they were compared.
 
 
-class Part(NamedTuple):
-    """The files of one block."""
+class WrittenBlock(NamedTuple):
+    """The files of one block, which wait for their commit."""
 
-    ruling: Ruling
+    verdicts: BlockVerdicts
     run: Run
-    addition: Commit
+    commit: Commit  # The commit that would add this block alone.
 
 
-def clean(records: Iterable[Record], target: Target) -> Iterator[Block]:
+def clean(records: Iterable[NamedRecord], target: Target) -> Iterator[SerializedBlock]:
     for raw in to_blocks(records):
-        table = target.cleaner.clean(raw)
-        yield Block(new_tag(), to_arrow(table), to_arrow(target.cleaner.fingerprints(table)))
+        block = appending.clean_block(target.cleaner, raw)
+        yield SerializedBlock(new_tag(), to_arrow(block.table), to_arrow(block.fingerprints))
 
 
-def judge(blocks: Iterable[tuple[str, bytes]], target: Target) -> list[Ruling]:
-    """Compares the fingerprints of a window's blocks with each other and with the dataset."""
-    found: dict[str, dict[int, Verdict]] = {}
-    with _lock_of_the_index:
-        appender, _ = _indexed(target)
-        dataset, index = appender.catch_up(), appender.index
+def deduplicate(blocks: Iterable[tuple[str, bytes]], target: Target) -> list[BlockVerdicts]:
+    """Compares a window's blocks, as (tag, fingerprints), with each other and with the dataset."""
+    tables = ((tag, from_arrow(content)) for tag, content in blocks)
+    groups = constrained_batches(
+        tables, _POSTS_COMPARED_AT_ONCE, get_len=lambda pair: len(pair[1]), strict=False
+    )
+    copies_by_block: dict[str, dict[int, Verdict]] = {}
+    with _index_lock:
+        appender, _ = _appender(target)
+        dataset = appender.catch_up()
         kept = None
-        for group in _groups(blocks):
-            if kept and dataset.settings.dedup != "none":  # The next `catch_up` lets them go.
-                index.hold(new_tag(), fingerprint.to_store(kept), excluded=False)
-            posts = pa.concat_tables(group.values())
-            drops, first = verdicts.judge(posts, index, dataset.settings.dedup), 0
-            for tag, table in group.items():
-                places = range(first, first := first + len(table))
-                found[tag] = {n - places.start: drops[n] for n in places if n in drops}
-            kept = posts.filter(~np.isin(np.arange(len(posts)), list(drops)))
-    tag = new_tag()
-    return [Ruling(block, own, tag, len(found), dataset.commit) for block, own in found.items()]
+        for group in groups:
+            if kept and dataset.settings.dedup != "none":
+                # The previous group's posts stay in the index until the next `catch_up`.
+                appender.index.hold(new_tag(), fingerprint.to_store(kept), excluded=False)
+            by_tag = dict(group)
+            posts = pa.concat_tables(by_tag.values())
+            copies = appender.find_copies(posts)
+            start = 0
+            for tag, table in by_tag.items():
+                rows = range(start, start + len(table))
+                copies_by_block[tag] = {row - start: copies[row] for row in rows if row in copies}
+                start = rows.stop
+            kept = posts.filter(~np.isin(np.arange(len(posts)), list(copies)))
+    commit_tag = new_tag()
+    return [
+        BlockVerdicts(
+            block_tag=tag,
+            copies=copies,
+            commit_tag=commit_tag,
+            blocks_in_commit=len(copies_by_block),
+            compared_with=dataset.commit,
+        )
+        for tag, copies in copies_by_block.items()
+    ]
 
 
-def write(block: Block, ruling: Ruling, target: Target) -> Part:
-    """Each try has a run of its own, so a worker that was given up for dead overwrites nothing."""
-    fingerprints = from_arrow(block.fingerprints)
-    table = verdicts.apply(from_arrow(block.table), fingerprints, ruling.verdicts)
-    key = target.author_key if post_files.has_authors(table) else None
+def write(block: SerializedBlock, verdicts: BlockVerdicts, target: Target) -> WrittenBlock:
+    """Writes a block's files.
+
+    Each try has a run of its own, so a worker that was given up for dead overwrites nothing.
+    """
+    tables = CleanBlock(from_arrow(block.table), from_arrow(block.fingerprints))
     run = Run(target.cleaner.preprocessing, new_tag(), _OWNER)
     run.claim()
     try:
-        files = RecordWriter(target.cleaner, run.output, key, has_other_copy=False)
-        commit = addition(run, files.write_alone(table, fingerprints), author_key=key)
+        commit = appending.write_block(
+            run, target.cleaner, tables, verdicts.copies, author_key=target.author_key
+        )
     except Exception:
         with contextlib.suppress(OSError):
             run.clean_up(())
         raise
-    return Part(ruling._replace(verdicts={}), run, commit)
+    return WrittenBlock(verdicts._replace(copies={}), run, commit)
 
 
-def commit(parts: Sequence[Part], target: Target) -> Counts | None:
-    """What this call added; None if another writer has cancelled a run, and the files are gone."""
-    ruling, additions = parts[0].ruling, [part.addition for part in parts]
+def commit(written: Sequence[WrittenBlock], target: Target) -> Counts | None:
+    """Commits a window's blocks together, and returns the counts that this call added.
+
+    Returns None if another writer has cancelled one of their runs, so that the files are gone.
+    """
+    verdicts, additions = written[0].verdicts, [block.commit for block in written]
     whole = replace(
         additions[0],
-        tag=ruling.commit,
+        tag=verdicts.commit_tag,
         counts=Counts.total(each.counts for each in additions),
         author_key=next(filter(None, (each.author_key for each in additions)), None),
         shards=tuple(shard for each in additions for shard in each.shards),
     )
-    with _lock_of_the_writer:
+    with _writer_lock:
         committer = _committer(target)
-        counts = committer.add(whole, [part.run for part in parts], ruling.compared_with)
-        committer.end_runs(parts)
+        counts = committer.add(whole, [block.run for block in written], verdicts.compared_with)
+        committer.end_runs(written)
     return counts
 
 
-def commit_alone(block: Block, ruling: Ruling, target: Target) -> Counts:
-    """For a block whose files were lost before their commit."""
+def commit_alone(block: SerializedBlock, verdicts: BlockVerdicts, target: Target) -> Counts:
+    """Writes and commits a block again, after its files were lost before their commit."""
     while True:
-        part = write(block, ruling._replace(commit=block.tag), target)
-        if (counts := commit([part], target)) is not None:
+        written = write(block, verdicts._replace(commit_tag=block.tag), target)
+        counts = commit([written], target)
+        if counts is not None:
             return counts
 
 
 @dataclass
 class _Committer:
     writer: Writer
-    swept: float = field(default_factory=time.time)
+    last_sweep: float = field(default_factory=time.time)
 
     def add(self, commit: Commit, runs: list[Run], compared_with: int) -> Counts | None:
+        """Commits unless an earlier try did. Returns None if the runs' files have been lost."""
         are_listed = all(run.as_stored() for run in runs)
         now = self.writer.log.refresh()
         if commit.tag in now.tags:
             return Counts()
         if not are_listed:
-            # A list goes when its run is cancelled or committed, or on a disk when it has no lock.
+            # A run's list is deleted once it is cancelled or committed. On a disk, any writer may
+            # also have taken it for dead, since it holds no lock.
             is_lost = now.folder.is_local or any(run.tag in now.cancelled for run in runs)
             return None if is_lost else Counts()
         try:
-            return add_streamed(self.writer, commit, replace(now, commit=compared_with), *runs)
+            return appending.commit_streamed(
+                self.writer, commit, replace(now, commit=compared_with), *runs
+            )
         except Conflict:
             if any(run.tag in self.writer.log.refresh().cancelled for run in runs):
                 return None
             raise
 
-    def end_runs(self, parts: Sequence[Part]) -> None:
+    def end_runs(self, written: Sequence[WrittenBlock]) -> None:
+        """Cleans up after these runs, and now and then after those of dead workers."""
         log, live = self.writer.log, self.writer.dataset.paths
-        for part in parts:
-            if live.issuperset(shard.path for shard in part.addition.shards):
-                part.run.forget()
+        for block in written:
+            if live.issuperset(shard.path for shard in block.commit.shards):
+                block.run.forget()
             else:
-                log.clean_up(part.run.as_stored() or part.run)
-        if (before := time.time() - _ABANDONED_AFTER_SECONDS) > self.swept:
+                log.clean_up(block.run.as_stored() or block.run)
+        before = time.time() - _ABANDONED_AFTER_SECONDS
+        if before > self.last_sweep:
             log.sweep(also=lambda run: run.owner == _OWNER and run.started < before)
-            self.swept = time.time()
+            self.last_sweep = time.time()
 
 
 # A worker's threads share one index and one writer, which read each commit once.
-_lock_of_the_index, _lock_of_the_writer = threading.Lock(), threading.Lock()
+_index_lock, _writer_lock = threading.Lock(), threading.Lock()
 
 
 @functools.lru_cache(maxsize=1)
-def _indexed(target: Target) -> tuple[Appender, tempfile.TemporaryDirectory]:
+def _appender(target: Target) -> tuple[Appender, tempfile.TemporaryDirectory]:
+    """Returns this worker's appender, and the folder of its index, which must be kept alive."""
     folder = tempfile.TemporaryDirectory(prefix="rondine-")
     return Appender(_writer(target), f"{folder.name}/index.sqlite", target.horizon_seconds), folder
 
@@ -184,19 +220,10 @@ def _committer(target: Target) -> _Committer:
 
 
 def _writer(target: Target) -> Writer:
-    """Whoever submitted the job has made the checks of `Writer.open`."""
+    """Returns a writer without the checks of `Writer.open`, which were made at submission."""
     dataset = Dataset.read(target.cleaner.preprocessing)
     if dataset.id != target.cleaner.version:
-        raise Replaced(f"The dataset in {dataset.folder.path} has been replaced or moved away.")
+        raise ReplacedError(
+            f"The dataset in {dataset.folder.path} has been replaced or moved away."
+        )
     return Writer(Log(dataset.folder, dataset), target.cleaner)
-
-
-def _groups(blocks: Iterable[tuple[str, bytes]]) -> Iterator[dict[str, pa.Table]]:
-    group: dict[str, pa.Table] = {}
-    for tag, content in blocks:
-        group[tag] = from_arrow(content)
-        if sum(map(len, group.values())) >= _POSTS_JUDGED_AT_ONCE:
-            yield group
-            group = {}
-    if group:
-        yield group

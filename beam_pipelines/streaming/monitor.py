@@ -1,4 +1,4 @@
-"""Health and Prometheus metrics, on loopback."""
+"""Serves the local stream's health and its Prometheus metrics, on loopback."""
 
 import contextlib
 import threading
@@ -18,7 +18,7 @@ from beam_pipelines.streaming.sources.source import Batch
 
 @dataclass(eq=False)
 class Status:
-    """Since this process started. The service writes it, and the server only reads."""
+    """What the service has done since it started. The HTTP server only reads it."""
 
     counts: Counts = field(default_factory=Counts)
     commits: int = 0
@@ -27,18 +27,23 @@ class Status:
     fault: str = ""  # What is being retried now.
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the metrics. Prometheus calls this for each request."""
         counts, batch = self.counts, self.batch
         lag = max(0, time.time() - min(batch.arrived, batch.published))
         yield CounterMetricFamily("rondine_read", "Records read and committed.", counts.read)
         yield CounterMetricFamily("rondine_kept", "Posts added to the dataset.", counts.kept)
-        yield _by("reason", "rondine_dropped", "Records rejected.", counts.dropped)
+        yield _labelled_counter("reason", "rondine_dropped", "Records rejected.", counts.dropped)
         yield CounterMetricFamily("rondine_commits", "Increments committed.", self.commits)
-        yield _by("part", "rondine_failures", "Faults that were retried.", self.failures)
+        yield _labelled_counter(
+            "part", "rondine_failures", "Faults that were retried.", self.failures
+        )
         yield GaugeMetricFamily("rondine_lag_seconds", "Age of the oldest record in hand.", lag)
 
 
 @contextlib.contextmanager
 def serving(status: Status, port: int) -> Iterator[None]:
+    """Serves /healthz and /metrics inside the block."""
+
     class Handler(MetricsHandler):
         timeout = 10
         registry = CollectorRegistry()
@@ -71,7 +76,7 @@ def serving(status: Status, port: int) -> Iterator[None]:
             server.shutdown()
 
 
-def _by(label: str, name: str, help: str, values: Mapping[str, int]) -> Metric:
+def _labelled_counter(label: str, name: str, help: str, values: Mapping[str, int]) -> Metric:
     family = CounterMetricFamily(name, help, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

@@ -6,9 +6,9 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Log
 from beam_pipelines.core.dataset.writer import Writer, fixed_files
-from beam_pipelines.core.options import settings as resolve
 from beam_pipelines.core.options.flags import StreamOptions
-from beam_pipelines.core.options.preprocessing import whole_preprocessing
+from beam_pipelines.core.options.preprocessing import settle_preprocessing
+from beam_pipelines.core.options.settings import dataset_settings, read_settings
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.posts import FormatError, ReadSettings
 from beam_pipelines.core.reading.streams import codec_of
@@ -19,12 +19,13 @@ from beam_pipelines.errors import UserError
 @dataclass(frozen=True)
 class StreamPlan:
     folder: Folder
-    dataset: Dataset | None  # The one to continue.
+    dataset: Dataset | None  # The dataset to continue, if there is one.
     preprocessing: Preprocessing
     settings: Settings
     reading: ReadSettings
 
     def open_writer(self, owner: str = "") -> Writer:
+        """Opens the dataset for writing, and first creates it if there is none."""
         if self.dataset:
             return Writer.open(self.dataset, owner)
         return Writer.create_empty(self.folder, self.preprocessing, self.settings, owner)
@@ -37,23 +38,20 @@ def plan_stream(options: StreamOptions) -> StreamPlan:
     except FormatError as error:
         raise UserError(f"{error}.") from None
     dataset = Dataset.read(folder) if Dataset.exists(folder) else None
-    preprocessing = whole_preprocessing(options, dataset)
+    preprocessing = settle_preprocessing(options, dataset).build_without_corpus()
     if preprocessing is None:
         raise UserError(
             f"{options.output} is no dataset yet, so --preprocessing is required: a dataset or "
             "model folder. To make one, run rondine-prepare on a sample of the posts. Or name a "
             "--base_model."
         )
-    source = options.output if dataset else str(options.preprocessing or options.base_model)
-    settings = resolve.dataset_settings(
+    settings = dataset_settings(
         options,
-        resolve.normalizer_settings(options, preprocessing.settings, source),
+        preprocessing.settings,
         can_mask=preprocessing.tokenizer.special.mask is not None,
         fixed=dataset.settings if dataset else None,
         folder=options.output,
     )
     if not dataset:
         Log(folder, None).check_room(fixed_files(preprocessing, settings))
-    return StreamPlan(
-        folder, dataset, preprocessing, settings, resolve.read_settings(options, settings)
-    )
+    return StreamPlan(folder, dataset, preprocessing, settings, read_settings(options, settings))

@@ -30,11 +30,12 @@ from beam_pipelines.streaming.graph import AddToDataset
 from beam_pipelines.streaming.graph_steps import Target
 from beam_pipelines.streaming.monitor import Status, serving
 from beam_pipelines.streaming.plan import plan_stream
-from beam_pipelines.streaming.service import cache_folder
 from beam_pipelines.streaming.sources.jetstream import Server
 from beam_pipelines.streaming.sources.pubsub import CONSUME, check_subscription
 
-_WORKERS, _CORES_OF_A_WORKER = 8, 2  # Where the flags do not say.
+# These apply where the flags do not say.
+_WORKERS = 8
+_CORES_OF_A_WORKER = 2
 
 
 def run(options: StreamOptions, stop: threading.Event) -> None:
@@ -53,7 +54,7 @@ def run(options: StreamOptions, stop: threading.Event) -> None:
         else:
             raise UserError("A stream runs on this machine, or with --runner=DataflowRunner.")
         if options.check:
-            check(options, launcher)
+            _check(options, launcher)
         elif launcher.is_dataflow:
             _submit(options, launcher, stop)
         else:
@@ -61,13 +62,17 @@ def run(options: StreamOptions, stop: threading.Event) -> None:
 
 
 def build(pipeline: beam.Pipeline, options: StreamOptions, target: Target) -> None:
+    """Adds the streaming graph to a pipeline."""
     messages = pipeline | beam.io.ReadFromPubSub(subscription=options.input, with_attributes=True)
     shards = _most_cores(pipeline.options.view_as(WorkerOptions))
     _ = messages | AddToDataset(target, options.input, options.commit_seconds, shards)
 
 
 def _most_cores(workers: WorkerOptions) -> int:
-    """Dataflow adds workers only as far as the graph has keys for them."""
+    """Returns the most cores that the job may have.
+
+    The graph needs as many keys, since Dataflow adds workers only while it has keys for them.
+    """
     cores = re.search(r"-(\d+)\b", workers.machine_type or "")
     count = workers.max_num_workers or workers.num_workers or _WORKERS
     return count * (int(cores[1]) if cores else _CORES_OF_A_WORKER)
@@ -143,37 +148,39 @@ def _submit(options: StreamOptions, launcher: Launcher, stop: threading.Event) -
         print("The streaming graph was built, and not run.")
 
 
-def check(options: StreamOptions, launcher: Launcher) -> None:
+def _check(options: StreamOptions, launcher: Launcher) -> None:
+    """Tries the input, the output, the cache, the port and the runner, for --check."""
     with Checks(options.input, options.output) as checks:
         with checks.of("Input") as line:
             if options.reads_subscription:  # On Dataflow it is the workers who read it.
-                line += [check_subscription(options.input, [CONSUME] * launcher.is_local)]
+                permissions = [CONSUME] if launcher.is_local else []
+                line += [check_subscription(options.input, permissions)]
             elif options.reads_jetstream:
-                line += [_connect(Server.at(options.input))]
+                line += [_check_server(Server.at(options.input))]
             else:
-                line += [_look(options)]
+                line += [_check_folder(options)]
         with checks.of("Output") as line:
             line += ["a dataset to continue" if plan_stream(options).dataset else "a new dataset"]
             line += [try_writing(options.output)]
         if launcher.is_local:
             with checks.of("Cache") as line:
-                line += [try_writing(str(cache_folder(options, Folder.at(options.output))))]
+                line += [try_writing(str(service.cache_folder(options, Folder.at(options.output))))]
         if options.port:
             with checks.of("Port") as line, serving(Status(), options.port):
                 line += [f"{options.port} is free"]
         launcher.check(checks, is_stream=True)
 
 
-def _connect(server: Server) -> str:
+def _check_server(server: Server) -> str:
     try:
         with connect(server.url(None), compression=None, close_timeout=1):
             return f"{server.name} answers"
     except (OSError, EOFError, WebSocketException) as error:
-        words = getattr(error, "msg", error)  # Or it would quote the whole address.
-        raise ConnectionError(f"Cannot read {server.name}: {words}") from None
+        message = getattr(error, "msg", error)  # The whole error would quote the address.
+        raise ConnectionError(f"Cannot read {server.name}: {message}") from None
 
 
-def _look(options: StreamOptions) -> str:
+def _check_folder(options: StreamOptions) -> str:
     found = list_files(options.input, Folder.at(options.output).path)
     for fault in found.faults:
         raise fault

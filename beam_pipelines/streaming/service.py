@@ -43,18 +43,22 @@ from beam_pipelines.streaming.sources.source import OUTAGES, Backoff, Batch, Sou
 
 ResultT = TypeVar("ResultT")
 
-_TICK_SECONDS, _IDLE_SECONDS = 0.1, 5.0
-_TIDY_SECONDS = 3000.0  # Between removals, which leaves each ten minutes of its hour.
+_TICK_SECONDS = 0.1
+_IDLE_SECONDS = 5.0  # How often a service without records looks at other writers' commits.
+# Deletions are applied this often, which leaves them ten minutes to be done within the hour.
+_HOUSEKEEPING_SECONDS = 3000.0
 _RECORDS_A_SECOND = 4000  # A large batch closes early, by about the time it takes to write.
 
 
 def cache_folder(options: StreamOptions, dataset: Folder) -> Path:
+    """Returns the local folder that holds the index of a stream into this dataset."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rondine"
     root = Path(options.cache_dir or default).expanduser().absolute()
     return root / f"stream-{xxh3_64_hexdigest(os.fsencode(dataset.path))}"
 
 
 def serve(options: StreamOptions, plan: StreamPlan, stop: threading.Event) -> None:
+    """Adds posts to the dataset until `stop` is set."""
     status, cache = Status(), Folder(str(cache_folder(options, plan.folder)))
     index = cache.join("index.sqlite")
     with contextlib.ExitStack() as stack:
@@ -78,10 +82,10 @@ def serve(options: StreamOptions, plan: StreamPlan, stop: threading.Event) -> No
                 f"The index in {cache.path} failed ({error}) and was removed. Start again to "
                 "rebuild it, if need be with a --cache_dir that has more room."
             ) from None
-    say(f"Stopped. {describe(status.counts)}")
+    say(f"Stopped. {_describe(status.counts)}")
 
 
-def describe(counts: Counts) -> str:
+def _describe(counts: Counts) -> str:
     dropped = "".join(f", {count:,} {reason}" for reason, count in counts.dropped.items())
     return f"{counts.read:,} read, {counts.kept:,} kept{dropped}."
 
@@ -96,15 +100,18 @@ class _Service:
         stop: threading.Event,
     ) -> None:
         self._options, self._reading, self._appender = options, reading, appender
-        self._store, self._status, self._stop = appender.writer.log.folder, status, stop
-        self._source_backoff, self._tidy_at = Backoff(), time.monotonic() + _TIDY_SECONDS
+        self._folder, self._status, self._stop = appender.writer.log.folder, status, stop
+        self._source_backoff, self._housekeep_at = (
+            Backoff(),
+            time.monotonic() + _HOUSEKEEPING_SECONDS,
+        )
 
     def run(self) -> None:
         options = self._options
         with showing("Indexing"):
             dataset = self._appender.catch_up()
         if dataset.due:
-            self._tidy()
+            self._housekeep()
         name = Server.at(options.input).name if options.reads_jetstream else options.input
         say(
             f"Adding posts from {name} to {options.output}, each within "
@@ -118,36 +125,40 @@ class _Service:
                 say(f"{error} What was not committed will be read again.")
                 self._status.batch = Batch()
                 self._retry(self._appender.catch_up)
-        self._tidy()
+        self._housekeep()
 
     def _read_until_stopped(self) -> None:
-        # What the source goes by: the dataset as it first saw it, and its own commits since.
+        # The source continues from the dataset as it first saw it, plus its own commits since.
         planned_on = self._appender.writer.dataset
-        with contextlib.closing(self._source()) as source:
+        with contextlib.closing(self._open_source()) as source:
             while not self._stop.is_set():
-                self._gather(source, batch := self._status.batch)
+                batch = self._status.batch
+                self._fill(source, batch)
                 if batch.records:
                     self._commit(batch, planned_on)
                     source.acknowledge(batch)
-                    planned_on = replace(planned_on, sources=planned_on.sources | batch.files)
-                self._retry(self._appender.catch_up if batch.records else self._notice_others)
-                if time.monotonic() >= self._tidy_at:
-                    self._tidy()
+                    planned_on = replace(planned_on, sources=planned_on.sources | batch.consumed)
+                self._retry(self._appender.catch_up if batch.records else self._catch_up_if_changed)
+                if time.monotonic() >= self._housekeep_at:
+                    self._housekeep()
 
-    def _notice_others(self) -> Dataset:
-        """An idle service must also see a removal, and a dataset that was replaced."""
+    def _catch_up_if_changed(self) -> Dataset:
+        """Lets an idle service notice a removal, or that its dataset was replaced."""
         before = self._appender.writer.dataset.commit
         now = self._appender.writer.log.refresh()
         return now if now.commit == before else self._appender.catch_up()
 
-    def _tidy(self) -> None:
+    def _housekeep(self) -> None:
+        """Applies the deletions that are due, and renews the report."""
         started = time.monotonic()
         while True:
             with contextlib.suppress(Conflict):  # `remove` has cancelled a run.
                 self._retry(self._remove_and_report)
                 break
         # However long it took, there must be time to catch up with the source.
-        self._tidy_at = max(started + _TIDY_SECONDS, time.monotonic() + _TIDY_SECONDS / 5)
+        self._housekeep_at = max(
+            started + _HOUSEKEEPING_SECONDS, time.monotonic() + _HOUSEKEEPING_SECONDS / 5
+        )
 
     def _remove_and_report(self) -> None:
         writer = self._appender.writer
@@ -159,19 +170,19 @@ class _Service:
             write_views(writer.log)
         self._appender.catch_up()
 
-    def _source(self) -> Source:
+    def _open_source(self) -> Source:
         options, appender = self._options, self._appender
         if options.reads_subscription:
             return SubscriptionSource(options.input, self._reading, appender.index)
         if options.reads_jetstream:
-            read = appender.writer.dataset.sources
+            consumed = appender.writer.dataset.sources
             server = Server.at(options.input)
-            return SourceProcess(partial(JetstreamSource, server, self._reading, read))
+            return SourceProcess(partial(JetstreamSource, server, self._reading, consumed))
         root = files.absolute(options.input)
         return FolderSource(root, self._reading, appender.writer, options.settle_seconds)
 
-    def _gather(self, source: Source, batch: Batch) -> None:
-        """Returns when the batch is full or due, or the service has something else to do."""
+    def _fill(self, source: Source, batch: Batch) -> None:
+        """Fills the batch until it is full or due, or the service has something else to do."""
         idle_until = time.monotonic() + _IDLE_SECONDS
         while not self._stop.is_set():
             if self._source_backoff.is_over:
@@ -183,23 +194,28 @@ class _Service:
             wait = self._options.commit_seconds - len(batch.records) / _RECORDS_A_SECOND
             if batch.is_full or batch.is_urgent or time.time() >= batch.arrived + wait:
                 return
-            if time.monotonic() >= min(self._tidy_at, math.inf if batch.records else idle_until):
+            if time.monotonic() >= min(
+                self._housekeep_at, math.inf if batch.records else idle_until
+            ):
                 return
             time.sleep(_TICK_SECONDS)
 
     def _commit(self, batch: Batch, planned_on: Dataset) -> None:
         status, raw = self._status, pa.concat_tables(to_blocks(batch.records)).combine_chunks()
-        sources, receipts = list(batch.files.values()), sorted(batch.receipts)
+        sources, receipts = list(batch.consumed.values()), sorted(batch.receipts)
         counts = self._retry(
             partial(self._appender.add, new_tag(), raw, sources, receipts, planned_on)
         )
         status.counts = Counts.total([status.counts, counts])
         status.commits, status.batch = status.commits + 1, Batch()
         number = self._appender.writer.dataset.commit
-        say(f"{time.strftime('%H:%M:%S')}  commit {number}: {describe(counts)}")
+        say(f"{time.strftime('%H:%M:%S')}  commit {number}: {_describe(counts)}")
 
     def _retry(self, step: Callable[[], ResultT]) -> ResultT:
-        """Every step may be done twice. Giving up loses nothing, as nothing was acknowledged."""
+        """Repeats a step through outages, so the step must be safe to do twice.
+
+        Giving up loses nothing, since nothing has been acknowledged.
+        """
         backoff = Backoff()
         while True:
             try:
@@ -210,7 +226,7 @@ class _Service:
             except OUTAGES as error:
                 if self._stop.is_set():
                     raise UserError(
-                        f"Stopped while {self._store.path} was failing: {error}. What was not "
+                        f"Stopped while {self._folder.path} was failing: {error}. What was not "
                         "committed will be read again."
                     ) from None
                 self._note_fault("store", error, backoff)
@@ -220,5 +236,6 @@ class _Service:
     def _note_fault(self, part: str, error: Exception, backoff: Backoff) -> None:
         backoff.fail()
         self._status.failures[part] += 1
-        self._status.fault = f"the {part} failed: {str(error).partition(chr(10))[0]}"
+        first_line = str(error).partition("\n")[0]
+        self._status.fault = f"the {part} failed: {first_line}"
         say(f"warning: {self._status.fault}. Trying again in {backoff.pause:g} s.")

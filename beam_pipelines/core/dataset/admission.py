@@ -1,4 +1,7 @@
-"""What a new increment must pass at the moment of its commit, whoever wrote it and however late."""
+"""The checks that a new increment must pass at the moment of its commit.
+
+They depend on what other writers have committed, so they cannot be made any earlier.
+"""
 
 import contextlib
 from collections import Counter
@@ -10,81 +13,112 @@ import pyarrow as pa
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.dataset import post_files
-from beam_pipelines.core.dataset.commits import Shard, Source, read_shard
+from beam_pipelines.core.dataset import post_files, sources
+from beam_pipelines.core.dataset.commits import Shard, read_shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.log import Conflict
-from beam_pipelines.core.dataset.rebuilding import Drops, as_block
+from beam_pipelines.core.dataset.rebuilding import Drops, corpus_as_block
+from beam_pipelines.core.dataset.sources import SourceEntry
 from beam_pipelines.core.dedup.index import Index
-from beam_pipelines.core.dedup.verdicts import Verdict, judge
+from beam_pipelines.core.dedup.rule import Verdict
+from beam_pipelines.core.dedup.verdicts import judge
 
 
-def check_sources(consumed: Sequence[Source], planned_on: Dataset, now: Dataset) -> None:
-    """Two writers must not both add one input, nor give two inputs one name."""
+def check_sources(consumed: Sequence[SourceEntry], planned_on: Dataset, now: Dataset) -> None:
+    """Raises Conflict if a source's name or content was committed after `planned_on`.
+
+    Two writers must not both add one input, nor give two inputs one name.
+    """
     if not consumed or planned_on.commit == now.commit:
         return
-    theirs = [each for path, each in now.sources.items() if each != planned_on.sources.get(path)]
-    taken = {(key, each[key]) for each in theirs for key in ("path", "content") if key in each}
-    for source in consumed:
-        if any((key, source.get(key)) in taken for key in ("path", "content")):
-            raise Conflict(f"Another process has just added {source['path']} to {now.folder.path}.")
+    taken: set[tuple[str, str]] = set()
+    for name, entry in now.sources.items():
+        if entry != planned_on.sources.get(name):
+            taken |= sources.identities(entry)
+    for entry in consumed:
+        if sources.identities(entry) & taken:
+            name = sources.name_of(entry)
+            raise Conflict(f"Another process has just added {name} to {now.folder.path}.")
 
 
 def check_messages(folder: Folder, shards: Iterable[Shard], newer: Iterable[Increment]) -> None:
-    """A subscription may give one message to two services."""
-    ours = [shard for shard in shards if shard.kind == "messages"]
-    theirs = [shard for each in newer for shard in each.of_kind("messages")] if ours else []
-    receipts = {line for shard in ours if theirs for line in read_shard(folder, shard).splitlines()}
-    if any(receipts.intersection(read_shard(folder, shard).splitlines()) for shard in theirs):
-        raise same_messages(folder)
+    """Raises Conflict if a newer increment has one of the messages that `shards` came from.
+
+    A subscription may give one message to two services.
+    """
+    new_files = [shard for shard in shards if shard.kind == "messages"]
+    if not new_files:
+        return
+    committed_files = [shard for increment in newer for shard in increment.of_kind("messages")]
+    if not committed_files:
+        return
+    receipts = {line for shard in new_files for line in read_shard(folder, shard).splitlines()}
+    for shard in committed_files:
+        if receipts.intersection(read_shard(folder, shard).splitlines()):
+            raise messages_conflict(folder)
 
 
-def same_messages(folder: Folder) -> Conflict:
+def messages_conflict(folder: Folder) -> Conflict:
     return Conflict(f"Another process has just added some of these messages to {folder.path}.")
 
 
 def find_copies(
-    folder: Folder, cleaner: Cleaner, shards: Iterable[Shard], held: Sequence[Shard], drops: Drops
+    folder: Folder, cleaner: Cleaner, shards: Iterable[Shard], stored: Sequence[Shard], drops: Drops
 ) -> None:
-    """Drops the posts of `shards` that match the fingerprints in `held`."""
-    if not held:
+    """Adds to `drops` the posts in `shards` that match the fingerprint files in `stored`."""
+    if not stored:
         return
     with contextlib.closing(Index(":memory:", cleaner.settings.dedup)) as index:
-        for shard in held:
+        for shard in stored:
             table = post_files.read_parquet(folder, shard)
             index.hold(shard.path, table, post_files.is_exclusion(shard))
         for shard in (each for each in shards if each.kind == "corpus"):
             corpus = post_files.read_parquet(folder, shard)
-            drops.add(shard, corpus, judge(cleaner.fingerprints(as_block(corpus)), index, "none"))
+            drops.add(
+                shard, corpus, judge(cleaner.fingerprints(corpus_as_block(corpus)), index, "none")
+            )
 
 
 class AuthorLimit:
-    """--max_posts_per_author. An author's earliest posts stay, whatever order they came in."""
+    """Enforces --max_posts_per_author.
 
-    def __init__(self, folder: Folder, most: int) -> None:
-        self._folder, self._most = folder, most
-        self._held: Counter[str] = Counter()
-        self._counted: set[str] = set()
+    Within an increment, an author's earliest posts stay, whatever order they came in.
+    """
+
+    def __init__(self, folder: Folder, limit: int) -> None:
+        self._folder, self._limit = folder, limit
+        self._stored_posts: Counter[str] = Counter()
+        self._counted_files: set[str] = set()
 
     def find_excess(self, shards: Iterable[Shard], stored: Sequence[Shard], drops: Drops) -> None:
-        if not self._most:
+        """Adds to `drops` the posts in `shards` that exceed the limit, given the `stored` ones."""
+        if not self._limit:
             return
-        self._count(stored)
+        self._count_stored(stored)
         files = [shard for shard in shards if shard.kind == "corpus"]
-        tables = [self._authored(number, shard, drops) for number, shard in enumerate(files)]
+        tables = [
+            self._posts_with_authors(number, shard, drops) for number, shard in enumerate(files)
+        ]
         if not tables:
             return
         order = [(name, "ascending") for name in ("author", "created_at", "hash", "id")]
         posts = pa.concat_tables(tables).sort_by(order)  # Posts with no time come last.
         authors = posts["author"].combine_chunks().dictionary_encode()
-        held = np.array([self._held[each] for each in authors.dictionary.to_pylist()], np.int64)
+        already_stored = np.array(
+            [self._stored_posts[author] for author in authors.dictionary.to_pylist()], np.int64
+        )
         indices = authors.indices.to_numpy()
-        earlier = np.arange(len(posts)) - np.searchsorted(indices, indices) + held[indices]
-        for post in posts.filter(earlier >= self._most).select(["file", "row", "id"]).to_pylist():
+        earlier_posts = (
+            np.arange(len(posts)) - np.searchsorted(indices, indices) + already_stored[indices]
+        )
+        for post in (
+            posts.filter(earlier_posts >= self._limit).select(["file", "row", "id"]).to_pylist()
+        ):
             drops.posts[files[post["file"]].path][post["row"]] = Verdict("author_limit", None)
             drops.ids.add(post["id"])
 
-    def _authored(self, number: int, shard: Shard, drops: Drops) -> pa.Table:
+    def _posts_with_authors(self, number: int, shard: Shard, drops: Drops) -> pa.Table:
+        """Returns the sort keys, file number and row of the posts that have an author and stay."""
         corpus = post_files.read_parquet(self._folder, shard)
         rows = np.setdiff1d(np.flatnonzero(corpus["author"].is_valid()), [*drops.posts[shard.path]])
         posts = corpus.take(rows)
@@ -92,11 +126,12 @@ class AuthorLimit:
         hashes = text_hashes(posts["text"].to_pylist())
         return pa.table(columns | {"hash": hashes, "file": np.full(len(rows), number), "row": rows})
 
-    def _count(self, stored: Sequence[Shard]) -> None:
-        if not self._counted.issubset(shard.path for shard in stored):  # Some were rebuilt.
-            self._held, self._counted = Counter(), set()
+    def _count_stored(self, stored: Sequence[Shard]) -> None:
+        """Brings the number of stored posts of each author up to date."""
+        if not self._counted_files.issubset(shard.path for shard in stored):  # Some were rebuilt.
+            self._stored_posts, self._counted_files = Counter(), set()
         for shard in stored:
-            if shard.path not in self._counted:
+            if shard.path not in self._counted_files:
                 authors = post_files.read_parquet(self._folder, shard)["author"]
-                self._held.update(authors.drop_null().to_pylist())
-                self._counted.add(shard.path)
+                self._stored_posts.update(authors.drop_null().to_pylist())
+                self._counted_files.add(shard.path)

@@ -1,99 +1,148 @@
-"""Adds one block after another to a dataset, each as a commit: what a stream does."""
+"""Adds a stream's blocks to a dataset: each is cleaned, deduplicated, written and committed.
+
+`Appender.add` does these steps in one process. The Dataflow graph calls the same functions, and
+cleans and writes on many workers.
+"""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
+from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import admission, post_files
 from beam_pipelines.core.dataset.authors import AuthorKey
-from beam_pipelines.core.dataset.commits import Commit, Counts, Shard, Source
+from beam_pipelines.core.dataset.commits import Commit, Counts, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import SPLITS
 from beam_pipelines.core.dataset.record_files import RecordWriter
 from beam_pipelines.core.dataset.report.report import splits
 from beam_pipelines.core.dataset.runs import Run
+from beam_pipelines.core.dataset.sources import SourceEntry, has_file_content
 from beam_pipelines.core.dataset.writer import Writer, addition
 from beam_pipelines.core.dedup import fingerprint, verdicts
 from beam_pipelines.core.dedup.index import Index
+from beam_pipelines.core.dedup.rule import Verdict
 
 
-def add_streamed(writer: Writer, commit: Commit, planned_on: Dataset, *runs: Run) -> Counts:
-    """As `Writer.add`, with the time from which the horizon counts."""
-    before, commit = splits(writer.dataset), replace(commit, streamed_at=round(time.time(), 3))
+class CleanBlock(NamedTuple):
+    table: pa.Table
+    fingerprints: pa.Table
+
+
+def clean_block(cleaner: Cleaner, raw: pa.Table) -> CleanBlock:
+    table = cleaner.clean(raw)
+    return CleanBlock(table, cleaner.fingerprints(table))
+
+
+def write_block(
+    run: Run,
+    cleaner: Cleaner,
+    block: CleanBlock,
+    copies: Mapping[int, Verdict],
+    *,
+    author_key: AuthorKey | None,
+    consumed: Sequence[SourceEntry] = (),
+    receipts: Sequence[str] = (),
+) -> Commit:
+    """Writes a block with its `copies` as rejects, and returns the commit that adds them."""
+    table = verdicts.apply(block.table, block.fingerprints, copies)
+    key = author_key if post_files.has_authors(table) else None
+    is_from_files = any(map(has_file_content, consumed))
+    files = RecordWriter(cleaner, run.output, key, is_from_files=is_from_files)
+    result = files.write_alone(table, block.fingerprints)
+    if receipts:
+        lines = "\n".join([*receipts, ""]).encode()
+        result.shards.append(run.output.write("messages", 0, lines, len(receipts)))
+    return addition(run, result, consumed, key)
+
+
+def commit_streamed(writer: Writer, commit: Commit, planned_on: Dataset, *runs: Run) -> Counts:
+    """Commits as `Writer.add` does, and stamps the time from which a stream's horizon counts."""
+    splits_before = splits(writer.dataset)
+    commit = replace(commit, streamed_at=round(time.time(), 3))
     counts = writer.add(runs[0], commit, planned_on, *runs[1:])
-    if (now := splits(writer.dataset)) != before:
-        writer.log.folder.write(SPLITS, now)
+    splits_now = splits(writer.dataset)
+    if splits_now != splits_before:
+        writer.log.folder.write(SPLITS, splits_now)
     return counts
 
 
 class Appender:
-    """Its index is only a cache of the dataset's fingerprints and messages."""
+    """Adds blocks one at a time, with an index of the dataset's fingerprints and messages.
+
+    The index is only a cache. It forgets streamed posts after `horizon` seconds.
+    """
 
     def __init__(self, writer: Writer, index: Path | str, horizon: float = math.inf) -> None:
         dataset = writer.dataset
         identity = f"{dataset.id} {fingerprint.RULE_VERSION} {horizon:f}"
         self.writer, self._horizon = writer, horizon
         self.index = Index.open(index, dataset.settings.dedup, identity)
-        self._counts = Counts()  # Of the latest block.
+        self._latest_counts = Counts()
 
     def close(self) -> None:
         self.index.close()
 
     def catch_up(self) -> Dataset:
         """Brings the index up to the latest commit, whoever made it."""
-        return self.writer.log.refresh().consistently(self._take_in)
+        return self.writer.log.refresh().consistently(self._update_index)
 
     def add(
         self,
         tag: str,
         raw: pa.Table,
-        consumed: Sequence[Source] = (),
+        consumed: Sequence[SourceEntry] = (),
         receipts: Sequence[str] = (),
         planned_on: Dataset | None = None,
     ) -> Counts:
-        """Commits a raw block. After a fault, call it again with the same `tag`.
+        """Commits a raw block, and returns its counts.
 
-        `consumed` says how far its sources have been read, going by what `planned_on` said of
-        them. `receipts` name the messages that it came from, so that a repeat is known.
+        After a failure, call it again with the same `tag`.
+
+        `consumed` says how far the block's sources have been read, continuing from what
+        `planned_on` said of them. `receipts` name the messages that it came from, so that a repeat
+        is recognized.
         """
         writer, cleaner = self.writer, self.writer.cleaner
         dataset = self.catch_up()
         if tag in dataset.tags:
-            return self._counts
+            return self._latest_counts
         admission.check_sources(consumed, planned_on or dataset, dataset)
         if self.index.committed(receipts):
-            raise admission.same_messages(dataset.folder)
-        block = cleaner.clean(raw)
-        fingerprints = cleaner.fingerprints(block)
-        found = verdicts.judge(fingerprints, self.index, dataset.settings.dedup)
-        key = AuthorKey.load(dataset.author_key) if post_files.has_authors(block) else None
-        from_files = any("content" in source for source in consumed)
+            raise admission.messages_conflict(dataset.folder)
+        block = clean_block(cleaner, raw)
+        copies = self.find_copies(block.fingerprints)
+        key = AuthorKey.load(dataset.author_key) if post_files.has_authors(raw) else None
         with writer.log.run() as run:
-            files = RecordWriter(cleaner, run.output, key, has_other_copy=from_files)
-            written = files.write_alone(verdicts.apply(block, fingerprints, found), fingerprints)
-            if receipts:
-                lines = "\n".join([*receipts, ""]).encode()
-                written.shards.append(run.output.write("messages", 0, lines, len(receipts)))
-            commit = replace(addition(run, written, consumed, key), tag=tag)
-            self._counts = written.counts
-            self._counts = add_streamed(writer, commit, dataset, run)
-        return self._counts
+            commit = write_block(
+                run, cleaner, block, copies, author_key=key, consumed=consumed, receipts=receipts
+            )
+            # A retry returns these counts if the commit succeeds but its answer is lost.
+            self._latest_counts = commit.counts
+            self._latest_counts = commit_streamed(writer, replace(commit, tag=tag), dataset, run)
+        return self._latest_counts
 
-    def _take_in(self, dataset: Dataset) -> Dataset:
+    def find_copies(self, fingerprints: pa.Table) -> dict[int, Verdict]:
+        """Returns the posts that are copies of each other or of indexed ones, by their row."""
+        return verdicts.judge(fingerprints, self.index, self.writer.dataset.settings.dedup)
+
+    def _update_index(self, dataset: Dataset) -> Dataset:
         now, wanted = time.time(), dict[str, Shard]()
         for increment in dataset.increments:
-            # What prepare wrote is never forgotten.
-            expires = (increment.streamed_at or math.inf) + self._horizon
-            for shard in increment.shards if expires > now else ():
+            # Only streamed posts expire. What prepare wrote stays in the index.
+            if increment.streamed_at and increment.streamed_at + self._horizon <= now:
+                continue
+            for shard in increment.shards:
                 if shard.kind in ("fingerprints", "messages"):
                     wanted[shard.path] = shard
-        held = self.index.files()
-        self.index.release(held - wanted.keys())
-        for shard in (wanted[path] for path in wanted if path not in held):
+        indexed = self.index.files()
+        self.index.release(indexed - wanted.keys())
+        for shard in (wanted[path] for path in wanted if path not in indexed):
             if shard.kind == "messages":
                 receipts = dataset.read_shard(shard).decode().splitlines()
                 self.index.hold_receipts(shard.path, receipts)

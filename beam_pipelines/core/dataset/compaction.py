@@ -11,26 +11,29 @@ _TOKENS_IN_A_SMALL_SHARD = 400_000  # About a third of a full one.
 
 
 def compact(writer: Writer) -> None:
-    """Safe beside other writers and readers. Removals that are due are left to their own step."""
+    """Merges the small increments. It is safe to call beside other writers and readers.
+
+    It does not apply the removals that are due.
+    """
     log, is_done = writer.log, False
     while not is_done:
         with log.unless_overtaken():
-            for group in grouped(log.refresh().increments):
+            for group in group_for_merging(log.refresh().increments):
                 if len(group) > 1 or _is_scattered(group[0]):
                     replace_increments(log, writer.cleaner, group, Drops(), merging=True)
             is_done = True
     write_views(log)
 
 
-def grouped(increments: Iterable[Increment]) -> list[list[Increment]]:
-    """Small increments together and each large one alone.
+def group_for_merging(increments: Iterable[Increment]) -> list[list[Increment]]:
+    """Groups the small increments together, and leaves each large one in a group of its own.
 
-    Streamed posts stay apart from prepared ones, as only they pass a stream's horizon.
+    Streamed posts stay apart from prepared ones, since only they expire from a stream's index.
     """
     groups: dict[object, list[Increment]] = {}
-    for each in increments:
-        kind = "prepared" if each.streamed_at is None else "streamed"
-        groups.setdefault(kind if _is_small(each) else each.number, []).append(each)
+    for increment in increments:
+        kind = "prepared" if increment.streamed_at is None else "streamed"
+        groups.setdefault(kind if _is_small(increment) else increment.number, []).append(increment)
     return list(groups.values())
 
 
@@ -40,6 +43,6 @@ def _is_small(increment: Increment) -> bool:
 
 
 def _is_scattered(increment: Increment) -> bool:
-    """As one is that a migration has made of many commits."""
+    """True if an increment has many small shards, as it has after a migration."""
     is_many = len(increment.of_kind("train")) > 1
     return is_many and _is_small(increment) and not increment.is_rebuilt

@@ -19,14 +19,15 @@ from beam_pipelines.core.dataset.commits import (
     DamagedError,
     Header,
     Shard,
-    Source,
+    convert,
     numbered,
     numbers_in,
+    parse_checksummed_json,
     read_shard,
-    sealed,
-    unsealed,
+    to_checksummed_json,
 )
 from beam_pipelines.core.dataset.post_files import is_exclusion
+from beam_pipelines.core.dataset.sources import SourceEntry, name_of
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
@@ -34,21 +35,22 @@ from beam_pipelines.errors import UserError
 ResultT = TypeVar("ResultT")
 
 _TAGS_REMEMBERED = 1000
-_NOT_IN_CHECKPOINTS = ("folder", "stamp", "staged", "format_1_files")
+_PARALLEL_REQUESTS = 8
+_NOT_IN_CHECKPOINTS = {"in_checkpoints": False}  # The metadata of such a field of `Dataset`.
 
 
-class Replaced(UserError):
-    """Another dataset has taken the folder."""
+class ReplacedError(UserError):
+    """The dataset has been moved away, or another one has taken its folder."""
 
 
 @dataclass(frozen=True)
 class Increment:
     """The files that one commit added, and the counts of the records in them."""
 
-    number: int
+    number: int  # The number of that commit.
     shards: tuple[Shard, ...]
     counts: Counts
-    arrived: int = 0  # The last commit that brought it posts.
+    arrived: int = 0  # The last commit that brought new posts to it. A rebuild brings none.
     streamed_at: float | None = None
     copy_rule: int = 0
 
@@ -62,44 +64,58 @@ class Increment:
 
 @dataclass(frozen=True)
 class Dataset:
-    folder: Folder
-    id: str  # It stays through every commit but that of --overwrite.
+    """An immutable view of a dataset after some commit. `latest` returns a newer one."""
+
+    folder: Folder = field(metadata=_NOT_IN_CHECKPOINTS)
+    id: str  # Only --overwrite changes it.
     header: Header
     started: int  # The number of the commit that is its manifest.
-    commit: int
+    commit: int  # The number of the latest commit that has been applied.
     increments: tuple[Increment, ...] = ()
-    sources: dict[str, Source] = field(default_factory=dict)  # The latest entry for each path.
+    sources: dict[str, SourceEntry] = field(default_factory=dict)  # The latest entry of each.
     rows_added: int = 0  # Training rows, not counting those that a rebuild wrote again.
-    rebuilt_at: int = 0
-    due: dict[str, int] = field(default_factory=dict)  # "removed" or "excluded", and since when.
+    rebuilt_at: int = 0  # The number of the latest commit that replaced files.
+    # The removals that are yet to be applied, "removed" or "excluded", with the commit of each.
+    due: dict[str, int] = field(default_factory=dict)
     author_key: str | None = None
-    tags: tuple[str, ...] = ()  # Of the latest commits.
-    cancelled: tuple[str, ...] = ()
-    stamp: FileInfo | None = None  # Of the manifest, when this was read.
-    staged: Folder | None = None  # Where the manifest and header files wait, until they are moved.
-    format_1_files: tuple[str, ...] = ()  # Its log, for as long as it is in format 1.
+    tags: tuple[str, ...] = ()  # The tags of the latest commits.
+    cancelled: tuple[str, ...] = ()  # The tags of the runs that may no longer commit.
+    # The manifest's size and times when this was read, which show whether it has been replaced.
+    stamp: FileInfo | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
+    # The folder in which the manifest and the header's files wait to be moved into place.
+    staged: Folder | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
+    # This is set for as long as the dataset is in an older format.
+    format_1_files: format_1.LegacyLog | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
 
     @staticmethod
     def exists(folder: Folder) -> bool:
-        # The first commit goes once the manifest is there, so the order of asking matters.
+        # The first commit is deleted once the manifest is there, so it must be looked for first.
         return folder.exists(numbered(COMMITS, 0)) or folder.exists(MANIFEST)
 
     @classmethod
     def read(cls, folder: Folder, faults: list[str] | None = None) -> Self:
-        """Given `faults`, it notes there the commits that it cannot read, and goes on."""
+        """Reads the dataset in a folder, as of its latest commit.
+
+        A commit that cannot be read raises DamagedError. If a list of `faults` is given, it is
+        noted there and skipped instead.
+        """
         while True:
-            stamp, found = files.info(folder.join(MANIFEST)), list[str]()
-            dataset = cls._replay(folder, stamp, found, use_checkpoint=faults is None)
-            if files.info(folder.join(MANIFEST)) == stamp:  # Else a start has just been installed.
+            stamp = files.info(folder.join(MANIFEST))
+            log_faults: list[str] = []
+            dataset = cls._replay(folder, stamp, log_faults, use_checkpoint=faults is None)
+            if files.info(folder.join(MANIFEST)) == stamp:  # Otherwise it was just overwritten.
                 break
-        if dataset is None or (found and faults is None):
-            raise DamagedError(found[0]) if found else _not_a_dataset(folder)
+        if dataset is None or (log_faults and faults is None):
+            raise DamagedError(log_faults[0]) if log_faults else _not_a_dataset(folder)
         if faults is not None:
-            faults += found
+            faults += log_faults
         return replace(dataset, stamp=stamp)
 
     def latest(self) -> Self:
-        """Reads only the commits that are new, and lists nothing."""
+        """Returns the dataset as it is now, or this very object if nothing has changed.
+
+        It reads only the new commits, and lists no folder.
+        """
         commits: list[Commit] = []
         with contextlib.suppress(FileNotFoundError):
             while True:
@@ -107,20 +123,25 @@ class Dataset:
                 commits.append(_read_commit(self.folder, name))
         continues = all(each.dataset == self.id and not each.header for each in commits)
         if continues and files.info(self.folder.join(MANIFEST)) == self.stamp:
-            return self._after(commits) if commits else self
+            return self._apply(commits) if commits else self
         now = self.read(self.folder) if self.exists(self.folder) else None
         if not now or now.id != self.id or now.commit < self.commit:
-            raise Replaced(f"The dataset in {self.folder.path} has been replaced or moved away.")
+            raise ReplacedError(
+                f"The dataset in {self.folder.path} has been replaced or moved away."
+            )
         return now
 
     def consistently(self, read: Callable[[Self], ResultT]) -> ResultT:
-        """A rebuild deletes the files that it replaces, so a reader that misses one looks again."""
+        """Returns `read(dataset)`, trying again on a newer view if a rebuild deleted a file
+        meanwhile.
+        """
         dataset = self
         while True:
             try:
                 return read(dataset)
             except DamagedError:
-                if (latest := dataset.latest()).rebuilt_at == dataset.rebuilt_at:
+                latest = dataset.latest()
+                if latest.rebuilt_at == dataset.rebuilt_at:
                     raise
                 dataset = latest
 
@@ -133,56 +154,55 @@ class Dataset:
         return Counts.total(increment.counts for increment in self.increments)
 
     @property
+    def data_files(self) -> list[Shard]:
+        """The files of all its increments."""
+        return [shard for increment in self.increments for shard in increment.shards]
+
+    @property
     def paths(self) -> set[str]:
-        """Every file that it lists."""
-        shards = (shard for each in self.increments for shard in each.shards)
-        return {*(shard.path for shard in (*shards, *self.header.files)), *self.format_1_files}
+        """The names of all the files that belong to it."""
+        paths = {shard.path for shard in (*self.data_files, *self.header.files)}
+        if self.format_1_files:
+            paths.update(self.format_1_files.names)
+        return paths
 
     def shards(self, kind: str) -> list[Shard]:
-        """Every file of one kind ("train", "eval", "corpus", …), in a fixed order."""
+        """Returns the files of one kind, such as "train" or "corpus", in a fixed order."""
         return [shard for each in self.increments for shard in each.of_kind(kind)]
 
     def read_shard(self, shard: Shard) -> bytes:
+        """Returns a file's content, also while it is waiting to be moved into place."""
         if self.staged and shard in self.header.files:
             with contextlib.suppress(DamagedError):
                 return read_shard(self.staged, shard)
         return read_shard(self.folder, shard)
 
     def preprocessing(self) -> Preprocessing:
+        """Loads the preprocessing, after checking its files against their checksums."""
         contents = {shard.path: self.read_shard(shard) for shard in self.header.files}
-        preprocessing = Preprocessing.read(_FilesAtHand(self.folder.path, contents))
+        preprocessing = Preprocessing.read(_InMemoryFolder(self.folder.path, contents))
         if self.format_1_files:
-            format_1.check_tokenizer(self.folder, self.header, preprocessing)
+            self.format_1_files.check_tokenizer(preprocessing)
         return preprocessing
 
     def check(self) -> None:
-        """The cheap check: every data file is there, with its size."""
-        self.consistently(
-            lambda now: check_sizes(now.folder, [s for each in now.increments for s in each.shards])
-        )
+        """Checks that every data file is there and has its size, without reading any."""
+        self.consistently(lambda dataset: check_sizes(dataset.folder, dataset.data_files))
 
     def to_checkpoint(self) -> bytes:
-        names = (each.name for each in fields(self) if each.name not in _NOT_IN_CHECKPOINTS)
-        return sealed({name: getattr(self, name) for name in names})
+        return to_checksummed_json({name: getattr(self, name) for name in _checkpoint_fields()})
 
     @classmethod
     def _from_checkpoint(cls, folder: Folder, name: str) -> Self:
-        content = unsealed(folder.join(name), folder.read(name))
-        del content["format_version"], content["checksum"]
-        for each in content["increments"]:
-            each["shards"] = tuple(map(Shard.from_json, each["shards"]))
-            each["counts"] = Counts(**each["counts"])
-        parsed: dict[str, Any] = {
-            "header": Header.from_json(content["header"]),
-            "increments": tuple(Increment(**each) for each in content["increments"]),
-            **{name: tuple(content[name]) for name in ("tags", "cancelled")},
-        }
-        return cls(folder, **content | parsed)
+        content = parse_checksummed_json(folder.join(name), folder.read(name))
+        state = {key: convert(content[key], kind) for key, kind in _checkpoint_fields().items()}
+        return cls(folder, **state)
 
     @classmethod
     def _replay(
         cls, folder: Folder, stamp: FileInfo | None, faults: list[str], use_checkpoint: bool
     ) -> Self | None:
+        """Applies the log's commits to the manifest, and notes in `faults` those that it cannot."""
         dataset = cls._from_manifest(folder, faults) if stamp else None
         if not (stamp or folder.exists(numbered(COMMITS, 0))):
             return None
@@ -204,13 +224,14 @@ class Dataset:
                 faults.append(f"{folder.join(numbered(COMMITS, number))} is not of this dataset.")
         if dataset is None:
             return None
-        return replace(dataset._after(commits), commit=max([dataset.commit, *numbers[-1:]]))
+        last_number = numbers[-1] if numbers else dataset.commit  # A skipped commit counts too.
+        return replace(dataset._apply(commits), commit=last_number)
 
     @classmethod
     def _from_manifest(cls, folder: Folder, faults: list[str]) -> Self | None:
         try:
             content = folder.read(MANIFEST)
-            if format_1.is_its_manifest(content):
+            if format_1.is_legacy_manifest(content):
                 commit, log = format_1.as_one_commit(folder, content, faults)
                 return replace(cls._started_by(folder, commit), format_1_files=log)
             return cls._started_by(folder, _parse_commit(folder.join(MANIFEST), content))
@@ -220,10 +241,12 @@ class Dataset:
     @classmethod
     def _started_by(cls, folder: Folder, commit: Commit) -> Self:
         assert commit.header
-        return cls(folder, commit.dataset, commit.header, commit.number, 0)._after([commit])
+        return cls(folder, commit.dataset, commit.header, started=commit.number, commit=0)._apply(
+            [commit]
+        )
 
     def _at_last_checkpoint(self, listed: set[int]) -> Self:
-        """A checkpoint is only a short cut, and never hides a gap in the log."""
+        """Skips to the last checkpoint, unless it is unusable or would hide a missing commit."""
         last = max(numbers_in(self.folder, CHECKPOINTS), default=0)
         if last > self.commit and listed.issuperset(range(self.commit + 1, last + 1)):
             with contextlib.suppress(UserError, FileNotFoundError):
@@ -231,7 +254,8 @@ class Dataset:
                 return stored if (stored.id, stored.started) == (self.id, self.started) else self
         return self
 
-    def _after(self, commits: Iterable[Commit]) -> Self:
+    def _apply(self, commits: Iterable[Commit]) -> Self:
+        """Returns the dataset after these further commits."""
         increments = {each.number: each for each in self.increments}
         sources, due, tags = dict(self.sources), dict(self.due), list(self.tags)
         state: dict[str, Any] = vars(self).copy()
@@ -240,21 +264,21 @@ class Dataset:
             replaced = [increments.pop(each) for each in commit.replaces if each in increments]
             if commit.shards or replaced or commit.counts.read:
                 increments[commit.number] = Increment(
-                    commit.number,
-                    commit.shards,
-                    Counts.total([commit.counts, *(each.counts for each in replaced)]),
-                    max((each.arrived for each in replaced), default=commit.number),
-                    commit.streamed_at,
-                    commit.copy_rule,
+                    number=commit.number,
+                    shards=commit.shards,
+                    counts=Counts.total([commit.counts, *(old.counts for old in replaced)]),
+                    arrived=max((old.arrived for old in replaced), default=commit.number),
+                    streamed_at=commit.streamed_at,
+                    copy_rule=commit.copy_rule,
                 )
             if commit.operation == "rebuild":
                 state["rebuilt_at"] = commit.number
             else:
                 state["rows_added"] += sum(s.rows for s in commit.shards if s.kind == "train")
-                due |= dict.fromkeys(_removals_brought(commit), commit.number)
+                due |= dict.fromkeys(_removals_made_due(commit), commit.number)
             if commit.settles is not None:
                 due = {kind: since for kind, since in due.items() if since > commit.settles}
-            sources |= {source["path"]: source for source in commit.consumed}
+            sources |= {name_of(entry): entry for entry in commit.consumed}
             tags.append(commit.tag)
             state["commit"] = commit.number
             state["author_key"] = state["author_key"] or commit.author_key
@@ -265,6 +289,7 @@ class Dataset:
 
 
 def check_sizes(folder: Folder, shards: Sequence[Shard]) -> None:
+    """Raises DamagedError if a file is missing or has another size than is listed."""
     if folder.is_local:
         size_of: Callable[[str], int | None] = folder.size
     else:  # A listing gives a thousand sizes for one request.
@@ -278,7 +303,9 @@ def check_sizes(folder: Folder, shards: Sequence[Shard]) -> None:
 
 
 @dataclass(frozen=True)
-class _FilesAtHand(Folder):
+class _InMemoryFolder(Folder):
+    """A folder whose files have already been read and checked."""
+
     contents: dict[str, bytes]
 
     def exists(self, name: str) -> bool:
@@ -288,9 +315,18 @@ class _FilesAtHand(Folder):
         return self.contents[name]
 
 
-def _removals_brought(commit: Commit) -> Iterator[str]:
-    """A start has no earlier posts to remove."""
-    for shard in commit.shards if commit.operation == "add" else ():
+def _checkpoint_fields() -> dict[str, Any]:
+    """Returns the type of each field of `Dataset` that a checkpoint stores."""
+    return {
+        each.name: each.type for each in fields(Dataset) if each.metadata != _NOT_IN_CHECKPOINTS
+    }
+
+
+def _removals_made_due(commit: Commit) -> Iterator[str]:
+    """Yields the kinds of removal that a commit asks for. A start has no posts to remove."""
+    if commit.operation != "add":
+        return
+    for shard in commit.shards:
         if shard.kind == "removed":
             yield "removed"
         elif is_exclusion(shard):
@@ -298,7 +334,7 @@ def _removals_brought(commit: Commit) -> Iterator[str]:
 
 
 def _read_commits(folder: Folder, numbers: Sequence[int]) -> list[Commit | str]:
-    """Each commit, or what is wrong with it."""
+    """Returns each commit, or a message that says what is wrong with it."""
 
     def read(number: int) -> Commit | str:
         name = numbered(COMMITS, number)
@@ -311,7 +347,7 @@ def _read_commits(folder: Folder, numbers: Sequence[int]) -> list[Commit | str]:
 
     if folder.is_local:
         return list(map(read, numbers))
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         return list(pool.map(read, numbers))
 
 
@@ -321,7 +357,7 @@ def _read_commit(folder: Folder, name: str) -> Commit:
 
 def _parse_commit(path: str, content: bytes) -> Commit:
     try:
-        return Commit.from_json(unsealed(path, content))
+        return Commit.from_json(parse_checksummed_json(path, content))
     except (KeyError, TypeError, ValueError):
         raise DamagedError(f"{path} is damaged or was not written by Rondine.") from None
 

@@ -12,7 +12,6 @@ from xxhash import xxh3_64_hexdigest
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset import format_1
 from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
     COMMITS,
@@ -22,13 +21,16 @@ from beam_pipelines.core.dataset.commits import (
     numbered,
     numbers_in,
 )
-from beam_pipelines.core.dataset.dataset import Dataset, Replaced
+from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.errors import UserError
 
 COMMITS_BETWEEN_CHECKPOINTS = 1000
-REPORT, SPLITS = "report.html", ".huggingface.yaml"  # Made from the dataset, and no part of it.
+
+# These views are made from the dataset, and no commit lists them.
+REPORT = "report.html"
+SPLITS = ".huggingface.yaml"
 
 _DEAD_AFTER_SECONDS = 7 * 86400  # A bucket has no locks to show whether a run is alive.
 
@@ -38,6 +40,8 @@ class Conflict(UserError):
 
 
 class Log:
+    """A writer's handle on a dataset's log, through which it claims runs and commits them."""
+
     def __init__(self, folder: Folder, dataset: Dataset | None, owner: str = "") -> None:
         """`dataset` is what the caller has read in the folder, if there is one."""
         self.folder, self.owner, self._dataset = folder, owner, dataset
@@ -52,16 +56,20 @@ class Log:
         return self._dataset is not None
 
     def refresh(self) -> Dataset:
+        """Reads the new commits, finishes any start that is half done, and returns the dataset."""
         latest = self.dataset.latest()
         while latest.staged:
-            self._installed(latest)
+            self._install(latest)
             latest = latest.latest()
         self._dataset = latest
         return latest
 
     @contextlib.contextmanager
     def unless_overtaken(self) -> Iterator[None]:
-        """Leaves the block, to be tried again, if another writer rebuilds what it works on."""
+        """Suppresses a failure that another writer caused by rebuilding or replacing files.
+
+        The caller should then try the block again.
+        """
         before = self.dataset
         try:
             yield
@@ -72,10 +80,13 @@ class Log:
 
     @contextlib.contextmanager
     def run(self, seed: str | None = None) -> Iterator[Run]:
-        """Claims a tag, and cleans up after it. A `seed` gives the same tag to the same work."""
+        """Claims a tag for a new run, and cleans up after the run.
+
+        With a `seed`, the same work on the same commit gets the same tag.
+        """
         with contextlib.ExitStack() as stack:
             for attempt in count():
-                run = Run(self.folder, self._tag(seed, attempt), self.owner)
+                run = Run(self.folder, self._make_tag(seed, attempt), self.owner)
                 stack.enter_context(run.work.lock())
                 with contextlib.suppress(FileExistsError):
                     run.claim()
@@ -86,13 +97,16 @@ class Log:
                     raise Conflict(f"Another process has just written {self.folder.path}.")
                 yield run
             except BaseException:
-                with contextlib.suppress(OSError, UserError):  # Else the next writer cleans up.
+                with contextlib.suppress(OSError, UserError):  # The next writer will clean up.
                     self.clean_up(run)
                 raise
             self.clean_up(run)
 
     def try_commit(self, commit: Commit, *runs: Run) -> bool:
-        """False if another writer took the number. `dataset` then shows what that one did."""
+        """Tries to commit under the next number. Returns False if another writer took it.
+
+        `dataset` then includes that writer's commit.
+        """
         before = self._dataset
         if before and any(run.tag in before.cancelled for run in runs):
             raise Conflict(f"Another process has cancelled this write to {self.folder.path}.")
@@ -101,22 +115,26 @@ class Log:
             commit = replace(commit, dataset=self.dataset.id)
         if commit.header:
             runs[0].work.write(f"install/{MANIFEST}", commit.to_json(), durable=True)
-        refusal = self._create(commit, runs)
+        exists_error = self._create_commit_file(commit, runs)
         if commit.header:
-            self._dataset = self._installed(Dataset.read(self.folder))
+            self._dataset = self._install(Dataset.read(self.folder))
         else:
-            self._catch_up(commit, is_written=not refusal)
-        if refusal and self.dataset.commit < commit.number:
-            raise refusal  # No commit is in the way, but something else.
-        won = commit.tag in self.dataset.tags
-        if not (won or refusal):  # It came too late, into the room that a start had cleared.
-            self._drop_superseded(self.dataset)
-        if won and commit.number % COMMITS_BETWEEN_CHECKPOINTS == 0 and not commit.header:
+            self._refresh_after(commit, is_written=not exists_error)
+        if exists_error and self.dataset.commit < commit.number:
+            raise exists_error  # The name is taken by something that is no commit.
+        is_committed = commit.tag in self.dataset.tags
+        if not (is_committed or exists_error):
+            # A concurrent --overwrite freed this number, so the write succeeded but is obsolete.
+            self._delete_superseded(self.dataset)
+        if is_committed and commit.number % COMMITS_BETWEEN_CHECKPOINTS == 0 and not commit.header:
             self._write_checkpoint()
-        return won
+        return is_committed
 
     def commit(self, commit: Commit, *runs: Run) -> None:
-        """For a commit that only the loss of what it replaces can stand in the way of."""
+        """Commits under the first free number, whatever other writers have added meanwhile.
+
+        Raises Conflict if an increment that the commit replaces is already gone.
+        """
         while True:
             if not {each.number for each in self.dataset.increments}.issuperset(commit.replaces):
                 raise Conflict(f"Another process has just rewritten {self.folder.path}.")
@@ -126,18 +144,18 @@ class Log:
     def try_start(
         self, commit: Commit, fixed: Mapping[str, bytes], *runs: Run, sparing: Collection[str] = ()
     ) -> bool:
-        """Begins the log anew, in place of any dataset that is there. False if that has changed.
+        """Starts a dataset, in place of any that is there. Returns False if that one has grown.
 
-        The `fixed` files wait in the first run's folder until the commit, and are then moved.
+        The `fixed` files wait in the first run's folder until the commit, and are then moved into
+        place. The old dataset's files are deleted, except for those named in `sparing`.
         """
         run, old = runs[0], self._dataset
         self.check_room(fixed)
         for name, content in fixed.items():
             run.work.write(f"install/{name}", content, durable=True)
         if old:
-            old_log = old.format_1_files
-            extra = format_1.leftovers(self.folder, old_log) if old_log else []
-            run.will_retire({*old.paths, *extra} - {MANIFEST, *sparing})
+            unlisted = old.format_1_files.leftovers() if old.format_1_files else []
+            run.will_retire({*old.paths, *unlisted} - {MANIFEST, *sparing})
         if self.try_commit(commit, *runs):
             return True
         if not old or (self.dataset.id, self.dataset.started) != (old.id, old.started):
@@ -147,12 +165,12 @@ class Log:
     def check_room(self, names: Collection[str]) -> None:
         """Refuses to start a dataset where that would overwrite something of the user's."""
         folder, old = self.folder, self._dataset
-        ours = old.paths if old else set()
-        taken = [name for name in names if name not in ours and folder.exists(name)]
+        listed = old.paths if old else set()
+        taken = [name for name in names if name not in listed and folder.exists(name)]
         if not old:
             taken += filter(folder.exists, (MANIFEST, REPORT, SPLITS))
             taken += (numbered(COMMITS, number) for number in numbers_in(folder, COMMITS))
-            taken += self._foreign_data()
+            taken += self._foreign_data_files()
         if taken and not old and Dataset.exists(folder):
             raise Conflict(f"Another process has just made a dataset in {folder.path}.")
         if taken:
@@ -162,90 +180,109 @@ class Log:
                 "choose another --output."
             )
         for name in {name.rpartition("/")[0] for name in names} - {""}:
-            if os.path.islink(folder.join(name)):  # What it leads to may serve another dataset.
+            if os.path.islink(folder.join(name)):  # Another dataset may be using its target.
                 raise UserError(f"{folder.join(name)} is a link. Make it a folder of its own.")
 
     def sweep(self, also: Callable[[Run], bool] = lambda run: False) -> bool:
-        """Cleans up after dead runs, and cancels those that `also` chooses. Was there any?"""
-        doomed, dead = [], 0
+        """Cleans up after dead runs, and cancels those for which `also` is true.
+
+        Returns True if there was any such run.
+        """
+        to_cancel, dead = [], 0
         for run in Run.all_in(self.folder):
             if also(run) or (not self.folder.is_local and self._seems_dead(run)):
-                doomed.append(run)
+                to_cancel.append(run)
             elif self.folder.is_local:
                 with contextlib.suppress(files.Locked), run.work.lock():  # A live run holds it.
                     self.clean_up(run.as_stored() or run)
                     dead += 1
         # A run that may be alive must lose its right to commit before it loses its files.
-        if doomed and self._dataset and not self.refresh().format_1_files:
-            cancels = tuple(run.tag for run in doomed)
+        if to_cancel and self._dataset and not self.refresh().format_1_files:
+            cancels = tuple(run.tag for run in to_cancel)
             self.commit(Commit(operation="note", tag=new_tag(), cancels=cancels))
-            for run in doomed:
+            for run in to_cancel:
                 self.clean_up(run.as_stored() or run)
-        if self._dataset and (now := self._now()):  # A start may have been killed before that.
-            self._drop_superseded(now)
-        return bool(dead or doomed)
+        # A start may have been killed before it deleted the commits that it supersedes.
+        current = self._current_dataset() if self._dataset else None
+        if current:
+            self._delete_superseded(current)
+        return bool(dead or to_cancel)
 
     def clean_up(self, run: Run) -> None:
+        """Deletes what a run left that is not in the dataset, unless its commit may yet arrive."""
         if run.in_doubt:
             return
-        now = self._now()
-        is_finished = bool(now and _has_files_of(now, run))
-        needs_list = run.retiring or not is_finished
-        run.clean_up(now.paths if now and needs_list else (), is_finished)
+        current = self._current_dataset()
+        is_finished = bool(current and _has_files_of(current, run))
+        needs_paths = run.retiring or not is_finished
+        run.clean_up(current.paths if current and needs_paths else (), is_finished)
 
-    def _foreign_data(self) -> list[str]:
-        """It would be taken for the dataset's by whoever reads corpus/ or train/ as a folder."""
+    def _foreign_data_files(self) -> list[str]:
+        """Returns the files in the data folders that belong to no run.
+
+        Whoever reads corpus/ or train/ as a folder would take them for the dataset's.
+        """
         names = [name for kind in DATA_FOLDERS for name in self.folder.names(kind)]
         runs = {name for run in Run.all_in(self.folder) for name in run.output.names(run.blocks)}
         return [name for name in names if name not in runs and "/." not in name]
 
     def _was_done(self, run: Run) -> bool:
-        """The same work gets the same tag, whose files must not be written twice."""
+        """True if this work has been committed.
+
+        It gets the same tag, and must not be written twice.
+        """
         return run.tag in self.refresh().tags if self._dataset else Dataset.exists(self.folder)
 
-    def _now(self) -> Dataset | None:
-        """Whichever dataset is in the folder."""
-        with contextlib.suppress(Replaced):
+    def _current_dataset(self) -> Dataset | None:
+        """Returns whichever dataset is in the folder now, even if it has replaced this one."""
+        with contextlib.suppress(ReplacedError):
             if self._dataset:
-                return self._installed(self._dataset.latest())
-        return self._installed(Dataset.read(self.folder)) if Dataset.exists(self.folder) else None
+                return self._install(self._dataset.latest())
+        return self._install(Dataset.read(self.folder)) if Dataset.exists(self.folder) else None
 
-    def _tag(self, seed: str | None, attempt: int) -> str:
+    def _make_tag(self, seed: str | None, attempt: int) -> str:
         if seed is None:
             return new_tag()
-        place = (self._dataset.id, self._dataset.commit) if self._dataset else ()
-        return xxh3_64_hexdigest(f"{seed} {place} {attempt}".encode())
+        state = (self._dataset.id, self._dataset.commit) if self._dataset else ()
+        return xxh3_64_hexdigest(f"{seed} {state} {attempt}".encode())
 
     def _seems_dead(self, run: Run) -> bool:
-        is_former_self = bool(self.owner) and run.owner == self.owner
-        return is_former_self or time.time() - run.started > _DEAD_AFTER_SECONDS
+        has_same_owner = bool(self.owner) and run.owner == self.owner
+        return has_same_owner or time.time() - run.started > _DEAD_AFTER_SECONDS
 
-    def _create(self, commit: Commit, runs: Collection[Run]) -> FileExistsError | None:
-        refusal = None
+    def _create_commit_file(self, commit: Commit, runs: Collection[Run]) -> FileExistsError | None:
+        """Creates the commit's file, and returns the error if its name is taken.
+
+        After any other failure the file may yet appear, so the runs stay in doubt.
+        """
+        exists_error = None
         for run in runs:
             run.in_doubt = True
         try:
             self.folder.write_new(numbered(COMMITS, commit.number), commit.to_json())
         except FileExistsError as error:
-            refusal = error
+            exists_error = error
         for run in runs:
             run.in_doubt = False
-        return refusal
+        return exists_error
 
-    def _catch_up(self, commit: Commit, is_written: bool) -> None:
+    def _refresh_after(self, commit: Commit, is_written: bool) -> None:
         try:
             self.refresh()
         except UserError:
             # A dataset that was moved into the folder must not be left with our commit in its log.
-            if is_written and commit.dataset.encode() not in self._manifest():
+            if is_written and commit.dataset.encode() not in self._read_manifest():
                 self.folder.delete([numbered(COMMITS, commit.number)])
             raise
 
-    def _manifest(self) -> bytes:
+    def _read_manifest(self) -> bytes:
         return self.folder.read(MANIFEST) if self.folder.exists(MANIFEST) else b""
 
-    def _installed(self, dataset: Dataset) -> Dataset:
-        """Finishes a start, whoever began it. A file can be moved once, so racers do no harm."""
+    def _install(self, dataset: Dataset) -> Dataset:
+        """Moves the files of a committed start into place, whoever committed it.
+
+        A file can be moved only once, so writers that race here do no harm.
+        """
         if not dataset.staged:
             return dataset
         staged = dataset.staged.path.removeprefix(f"{self.folder.path}/")
@@ -255,10 +292,12 @@ class Log:
         installed = Dataset.read(self.folder)
         if installed.staged == dataset.staged:
             raise DamagedError(f"{dataset.staged.join(MANIFEST)} is missing.")
-        self._drop_superseded(installed := self._installed(installed))
+        installed = self._install(installed)
+        self._delete_superseded(installed)
         return installed
 
-    def _drop_superseded(self, dataset: Dataset) -> None:
+    def _delete_superseded(self, dataset: Dataset) -> None:
+        """Deletes the commits and checkpoints up to the one that became the manifest."""
         for kind in (CHECKPOINTS, COMMITS):
             numbers = numbers_in(self.folder, kind)
             self.folder.delete(numbered(kind, n) for n in numbers if n <= dataset.started)
@@ -275,4 +314,6 @@ def new_tag() -> str:
 
 
 def _has_files_of(dataset: Dataset, run: Run) -> bool:
-    return any(f"/{run.tag}-" in s.path for last in dataset.increments[-1:] for s in last.shards)
+    """True if the dataset's latest increment was written by this run."""
+    shards = dataset.increments[-1].shards if dataset.increments else ()
+    return any(f"/{run.tag}-" in shard.path for shard in shards)

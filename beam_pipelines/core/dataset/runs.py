@@ -13,30 +13,35 @@ from typing import Self
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.json_files import read_versioned, to_json
-from beam_pipelines.core.dataset.commits import FORMAT_VERSION, WORK, inside
-from beam_pipelines.core.dataset.post_files import Output
+from beam_pipelines.core.dataset.commits import FORMAT_VERSION, WORK, check_path
+from beam_pipelines.core.dataset.post_files import RunFiles
 from beam_pipelines.errors import UserError
 
-_LIST = "run.json"
-_STORED = ("owner", "started", "blocks", "retiring", "is_resumable")
+_RUN_FILE = "run.json"
+_STORED_FIELDS = ("owner", "started", "blocks", "retiring", "is_resumable")
 
 
 @dataclass
 class Run:
+    """One attempt to write to a dataset, which ends in at most one commit."""
+
     folder: Folder
     tag: str  # It starts the name of each data file, so no two runs write the same one.
-    owner: str = ""  # A writer that starts again ends the runs of its former self.
+    owner: str = ""  # A writer that is restarted cancels the earlier runs with the same owner.
     started: float = field(default_factory=time.time)
     blocks: int = 1  # Its data files are numbered below this.
-    retiring: list[str] = field(default_factory=list)  # What its commit would replace.
-    is_resumable: bool = False  # Its working files are whole, as far as it got.
+    retiring: list[str] = field(default_factory=list)  # The files that its commit would replace.
+    is_resumable: bool = False  # Its working files are complete, as far as it got.
     in_doubt: bool = False  # Its commit may yet arrive, so nothing of it may be deleted.
 
     @classmethod
     def all_in(cls, folder: Folder) -> Iterator[Self]:
+        """Yields the runs that have a list in a dataset's folder, whether dead or alive."""
         for name in folder.names(WORK):
-            if re.fullmatch("[0-9a-f]{16}", tag := name.partition("/")[2]):
-                yield from filter(None, [cls(folder, tag).as_stored()])
+            tag = name.partition("/")[2]
+            run = cls(folder, tag).as_stored() if re.fullmatch("[0-9a-f]{16}", tag) else None
+            if run:
+                yield run
 
     @property
     def work_name(self) -> str:
@@ -47,54 +52,65 @@ class Run:
         return self.folder / self.work_name
 
     @property
-    def output(self) -> Output:
-        return Output(self.folder, self.tag)
+    def output(self) -> RunFiles:
+        return RunFiles(self.folder, self.tag)
 
     def as_stored(self) -> Self | None:
+        """Reads this run's list from the folder. Returns None if it is missing or damaged."""
         with contextlib.suppress(FileNotFoundError, UserError, KeyError, TypeError, ValueError):
-            stored = read_versioned(self.work, _LIST, FORMAT_VERSION)
-            listed = {name: stored[name] for name in _STORED}
-            listed["retiring"] = list(map(inside, stored["retiring"]))
+            stored = read_versioned(self.work, _RUN_FILE, FORMAT_VERSION)
+            listed = {name: stored[name] for name in _STORED_FIELDS}
+            listed["retiring"] = list(map(check_path, stored["retiring"]))
             return type(self)(self.folder, self.tag, **listed)
         return None
 
     def claim(self) -> None:
-        """Raises FileExistsError if the tag is taken."""
-        self.work.write_new(_LIST, self._to_json())
+        """Writes the run's list. Raises FileExistsError if the tag is taken."""
+        self.work.write_new(_RUN_FILE, self._to_json())
 
     def save(self) -> None:
-        self.work.write(_LIST, self._to_json(), durable=True)
+        self.work.write(_RUN_FILE, self._to_json(), durable=True)
 
     def will_write(self, blocks: int) -> None:
+        """Lists the data files of so many blocks, which must be done before they are written."""
         if blocks > self.blocks:
             self.blocks = blocks
             self.save()
 
     def will_retire(self, names: Iterable[str]) -> None:
+        """Lists files to be deleted once the dataset no longer has them."""
         if new := set(names).difference(self.retiring):
             self.retiring += sorted(new)
             self.save()
 
     def clean_up(self, live: Collection[str], is_finished: bool = False) -> None:
-        """A run that `is_finished` has committed every file that it wrote."""
-        own = [] if is_finished else self.output.names(self.blocks)
-        self.folder.delete_with_drafts([n for n in [*own, *self.retiring] if n not in live])
+        """Deletes the listed files that are not `live` in the dataset, and the working files.
+
+        A run that `is_finished` has committed every file that it wrote.
+        """
+        written = [] if is_finished else self.output.names(self.blocks)
+        self.folder.delete_with_drafts(
+            [name for name in [*written, *self.retiring] if name not in live]
+        )
         if self.is_resumable:
             self.is_resumable = False
             with contextlib.suppress(OSError):  # A full disk must not stop the deleting.
                 self.save()
-        self.empty_work()  # The list goes last, so that it outlives what it explains.
+        self.empty_work()  # The list is deleted last, so that a later clean-up can go on from it.
         self.work.delete_all()
         (self.folder / WORK).delete_if_empty()
 
     def forget(self) -> None:
         """Ends a run that has no working files, and has committed every file that it wrote."""
-        self.work.delete([_LIST])
+        self.work.delete([_RUN_FILE])
         self.work.delete_if_empty()
         (self.folder / WORK).delete_if_empty()
 
     def empty_work(self) -> None:
-        self.work.delete(name for name in self.work.files_below() if name != _LIST)
+        """Deletes the working files, but not the list."""
+        self.work.delete(name for name in self.work.files_below() if name != _RUN_FILE)
 
     def _to_json(self) -> bytes:
-        return to_json({"format_version": FORMAT_VERSION} | {n: getattr(self, n) for n in _STORED})
+        return to_json(
+            {"format_version": FORMAT_VERSION} | {n: getattr(self, n) for n in _STORED_FIELDS}
+        )

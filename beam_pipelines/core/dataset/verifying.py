@@ -1,4 +1,4 @@
-"""Checks all that a dataset's log promises."""
+"""Checks a dataset's files and counts against its log."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,37 +11,40 @@ from beam_pipelines.core.dataset.commits import (
     check_shard,
     numbered,
     numbers_in,
-    unsealed,
+    parse_checksummed_json,
 )
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.errors import UserError
 
-_THREADS, _REQUESTS = 4, 32
+_THREADS_ON_A_DISK = 4
+_THREADS_ON_A_BUCKET = 32
 
 
 def find_faults(folder: Folder) -> list[str]:
-    """One line for each damaged or missing file. Safe beside a writer."""
+    """Returns a line for each damaged or missing file. It is safe to call beside a writer."""
     while True:
         faults: list[str] = []
         dataset = Dataset.read(folder, faults)
-        faults += _in_checkpoints(folder)
-        shards = [shard for increment in dataset.increments for shard in increment.shards]
-        with ThreadPoolExecutor(_THREADS if folder.is_local else _REQUESTS) as pool:
-            checked = pool.map(partial(_in_file, dataset), [*dataset.header.files, *shards])
+        faults += _checkpoint_faults(folder)
+        shards = dataset.data_files
+        threads = _THREADS_ON_A_DISK if folder.is_local else _THREADS_ON_A_BUCKET
+        with ThreadPoolExecutor(threads) as pool:
+            checked = pool.map(partial(_file_fault, dataset), [*dataset.header.files, *shards])
             faults += filter(None, checked)
-        faults += (fault for each in dataset.increments for fault in _in_counts(each))
-        if dataset.format_1_files and not faults:  # It has no checksums for its preprocessing.
-            faults += _in_preprocessing(dataset)
+        faults += (fault for each in dataset.increments for fault in _count_faults(each))
+        if dataset.format_1_files and not faults:  # Its preprocessing is checked by loading it.
+            faults += _preprocessing_faults(dataset)
         if not faults or _is_unchanged(dataset):
             return faults
 
 
 def _is_unchanged(dataset: Dataset) -> bool:
+    """True if no writer has replaced files meanwhile, which could explain a missing one."""
     now = Dataset.read(dataset.folder, [])
     return (now.started, now.rebuilt_at) == (dataset.started, dataset.rebuilt_at)
 
 
-def _in_file(dataset: Dataset, shard: Shard) -> str | None:
+def _file_fault(dataset: Dataset, shard: Shard) -> str | None:
     try:
         if dataset.staged:
             dataset.read_shard(shard)
@@ -52,19 +55,20 @@ def _in_file(dataset: Dataset, shard: Shard) -> str | None:
     return None
 
 
-def _in_checkpoints(folder: Folder) -> Iterator[str]:
+def _checkpoint_faults(folder: Folder) -> Iterator[str]:
     for name in (numbered(CHECKPOINTS, number) for number in numbers_in(folder, CHECKPOINTS)):
         try:
-            unsealed(folder.join(name), folder.read(name))
+            parse_checksummed_json(folder.join(name), folder.read(name))
         except FileNotFoundError:  # A newer one has just taken its place.
             continue
         except UserError as error:
             yield f"{error} It only repeats the commits, and can be deleted."
 
 
-def _in_counts(increment: Increment) -> Iterator[str]:
+def _count_faults(increment: Increment) -> Iterator[str]:
     counts = increment.counts
-    posts, rejects = (sum(s.rows for s in increment.of_kind(k)) for k in ("corpus", "rejects"))
+    posts = sum(shard.rows for shard in increment.of_kind("corpus"))
+    rejects = sum(shard.rows for shard in increment.of_kind("rejects"))
     dropped = sum(counts.dropped.values())
     if (counts.kept, dropped, counts.read) != (posts, rejects, posts + rejects):
         yield (
@@ -73,7 +77,7 @@ def _in_counts(increment: Increment) -> Iterator[str]:
         )
 
 
-def _in_preprocessing(dataset: Dataset) -> Iterator[str]:
+def _preprocessing_faults(dataset: Dataset) -> Iterator[str]:
     try:
         dataset.preprocessing()
     except UserError as error:

@@ -1,4 +1,4 @@
-"""The one writer: prepare, the stream and the Dataflow graph all add their posts through it."""
+"""The one writer, through which prepare, the stream and the Dataflow graph all add their posts."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -8,14 +8,15 @@ from typing import Self
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import admission, authors, post_files
-from beam_pipelines.core.dataset.commits import Commit, Counts, DamagedError, Header, Shard, Source
+from beam_pipelines.core.dataset.commits import Commit, Counts, DamagedError, Header, Shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.log import Log
 from beam_pipelines.core.dataset.rebuilding import Drops, cleaner_of, rebuild, replace_increments
-from beam_pipelines.core.dataset.record_files import Written
-from beam_pipelines.core.dataset.removal.bans import Bans, Search
+from beam_pipelines.core.dataset.record_files import WriteResult
+from beam_pipelines.core.dataset.removal.bans import Bans, BanSearch
 from beam_pipelines.core.dataset.report.report import write_views
 from beam_pipelines.core.dataset.runs import Run
+from beam_pipelines.core.dataset.sources import SourceEntry
 from beam_pipelines.core.dedup import fingerprint
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.records.schema import FLOAT_FEATURES, RecordSettings
@@ -25,11 +26,11 @@ from beam_pipelines.errors import UserError
 
 def addition(
     run: Run,
-    written: Written,
-    consumed: Sequence[Source] = (),
+    written: WriteResult,
+    consumed: Sequence[SourceEntry] = (),
     author_key: authors.AuthorKey | None = None,
 ) -> Commit:
-    """The commit that would add a run's files."""
+    """Writes a run's statistics, and returns the commit that would add its files."""
     return Commit(
         operation="add",
         tag=run.tag,
@@ -37,23 +38,32 @@ def addition(
         consumed=tuple(consumed),
         copy_rule=fingerprint.RULE_VERSION,
         author_key=author_key.digest if author_key else None,
-        shards=written.finished(run.output) if written.counts.read else tuple(written.shards),
+        shards=written.finish(run.output) if written.counts.read else tuple(written.shards),
     )
 
 
 def fixed_files(preprocessing: Preprocessing, settings: Settings) -> dict[str, bytes]:
-    return {**preprocessing.files, "schema.pbtxt": schema_text(settings.records)}
+    """Returns the contents of the files that have the same names in every dataset."""
+    return {**preprocessing.files, "schema.pbtxt": _schema_text(settings.records)}
 
 
 class Writer:
+    """Commits increments, after dropping the posts that other writers' commits rule out."""
+
     def __init__(self, log: Log, cleaner: Cleaner) -> None:
         self.log, self.cleaner = log, cleaner
         self.bans = Bans()
-        self._limit = admission.AuthorLimit(log.folder, cleaner.settings.max_posts_per_author)
+        self._author_limit = admission.AuthorLimit(
+            log.folder, cleaner.settings.max_posts_per_author
+        )
 
     @classmethod
     def open(cls, dataset: Dataset, owner: str = "") -> Self:
-        """Makes the cheap checks, finishes what dead writers left, and upgrades what is old."""
+        """Opens a dataset for writing.
+
+        It checks the files' sizes, cleans up after dead writers, and upgrades what is in an old
+        format.
+        """
         log = Log(dataset.folder, dataset, owner)
         log.refresh().check()
         writer = cls(log, cleaner_of(log.dataset))
@@ -69,7 +79,7 @@ class Writer:
         log = Log(folder, None, owner)
         with log.run() as run:
             writer = cls(log, Cleaner(preprocessing.settings, folder, settings, run.tag))
-            writer.start(run, addition(run, Written()), preprocessing)
+            writer.start(run, addition(run, WriteResult()), preprocessing)
         return cls.open(log.dataset, owner)
 
     @property
@@ -79,50 +89,65 @@ class Writer:
     def start(
         self, run: Run, commit: Commit, preprocessing: Preprocessing, sparing: Collection[str] = ()
     ) -> Counts:
-        """Makes a dataset of a run's files, in place of any other. Gives the committed counts."""
+        """Makes a dataset of a run's files, in place of any other, and returns the committed
+        counts.
+
+        The old dataset's files that are named in `sparing` are not deleted.
+        """
         settings, tokenizer = self.cleaner.settings, preprocessing.tokenizer
         files = fixed_files(preprocessing, settings)
         listed = tuple(Shard.of(name, content) for name, content in files.items())
         header = Header(settings, tokenizer.digest, tokenizer.vocab_size, listed)
-        identity, is_started = commit.dataset or run.tag, False
-        with self._runs(run) as runs:
+        dataset_id, is_started = commit.dataset or run.tag, False
+        with self._pending_runs(run) as runs:
             while not is_started:
                 bans, author_key = self._inherited_bans(commit.author_key)
-                commit = runs.without(self._inadmissible(commit, None, None), commit, self.cleaner)
-                if commit.counts.read and not any(shard.kind == "train" for shard in commit.shards):
-                    held_out = f", and {commit.counts.kept:,} held out" * bool(commit.counts.kept)
-                    raise UserError(f"No post is left to train on: {commit.counts}{held_out}.")
-                first = replace(commit, operation="start", header=header, dataset=identity)
-                first = replace(first, shards=(*commit.shards, *bans), author_key=author_key)
+                drops = self._posts_to_drop(commit, compared=None, now=None)
+                commit = runs.rewrite_without(drops, commit, self.cleaner)
+                _check_has_training_data(commit)
+                first = replace(
+                    commit,
+                    operation="start",
+                    dataset=dataset_id,
+                    header=header,
+                    shards=(*commit.shards, *bans),
+                    author_key=author_key,
+                )
                 is_started = self.log.try_start(first, files, *runs.all, sparing=sparing)
             self.cleaner = replace(self.cleaner, preprocessing=self.log.folder, version=run.tag)
             write_views(self.log)
         return commit.counts
 
     def add(self, run: Run, commit: Commit, planned_on: Dataset, *others: Run) -> Counts:
-        """Commits the files of a run and any `others`, whose posts were compared with `planned_on`.
+        """Commits the files of a run and of any `others`, and returns the committed counts.
 
-        Whatever has been committed since is compared now. Gives the counts that were committed.
+        Their posts have been compared with `planned_on`. They are compared here with whatever has
+        been committed since.
         """
         log, compared = self.log, planned_on
-        with self._runs(*others, run) as runs:
+        with self._pending_runs(*others, run) as runs:
             log.refresh()
-            while commit.tag not in (now := log.dataset).tags:
+            while commit.tag not in log.dataset.tags:
+                now = log.dataset
                 admission.check_sources(commit.consumed, planned_on, now)
-                authors.check_same(now.author_key, commit.author_key)
+                authors.check_same_key(now.author_key, commit.author_key)
                 try:
-                    drops = self._inadmissible(commit, compared, now)
+                    drops = self._posts_to_drop(commit, compared, now)
                 except DamagedError:
                     if log.refresh().rebuilt_at == now.rebuilt_at:
                         raise
-                    continue
-                commit, compared = runs.without(drops, commit, self.cleaner), now
+                    continue  # A rebuild has replaced a file that was being compared.
+                commit = runs.rewrite_without(drops, commit, self.cleaner)
+                compared = now
                 if log.try_commit(commit, *runs.all):
                     break
         return commit.counts
 
     def _inherited_bans(self, author_key: str | None) -> tuple[list[Shard], str | None]:
-        """What was removed from a dataset stays out of one that replaces it, under the same key."""
+        """Returns the ban files and the author key's digest that a new dataset takes from the old.
+
+        What was removed from a dataset stays out of one that replaces it.
+        """
         if not self.log.is_started:
             return [], author_key
         old, shards = self.log.dataset, []
@@ -131,32 +156,44 @@ class Writer:
                 self.bans = self.bans.with_files(old.folder, [shard])
                 shards.append(shard)
         inherited = old.author_key if shards else None
-        authors.check_same(inherited, author_key)
+        authors.check_same_key(inherited, author_key)
         return shards, inherited or author_key
 
-    def _inadmissible(self, commit: Commit, compared: Dataset | None, now: Dataset | None) -> Drops:
+    def _posts_to_drop(
+        self, commit: Commit, compared: Dataset | None, now: Dataset | None
+    ) -> Drops:
+        """Finds a commit's posts that are banned, over the author limit, or copies of newer ones.
+
+        Newer posts are those that were committed between `compared` and `now`.
+        """
         folder, shards = self.log.folder, commit.shards
         if now:
             self.bans = self.bans.with_files(folder, now.shards("removed"))
-        # A stream's own notices wait for its next removal: most of its batches would be rebuilt.
+        # A stream's own deletion notices wait for its next removal. Otherwise most of its batches
+        # would have to be written twice.
         bans = self.bans if commit.streamed_at else self.bans.with_files(folder, shards)
-        search = Search(folder, self.cleaner, bans, is_arriving=True)
+        search = BanSearch(folder, self.cleaner, bans, is_arriving=True)
         search.run(shards)
         if now and compared and now.commit > compared.commit:
-            newer = [each for each in now.increments if each.arrived > compared.commit]
+            newer = [
+                increment for increment in now.increments if increment.arrived > compared.commit
+            ]
             admission.check_messages(folder, shards, newer)
-            held = [shard for each in newer for shard in each.of_kind("fingerprints")]
-            admission.find_copies(folder, self.cleaner, shards, held, search.drops)
-        self._limit.find_excess(shards, now.shards("corpus") if now else [], search.drops)
+            stored = [shard for increment in newer for shard in increment.of_kind("fingerprints")]
+            admission.find_copies(folder, self.cleaner, shards, stored, search.drops)
+        self._author_limit.find_excess(shards, now.shards("corpus") if now else [], search.drops)
         return search.drops
 
     @contextlib.contextmanager
-    def _runs(self, *first: Run) -> Iterator["_Runs"]:
+    def _pending_runs(self, *first: Run) -> Iterator["_PendingRuns"]:
         with contextlib.ExitStack() as stack:
-            yield _Runs(self.log, stack, [*first])
+            yield _PendingRuns(self.log, stack, [*first])
 
     def _upgrade(self) -> bool:
-        """Migrates format 1, and rebuilds fingerprints whose rule is older. Was there any?"""
+        """Migrates an older format, and rebuilds outdated fingerprints.
+
+        Returns True if it did either.
+        """
         log, upgraded = self.log, False
         while True:
             now = log.refresh()
@@ -172,9 +209,10 @@ class Writer:
 
     def _migrate(self, old: Dataset) -> None:
         files = {shard.path: old.read_shard(shard) for shard in old.header.files}
-        stored = [shard for increment in old.increments for shard in increment.shards]
         with self.log.run() as run:
-            shards, counts = rebuild(run, self.cleaner, stored, Drops(), is_format_1=True)
+            shards, counts = rebuild(
+                run, self.cleaner, old.data_files, Drops(), legacy=old.format_1_files
+            )
             commit = Commit(
                 operation="start",
                 tag=run.tag,
@@ -189,14 +227,17 @@ class Writer:
 
 
 @dataclass
-class _Runs:
+class _PendingRuns:
     """The run that wrote an increment, and those that rewrote it before its commit."""
 
     log: Log
     stack: contextlib.ExitStack
     all: list[Run]
 
-    def without(self, drops: Drops, commit: Commit, cleaner: Cleaner) -> Commit:
+    def rewrite_without(self, drops: Drops, commit: Commit, cleaner: Cleaner) -> Commit:
+        """Writes a commit's files again without the drops, in a new run, and returns the new
+        commit.
+        """
         if not drops.touches(commit.shards):
             return commit
         self.all[-1].will_retire(shard.path for shard in commit.shards)
@@ -205,12 +246,21 @@ class _Runs:
         return replace(commit, shards=shards, counts=counts)
 
 
+def _check_has_training_data(commit: Commit) -> None:
+    counts = commit.counts
+    if counts.read and not any(shard.kind == "train" for shard in commit.shards):
+        held_out = f", and {counts.kept:,} held out" if counts.kept else ""
+        raise UserError(f"No post is left to train on: {counts}{held_out}.")
+
+
 def _has_old_fingerprints(increment: Increment) -> bool:
-    own = [s for s in increment.of_kind("fingerprints") if not post_files.is_exclusion(s)]
-    return bool(own) and increment.copy_rule < fingerprint.RULE_VERSION
+    files = increment.of_kind("fingerprints")
+    has_fingerprints = any(not post_files.is_exclusion(shard) for shard in files)
+    return has_fingerprints and increment.copy_rule < fingerprint.RULE_VERSION
 
 
-def schema_text(settings: RecordSettings) -> bytes:
+def _schema_text(settings: RecordSettings) -> bytes:
+    """Returns schema.pbtxt, which describes the records to TensorFlow's tools."""
     # Only the start of a dataset needs these, and they are slow to import.
     from google.protobuf import text_format
     from tensorflow_metadata.proto.v0 import schema_pb2

@@ -1,4 +1,7 @@
-"""Tells from a normalized text whether it repeats another's post, and whether it was cut off."""
+"""Recognizes retweets: whether they were cut off, and whom and what they quote.
+
+The functions take normalized texts, unless they say otherwise.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,50 +12,67 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_pipelines.core.dedup.terms import matching
+from beam_pipelines.core.normalizers.patterns import RETWEET_MARK, RETWEET_PUNCTUATION, RETWEET_WORD
 
-# `RT @ada`, `MT @ada`, `RT ada:` and `“@ada: …”`, but not `RT if you agree`.
-_RETWEET = r"(?i:^[^\pL\pN]*(?:[rm]t(?: [:\"“])* <user>|rt(?: \S+)? : )|^[\"“”«] <user> : )"
-_CREDIT = r"(?i)(?:^| )(?:[rm]t|via|h / t)(?: [:\"“])* <user>|(?:^|[\"“«] )<user> : "
+_THEN_A_HANDLE = rf"(?: [{RETWEET_PUNCTUATION}])* <user>"
+_QUOTED_HANDLE = r"(?:^|[\"“«] )<user> : "
+_RETWEETED_AUTHOR = rf"(?i)\b{RETWEET_MARK}[ {RETWEET_PUNCTUATION}]+@(?P<name>\w+)"  # In raw text.
+# This matches `RT @ada`, `MT @ada`, `RT ada:` and `“@ada: …”`, but not `RT if you agree`.
+_RETWEET = (
+    rf"(?i:^[^\pL\pN]*(?:{RETWEET_MARK}{_THEN_A_HANDLE}|{RETWEET_WORD}(?: \S+)? : )"
+    r"|^[\"“”«] <user> : )"
+)
+_MANUAL_RETWEET = rf"(?i)(?:^| )(?:{RETWEET_MARK}|via|h / t){_THEN_A_HANDLE}|{_QUOTED_HANDLE}"
 _BEFORE_A_QUOTE = re.compile(
-    r"(?i)(?:^| )[rm]t(?: [:\"“])* <user>|(?:^|[\"“«] )<user> : |^\W*rt \S+ : "
+    rf"(?i)(?:^| ){RETWEET_MARK}{_THEN_A_HANDLE}|{_QUOTED_HANDLE}|^\W*{RETWEET_WORD} \S+ : "
 )
 _WORD = re.compile(r" \w")
-_MOST_QUOTES = 4  # Retweets of retweets. The limit keeps time linear.
+_MOST_QUOTES = 4  # A retweet may quote a retweet. The limit keeps the time linear.
 _AFTER_A_CUT = r"(?: [\"”»])?(?: <url>)?$"
-_SHORTEST_CUT = 100  # In characters. No platform cuts sooner, so there the dots are the author's.
+_SHORTEST_CUT = 100  # In characters. In a shorter text the dots are the author's.
 
 
 def are_retweets(texts: Sequence[str]) -> np.ndarray:
+    """True for each text that starts as a retweet does."""
     return matching(texts, _RETWEET)
 
 
-def give_credit(texts: Sequence[str]) -> np.ndarray:
-    """Retweets typed by hand, which may add a comment: `So true RT @ada: …`, `… via @ada`."""
-    return matching(texts, _CREDIT)
+def are_manual_retweets(texts: Sequence[str]) -> np.ndarray:
+    """True for each retweet typed by hand, as in `So true RT @ada: …` or `… via @ada`."""
+    return matching(texts, _MANUAL_RETWEET)
 
 
 def may_quote(texts: Sequence[str]) -> np.ndarray:
-    """A quick first look, at raw text or that of any profile."""
-    return matching(texts, r"(?i)\b(?:[rm]t|via|h ?/ ?t)\b|(?:<user>|@\w+) ?:")
+    """A quick test that no retweet fails. It takes raw texts, or those of any profile."""
+    return matching(texts, rf"(?i)\b(?:{RETWEET_MARK}|via|h ?/ ?t)\b|(?:<user>|@\w+) ?:")
+
+
+def retweeted_authors(raws: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns the name in each raw text's first `RT @name`, or null."""
+    return pc.struct_field(pc.extract_regex(raws, _RETWEETED_AUTHOR), "name")
 
 
 def quoted_parts(texts: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """The places of those that repeat another's post, and each text from where that may begin."""
+    """Returns each retweet's text from every point at which the quoted post may begin.
+
+    The first result is the index in `texts` of each such part.
+    """
     parts = []
-    for row in np.flatnonzero(are_retweets(texts) | give_credit(texts)).tolist():
+    for row in np.flatnonzero(are_retweets(texts) | are_manual_retweets(texts)).tolist():
         text = texts[row]
         marks = list(islice(_BEFORE_A_QUOTE.finditer(text), _MOST_QUOTES))
         start = marks.pop(0).end() if marks and marks[0].start() == 0 else 0
         later = (mark.end() for mark in marks if _WORD.search(text, mark.end() - 1))
-        parts += [(row, text[each:]) for each in (start, *later)]
+        parts += [(row, text[offset:]) for offset in (start, *later)]
     return np.array([row for row, _ in parts], np.int64), [part for _, part in parts]
 
 
 def are_cut(texts: Sequence[str]) -> np.ndarray:
+    """True for each text that ends in an ellipsis because a platform or a retweet cut it off."""
     column = pa.array(texts, pa.string())
     rows = np.flatnonzero(matching(column, rf"(?:…|\.\.\.){_AFTER_A_CUT}"))
-    dotted, found = column.take(rows), np.zeros(len(column), bool)
+    dotted, is_cut = column.take(rows), np.zeros(len(column), bool)
     is_long = pc.utf8_length(dotted).to_numpy() >= _SHORTEST_CUT
     by_a_platform = is_long & matching(dotted, f"…{_AFTER_A_CUT}")
-    found[rows] = by_a_platform | are_retweets(dotted) | give_credit(dotted)
-    return found
+    is_cut[rows] = by_a_platform | are_retweets(dotted) | are_manual_retweets(dotted)
+    return is_cut

@@ -5,7 +5,6 @@ does, and so it never outlives the service, however that dies.
 """
 
 import contextlib
-import gc
 import os
 import pickle
 import subprocess
@@ -14,26 +13,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any
 
-from beam_pipelines.core.base.processes import OBJECTS_BETWEEN_COLLECTIONS
+from beam_pipelines.core.base.processes import start_module
 from beam_pipelines.errors import UserError
 from beam_pipelines.streaming.sources.source import OUTAGES, Batch, Source
 
 
 class SourceProcess:
+    """A `Source` that passes each call on to another source, in a child process."""
+
     def __init__(self, make_source: Callable[[], Source]) -> None:
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
+        self._child = start_module(
+            __name__,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is for the service, which commits before it stops.
         )
         self._ask(make_source)
 
     def fill(self, batch: Batch) -> None:
-        rest, error = self._ask(("fill", _without_records(batch)))
-        batch.records += rest.records
-        vars(batch).update(vars(replace(rest, records=batch.records, records_elsewhere=0)))
+        filled, error = self._ask(("fill", _without_records(batch)))
+        batch.records += filled.records
+        # The caller's batch takes over every field of the child's, but keeps all the records.
+        vars(batch).update(vars(replace(filled, records=batch.records, records_elsewhere=0)))
         if error:
             raise error
 
@@ -81,7 +81,6 @@ def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     with contextlib.suppress(EOFError, BrokenPipeError):
         _serve(sys.stdin.buffer, sys.stdout.buffer)
     os._exit(0)  # The service has gone, and nothing here is worth flushing.

@@ -20,7 +20,7 @@ from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
 from xxhash import xxh3_64_hexdigest
 
 from beam_pipelines.core.base.console import say
-from beam_pipelines.core.dataset.commits import Source
+from beam_pipelines.core.dataset.sources import JetstreamCursor, SourceEntry, is_cursor
 from beam_pipelines.core.reading.formats.json_records import DECODER
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.posts import (
@@ -38,36 +38,38 @@ from beam_pipelines.streaming.sources.source import BYTES_IN_A_BATCH, Backoff, B
 _POSTS = "app.bsky.feed.post"
 _V1_QUERY = [("wantedCollections", _POSTS)]
 _V2_QUERY = [("collections", _POSTS), ("kinds", "commit"), ("kinds", "account")]
-_OURS_TO_CHOOSE = {
+_RESERVED_PARAMETERS = {
     *("wantedCollections", "collections", "kinds", "cursor", "maxMessageSizeBytes"),
     *("compress", "zstdDictionary", "requireHello"),
 }
 
-_BYTES_AHEAD = BYTES_IN_A_BATCH  # Of events that wait while a batch is written.
-_BYTES_AROUND_A_FRAME = 300
+_BYTES_AHEAD = BYTES_IN_A_BATCH  # The most that may queue up while a batch is written.
+_FRAME_OVERHEAD_BYTES = 300
 _OVERLAP_US = 10_000_000  # Two servers see one event at slightly different times.
 _LONGEST_SILENCE_US = 600_000_000
-_WORTH_RETRYING = (408, 429)
+_WORTH_RETRYING = (408, 429)  # These HTTP statuses are a time-out and too many requests.
 
 
 @dataclass(frozen=True)
 class Server:
+    """The address of a Jetstream server."""
+
     address: SplitResult
 
     @classmethod
     def at(cls, url: str) -> Self:
         try:
             address = urlsplit(url.strip())
-            is_sound = address.hostname and address.port != 0
+            is_valid = address.hostname and address.port != 0
         except ValueError:
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             raise UserError("--input must name a Jetstream server, as in wss://HOST/subscribe.")
         return cls(address._replace(path=address.path.rstrip("/") or "/subscribe", fragment=""))
 
     @property
     def name(self) -> str:
-        """Without the password and the query, which may hold a secret."""
+        """The address without the password and the query, which may hold a secret."""
         host = self.address.netloc.rpartition("@")[2].lower()
         return f"{self.address.scheme}://{host}{self.address.path}"
 
@@ -76,41 +78,40 @@ class Server:
         return "/xrpc/" in self.address.path
 
     def url(self, cursor: int | None) -> str:
-        """With no `cursor`, the user's own says where to begin."""
+        """Returns the URL to connect to. Without a `cursor`, any that the user gave applies."""
         given = parse_qsl(self.address.query)
-        query = [pair for pair in given if pair[0] not in _OURS_TO_CHOOSE]
+        query = [pair for pair in given if pair[0] not in _RESERVED_PARAMETERS]
         query += _V2_QUERY if self.is_v2 else _V1_QUERY
         query.append(("maxMessageSizeBytes", str(MAX_MESSAGE_BYTES)))
         query += [("cursor", str(cursor))] if cursor else [p for p in given if p[0] == "cursor"]
         return self.address._replace(query=urlencode(query)).geturl()
 
 
-class Place(NamedTuple):
-    """Where a reader has got to. A commit stores it."""
+class _Position(NamedTuple):
+    """How far the events have been read. A commit stores it as a `JetstreamCursor`."""
 
     time_us: int  # The latest of the server's times.
     seq: int | None = None  # The server's own number for the event. Older servers give none.
-    at_that_time: tuple[str, ...] = ()  # With no `seq`: digests of the events that were read.
+    at_that_time: tuple[str, ...] = ()  # Without `seq`, digests of the events read at `time_us`.
 
     @classmethod
-    def of_entry(cls, entry: dict[str, Any]) -> Self:
-        seq = None if entry["cursor"] == entry["time_us"] else entry["cursor"]
-        return cls(entry["time_us"], seq, tuple(entry["at_that_time"]))
+    def from_stored(cls, stored: JetstreamCursor) -> Self:
+        seq = None if stored.cursor == stored.time_us else stored.cursor
+        return cls(stored.time_us, seq, stored.at_that_time)
 
     @property
     def cursor(self) -> int:
         return self.time_us if self.seq is None else self.seq
 
-    def to_entry(self, name: str) -> dict[str, Any]:
-        read = list(self.at_that_time)
-        return {"path": name, "cursor": self.cursor, "time_us": self.time_us, "at_that_time": read}
+    def to_entry(self, name: str) -> SourceEntry:
+        return JetstreamCursor(name, self.cursor, self.time_us, self.at_that_time).to_entry()
 
     def __str__(self) -> str:
         return f"{datetime.fromtimestamp(self.time_us // 10**6, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def parse(frame: bytes) -> dict[str, Any]:
-    """The event in a frame or an error's body. Empty if there is none."""
+def _parse_event(frame: bytes) -> dict[str, Any]:
+    """Returns the event in a frame or in an error's body, or an empty one if there is none."""
     try:
         event = DECODER.decode(frame.decode())
         return {**event.get("payload", event)}
@@ -118,11 +119,11 @@ def parse(frame: bytes) -> dict[str, Any]:
         return {}
 
 
-def place_of(event: dict[str, Any]) -> Place | None:
+def _position_of(event: dict[str, Any]) -> _Position | None:
     seq = event.get("seq", event.get("cursor"))
     try:
         time_us = event.get("time_us") or datetime.fromisoformat(event["time"]).timestamp() * 1e6
-        return Place(round(time_us), seq if type(seq) is int else None)
+        return _Position(round(time_us), seq if type(seq) is int else None)
     except SURPRISES:
         return None
 
@@ -130,73 +131,79 @@ def place_of(event: dict[str, Any]) -> Place | None:
 class _Event(NamedTuple):
     records: list[Post | Reject]
     size: int
-    place: Place | None  # Once it is read.
+    position: _Position | None  # The reader's position after this event.
     arrived: float
 
 
 class JetstreamSource:
-    """Reads in a thread of its own: a server hangs up on a client that stalls for 5 seconds."""
+    """Reads in its own thread, since a server hangs up on a client that stalls for 5 seconds."""
 
-    def __init__(self, server: Server, settings: ReadSettings, read: Mapping[str, Source]) -> None:
+    def __init__(
+        self, server: Server, settings: ReadSettings, consumed: Mapping[str, SourceEntry]
+    ) -> None:
         self._server, self._name, self._settings = server, server.name, settings
         self._reader = PayloadReader(settings, Clock(settings.fields))
         self._events: deque[_Event] = deque()
-        self._bytes_in = self._bytes_out = 0  # Each has one thread that writes it.
+        self._bytes_in = self._bytes_out = 0  # Each is written by only one thread.
         self._fault: Exception | None = None
         self._backoff, self._has_connected = Backoff(), False
-        self._place: Place | None = None
-        self._missed_from: Place | None = None  # So that one gap gets one warning.
+        self._position: _Position | None = None
+        self._last_gap: _Position | None = None  # This gives each gap only one warning.
         self._has_stored_cursor = False
-        if entries := [entry for entry in read.values() if "time_us" in entry]:
-            latest = max(entries, key=self._reach)
-            self._place, self._has_stored_cursor = Place.of_entry(latest), True
-            if latest["path"] != self._name:
-                self._place = Place(self._reach(latest))
-                say(f"The posts so far came from {latest['path']}. Going on from {self._place}.")
+        cursors = [
+            JetstreamCursor.from_entry(each) for each in consumed.values() if is_cursor(each)
+        ]
+        if cursors:
+            latest = max(cursors, key=self._resume_time)
+            self._position, self._has_stored_cursor = _Position.from_stored(latest), True
+            if latest.path != self._name:
+                self._position = _Position(self._resume_time(latest))
+                say(f"The posts so far came from {latest.path}. Going on from {self._position}.")
         self._loop = asyncio.new_event_loop()
-        self._reading = self._loop.create_task(self._read_for_ever())
+        self._task = self._loop.create_task(self._read_for_ever())
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def fill(self, batch: Batch) -> None:
-        place = None
+        position = None
         while self._events and not batch.is_full:
-            records, size, place, arrived = self._events.popleft()
+            records, size, position, arrived = self._events.popleft()
             self._bytes_out += size
-            name = f"{self._name}/{place.cursor if place else 0}"
+            name = f"{self._name}/{position.cursor if position else 0}"
             for record in records:
                 batch.add(name, record)
                 batch.arrived = min(batch.arrived, arrived)
-        if place:
-            batch.files[self._name] = place.to_entry(self._name)
+        if position:
+            batch.consumed[self._name] = position.to_entry(self._name)
             # Until a cursor is stored, a restart would begin at the present.
             batch.is_urgent = bool(batch.records) and not self._has_stored_cursor
-        elif self._reading.done():
-            self._reading.result()
+        elif self._task.done():
+            self._task.result()
         if fault := self._fault:
             raise fault.with_traceback(None)
 
     def acknowledge(self, batch: Batch) -> None:
-        self._has_stored_cursor |= self._name in batch.files
+        self._has_stored_cursor |= self._name in batch.consumed
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._reading.cancel)
+        self._loop.call_soon_threadsafe(self._task.cancel)
         self._thread.join()
         self._loop.close()
 
-    def _reach(self, entry: Source) -> int:
-        return entry["time_us"] - (0 if entry["path"] == self._name else _OVERLAP_US)
+    def _resume_time(self, stored: JetstreamCursor) -> int:
+        """Returns the time to go on from, which is a little earlier for another server's cursor."""
+        return stored.time_us if stored.path == self._name else stored.time_us - _OVERLAP_US
 
     def _run(self) -> None:
         with contextlib.suppress(Exception, asyncio.CancelledError):  # `fill` raises it.
-            self._loop.run_until_complete(self._reading)
+            self._loop.run_until_complete(self._task)
 
     async def _read_for_ever(self) -> None:
         while True:
-            # Behind a slow commit it hangs up by itself. The server keeps what comes meanwhile.
+            # During a slow commit the reader stays disconnected. The server keeps the new events.
             while self._bytes_in - self._bytes_out > _BYTES_AHEAD // 2:
                 await asyncio.sleep(0.05)
-            url = self._server.url(self._place.cursor if self._place else None)
+            url = self._server.url(self._position.cursor if self._position else None)
             try:
                 async with connect(
                     url, compression=None, max_size=MAX_MESSAGE_BYTES, close_timeout=1
@@ -207,92 +214,110 @@ class JetstreamSource:
             except InvalidURI as error:  # Its message would quote the whole address.
                 raise UserError(f"Cannot read {self._name}: {error.msg}.") from None
             except InvalidStatus as error:
-                words = self._refusal(error.response.status_code, bytes(error.response.body))
+                message = self._handle_refusal(
+                    error.response.status_code, bytes(error.response.body)
+                )
             except (OSError, EOFError, WebSocketException) as error:
-                words = str(error) or type(error).__name__
-            if words:
-                self._fault = ConnectionError(f"{self._name}: {words}")
+                message = str(error) or type(error).__name__
+            if message:
+                self._fault = ConnectionError(f"{self._name}: {message}")
                 self._backoff.fail()
                 await asyncio.sleep(self._backoff.pause)
 
-    def _refusal(self, status: int, body: bytes) -> str:
-        """What the server said, or nothing if it can be asked again at once."""
-        error, place = parse(body), self._place
-        if error.get("error") == "CursorTooOld" and place and place.seq is not None:
+    def _handle_refusal(self, status: int, body: bytes) -> str:
+        """Returns what the server said, or "" if it can be asked again at once."""
+        error, position = _parse_event(body), self._position
+        if error.get("error") == "CursorTooOld" and position and position.seq is not None:
             self._warn_of_gap()
-            self._place = Place(place.time_us + 1)  # It moves a time up to its oldest event.
-            self._missed_from = self._place
+            self._position = _Position(position.time_us + 1)  # It then starts at its oldest event.
+            self._last_gap = self._position
             return ""
-        words = f"{error['error']}: {error.get('message')}" if "error" in error else ""
-        words = f"HTTP {status} {' '.join((words or body.decode(errors='replace')).split())[:200]}"
+        message = f"{error['error']}: {error.get('message')}" if "error" in error else ""
+        message = (
+            f"HTTP {status} {' '.join((message or body.decode(errors='replace')).split())[:200]}"
+        )
         if status < 500 and status not in _WORTH_RETRYING and not self._has_connected:
-            raise UserError(f"Cannot read {self._name}: {words}")
-        return words
+            raise UserError(f"Cannot read {self._name}: {message}")
+        return message
 
     async def _read(self, connection: ClientConnection) -> None:
-        """Returns when it should connect again."""
+        """Queues events until the queue is full or the numbering restarts, which needs a new
+        connection.
+        """
         is_first = True
         while self._bytes_in - self._bytes_out < _BYTES_AHEAD:
             frame = await connection.recv(decode=False)
-            event, last = parse(frame), self._place
+            event, last = _parse_event(frame), self._position
             if event.get("$type") == "error":
                 raise ConnectionError(f"{event.get('error')}: {event.get('message')}")
             if str(event.get("$type")).endswith("#info"):
                 if event.get("name") == "OutdatedCursor":
                     self._warn_of_gap()
                 continue
-            if place := place_of(event):
-                if last and _was_renumbered(last, place):
-                    self._place = Place(last.time_us + 1)
+            position = _position_of(event)
+            if position:
+                if last and _was_renumbered(last, position):
+                    self._position = _Position(last.time_us + 1)
                     return
-                if is_first and last and not self._server.is_v2 and _has_skipped(last, place):
+                if is_first and last and not self._server.is_v2 and _has_skipped(last, position):
                     self._warn_of_gap()
                 is_first = False
-                if not (place := _after(last, place, frame)):
+                position = _position_after(last, position, frame)
+                if not position:
                     continue
-                self._place, self._backoff.pause = place, 0
+                self._position, self._backoff.pause = position, 0
                 # A change of handle, or of an account's state, passes every filter.
-                records = [each for each in self._reader.read(event, 1) if not _is_no_post(each)]
+                records = [each for each in self._reader.read(event, 1) if not _is_not_a_post(each)]
             else:
                 records = read_message(frame, self._settings)
-            self._bytes_in += (size := len(frame) + _BYTES_AROUND_A_FRAME)
-            self._events.append(_Event(records, size, self._place, time.time()))
+            size = len(frame) + _FRAME_OVERHEAD_BYTES
+            self._bytes_in += size
+            self._events.append(_Event(records, size, self._position, time.time()))
 
     def _warn_of_gap(self) -> None:
-        if self._place is None or self._place != self._missed_from:
-            self._missed_from = self._place
+        if self._position is None or self._position != self._last_gap:
+            self._last_gap = self._position
             say(
-                f"warning: {self._name} can no longer go back to {self._place or 'that cursor'}. "
-                "The posts and deletions from then until its oldest event are missed."
+                f"warning: {self._name} can no longer go back to "
+                f"{self._position or 'that cursor'}. The posts and deletions from then until its "
+                "oldest event are missed."
             )
 
 
-def _is_no_post(record: Post | Reject) -> bool:
+def _is_not_a_post(record: Post | Reject) -> bool:
     return type(record) is Reject and record.reason == "not_a_post"
 
 
-def _after(last: Place | None, place: Place, frame: bytes) -> Place | None:
-    """The reader's place after this event, or None if it is a repeat."""
-    last = last or Place(0)
-    if place.seq is not None and last.seq is not None:
-        return Place(max(place.time_us, last.time_us), place.seq) if place.seq > last.seq else None
-    if place.time_us < last.time_us:
+def _position_after(last: _Position | None, position: _Position, frame: bytes) -> _Position | None:
+    """Returns the reader's position after this event, or None if the event is a repeat."""
+    last = last or _Position(0)
+    if position.seq is not None and last.seq is not None:
+        return (
+            _Position(max(position.time_us, last.time_us), position.seq)
+            if position.seq > last.seq
+            else None
+        )
+    if position.time_us < last.time_us:
         return None
-    if place.seq is not None and not last.at_that_time:
-        return place
+    if position.seq is not None and not last.at_that_time:
+        return position
     digest = xxh3_64_hexdigest(frame)
-    read = last.at_that_time if place.time_us == last.time_us else ()
-    return None if digest in read else place._replace(at_that_time=(*read, digest))
+    seen = last.at_that_time if position.time_us == last.time_us else ()
+    return None if digest in seen else position._replace(at_that_time=(*seen, digest))
 
 
-def _was_renumbered(last: Place, place: Place) -> bool:
-    """A new machine at the same address counts from the start."""
-    is_lower = (math.inf if place.seq is None else place.seq) <= (last.seq or -1)
-    return is_lower and place.time_us > last.time_us
+def _was_renumbered(last: _Position, position: _Position) -> bool:
+    """True if a later event has a lower number, as when a new machine takes over the address."""
+    is_lower = (math.inf if position.seq is None else position.seq) <= (last.seq or -1)
+    return is_lower and position.time_us > last.time_us
 
 
-def _has_skipped(last: Place, first: Place) -> bool:
-    """Version 1 moves an old cursor up in silence. Else it begins with the event at the cursor."""
+def _has_skipped(last: _Position, first: _Position) -> bool:
+    """True if a connection's first event shows that some were missed.
+
+    Version 1 moves a cursor that is too old forward without saying so. Otherwise it begins with the
+    event at the cursor.
+    """
     if first.seq is not None and last.seq is not None:
         return first.seq > last.seq + 1
     return first.time_us > last.time_us + (0 if last.at_that_time else _LONGEST_SILENCE_US)

@@ -33,46 +33,53 @@ from beam_pipelines.streaming.sources.source import (
 CONSUME = "pubsub.subscriptions.consume"
 
 _STREAMS = 4  # Pub/Sub holds each to 10 MB a second, and its emulator to about 1,700 messages.
-_FLOW = FlowControl(  # Of one stream. The next batch arrives while this one is written.
+_FLOW = FlowControl(  # For each stream. The next batch arrives while this one is written.
     max_messages=2 * RECORDS_IN_A_BATCH // _STREAMS,
     max_bytes=2 * BYTES_IN_A_BATCH // _STREAMS,
     max_lease_duration=86400,
     max_duration_per_lease_extension=15,  # How long a killed service keeps its messages.
 )
 _MESSAGES_AT_ONCE = 500
-_QUIET_SECONDS, _REQUEST_SECONDS = 30, 10
-_MISTAKES = (exceptions.NotFound, exceptions.PermissionDenied, exceptions.InvalidArgument)
+_QUIET_SECONDS = 30  # After so long without a message, it checks that Pub/Sub is reachable.
+_REQUEST_SECONDS = 10
+_USER_ERRORS = (exceptions.NotFound, exceptions.PermissionDenied, exceptions.InvalidArgument)
 _UNREACHABLE = (exceptions.ServiceUnavailable, exceptions.DeadlineExceeded)
 
 
 class SubscriptionSource:
-    """The client pulls and extends leases in threads of its own, also while a batch is written."""
+    """Reads a subscription.
+
+    The client pulls and extends leases in threads of its own, also while a batch is written.
+    """
 
     def __init__(self, subscription: str, settings: ReadSettings, index: Index) -> None:
         self._subscription, self._settings, self._index = subscription, settings, index
         self._client = _connect()
-        self._has_delivered, self._heard = False, time.monotonic()
+        self._has_delivered, self._last_contact = False, time.monotonic()
         self._streams = [self._subscribe() for _ in range(_STREAMS)]
 
     def fill(self, batch: Batch) -> None:
         for stream in self._streams:
-            while not batch.is_full and (taken := [*islice(stream.take(), _MESSAGES_AT_ONCE)]):
-                self._has_delivered, self._heard = True, time.monotonic()
-                self._add(batch, taken, stream.held)
+            while not batch.is_full:
+                messages = list(islice(stream.take(), _MESSAGES_AT_ONCE))
+                if not messages:
+                    break
+                self._has_delivered, self._last_contact = True, time.monotonic()
+                self._add(batch, messages, stream.in_batch)
         if ended := [stream for stream in self._streams if stream.pulling.done()]:
             fault = ended[0].pulling.exception()
-            if isinstance(fault, _MISTAKES) and not self._has_delivered:
+            if isinstance(fault, _USER_ERRORS) and not self._has_delivered:
                 raise UserError(f"Cannot read {self._subscription}: {fault.message}")
-            self._streams = [self._subscribe() if x in ended else x for x in self._streams]
+            self._streams = [self._subscribe() if each in ended else each for each in self._streams]
             raise ConnectionError(str(fault))
-        if time.monotonic() > self._heard + _QUIET_SECONDS:
+        if time.monotonic() > self._last_contact + _QUIET_SECONDS:
             self._check_reachable()
 
     def acknowledge(self, batch: Batch) -> None:
-        """An acknowledgement that fails only brings its message again, and it is then known."""
+        """If an acknowledgement fails, its message comes again and is recognized as committed."""
         for stream in self._streams:
-            held, stream.held = stream.held, []
-            for message in held:
+            in_batch, stream.in_batch = stream.in_batch, []
+            for message in in_batch:
                 message.ack()
 
     def close(self) -> None:
@@ -85,19 +92,22 @@ class SubscriptionSource:
     def _subscribe(self) -> "_Stream":
         return _Stream(self._client, self._subscription)
 
-    def _add(self, batch: Batch, taken: list[tuple[float, Message]], held: list[Message]) -> None:
-        times = [message.publish_time.timestamp() for _, message in taken]
+    def _add(
+        self, batch: Batch, messages: list[tuple[float, Message]], in_batch: list[Message]
+    ) -> None:
+        """Adds the messages that are new to the batch, and acknowledges those already committed."""
+        times = [message.publish_time.timestamp() for _, message in messages]
         # An emulator that restarts reuses ids, so the time is part of a message's identity.
         receipts = [
             f"{round(published * 1e6)} {message.message_id}"
-            for published, (_, message) in zip(times, taken, strict=True)
+            for published, (_, message) in zip(times, messages, strict=True)
         ]
         committed = self._index.committed(receipts)
-        for receipt, published, (arrived, message) in zip(receipts, times, taken, strict=True):
+        for receipt, published, (arrived, message) in zip(receipts, times, messages, strict=True):
             if receipt in committed:
                 message.ack()
                 continue
-            held.append(message)
+            in_batch.append(message)
             if receipt not in batch.receipts:
                 batch.receipts.add(receipt)
                 for record in read_message(message.data, self._settings):
@@ -107,7 +117,7 @@ class SubscriptionSource:
                 batch.published = min(batch.published, published)
 
     def _check_reachable(self) -> None:
-        """The client waits out an outage in silence. This request needs no permission."""
+        """Raises in an outage, which the client waits out in silence. It needs no permission."""
         request = {"resource": self._subscription, "permissions": [CONSUME]}
         try:
             self._client.test_iam_permissions(request, retry=None, timeout=_REQUEST_SECONDS)
@@ -115,11 +125,14 @@ class SubscriptionSource:
             raise
         except exceptions.GoogleAPICallError:
             pass  # Any answer will do.
-        self._heard = time.monotonic()
+        self._last_contact = time.monotonic()
 
 
 def check_subscription(subscription: str, permissions: Sequence[str]) -> str:
-    """No message is taken. Seeing a subscription is a right that reading it does not include."""
+    """Checks a subscription for --check, without taking a message, and returns what it found.
+
+    The right to read a subscription does not include the right to see it.
+    """
     once = {"retry": None, "timeout": _REQUEST_SECONDS}
     with _connect() as client:
         try:
@@ -137,10 +150,13 @@ def check_subscription(subscription: str, permissions: Sequence[str]) -> str:
 
 
 class _Stream(Scheduler):
-    """Its messages wait here for their commit. The usual pool of threads would only slow them."""
+    """One streaming pull, whose messages wait here for their commit.
+
+    It is its own scheduler, since the usual pool of threads would only slow it down.
+    """
 
     def __init__(self, client: SubscriberClient, subscription: str) -> None:
-        self.held: list[Message] = []  # Those in the batch.
+        self.in_batch: list[Message] = []
         self._waiting: queue.SimpleQueue[tuple[float, Message]] = queue.SimpleQueue()
         self._requests: queue.Queue[Any] = queue.Queue()
         self.pulling = client.subscribe(subscription, self.put, _FLOW, self)
@@ -157,8 +173,10 @@ class _Stream(Scheduler):
         callback(*arguments, **keywords)
 
     def shutdown(self, await_msg_callbacks: bool = False) -> list[Message]:
-        """The client hands these back, so that the next reader need not wait for them."""
-        return [*self.held, *(message for _, message in self.take())]
+        """Returns the messages for the client to hand back, so the next reader need not wait for
+        them.
+        """
+        return [*self.in_batch, *(message for _, message in self.take())]
 
     @property
     def queue(self) -> Any:

@@ -3,38 +3,43 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from google.api_core.exceptions import GoogleAPIError
 from google.auth.exceptions import GoogleAuthError
 
-from beam_pipelines.core.dataset.record_files import CHARACTERS_IN_A_SHARD
+from beam_pipelines.core.dataset.sources import SourceEntry
+from beam_pipelines.core.encoding import CHARACTERS_IN_A_SHARD
 from beam_pipelines.core.reading.posts import Post, Reject
 
-Record = tuple[str, Post | Reject]  # With the name of its file or message.
+NamedRecord = tuple[str, Post | Reject]  # The string names its file or message.
 
-OUTAGES = (OSError, GoogleAPIError, GoogleAuthError)  # Faults that may pass.
+OUTAGES = (OSError, GoogleAPIError, GoogleAuthError)  # These may pass, and so are retried.
 
-RECORDS_IN_A_BATCH, BYTES_IN_A_BATCH = 32_768, 64 << 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
+RECORDS_IN_A_BATCH = 32_768
+BYTES_IN_A_BATCH = 64 << 20
+_FIRST_PAUSE = 0.5  # Both are in seconds.
+_LONGEST_PAUSE = 60
 
 
 def message_name(subscription: str, message_id: str) -> str:
-    """What stands for the file in a reject, and in the id of a post that has none."""
+    """Returns what stands for the file's name in a message's reject, or in an id made for it."""
     return f"{subscription.rpartition('/')[2]}/{message_id}"
 
 
 @dataclass
 class Batch:
-    records: list[Record] = field(default_factory=list)
-    records_elsewhere: int = 0  # Where a child process is given the batch without them.
+    """The records that go into the next commit."""
+
+    records: list[NamedRecord] = field(default_factory=list)
+    records_elsewhere: int = 0  # The parent's records, which are not sent to a child process.
     characters: int = 0
     arrived: float = math.inf  # When this service could first have had the oldest record.
-    published: float = math.inf  # For messages, which may have waited long before that.
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # How far each was read.
+    published: float = math.inf  # When its oldest message was published, perhaps long before.
+    consumed: dict[str, SourceEntry] = field(default_factory=dict)  # By the source's name.
     receipts: set[str] = field(default_factory=set)  # They name its messages.
     message_bytes: int = 0
-    is_urgent: bool = False
+    is_urgent: bool = False  # It should be committed without waiting for more.
 
     @property
     def is_full(self) -> bool:
@@ -50,18 +55,20 @@ class Batch:
 
 
 class Source(Protocol):
+    """Where the service gets its records from."""
+
     def fill(self, batch: Batch) -> None:
         """Adds what is ready, until the batch is full. Does not wait for more."""
 
     def acknowledge(self, batch: Batch) -> None:
-        """Told once the batch is committed."""
+        """Is called once the batch has been committed."""
 
     def close(self) -> None: ...
 
 
 @dataclass
 class Backoff:
-    """Pauses that double while something keeps failing."""
+    """A pause that doubles for as long as something keeps failing."""
 
     pause: float = 0
     until: float = 0

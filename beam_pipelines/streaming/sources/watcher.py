@@ -13,19 +13,22 @@ from beam_pipelines.core.base.console import say
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import Skipped, list_files, local_file
 
-# The share of the time that listing may take: when a folder has changed, and just in case.
-_BUSY_SHARE, _IDLE_SHARE = 0.2, 0.005
+# The share of the time that listing may take: after a folder has changed, and otherwise.
+_BUSY_SHARE = 0.2
+_IDLE_SHARE = 0.005
 _SECONDS_BETWEEN_LISTINGS = 1
 _PATIENCE_SECONDS = 30  # Then it says why a file has not been read.
 
 
-class Waiting(NamedTuple):
+class _WaitingFile(NamedTuple):
     file: InputFile
     arrived: float
     unchanged_since: float
 
 
 class Watcher:
+    """Lists a folder from time to time, and holds each new or changed file until it settles."""
+
     def __init__(
         self,
         root: str,
@@ -39,42 +42,42 @@ class Watcher:
         self._listed: dict[str, InputFile] = {}
         self._skipped: list[Skipped] = []
         self._faults: set[str] = set()
-        self._waiting: dict[str, Waiting] = {}
-        self._mention_at: dict[str, float] = {}  # For each waiting file.
+        self._waiting: dict[str, _WaitingFile] = {}
+        self._warn_at: dict[str, float] = {}  # For each waiting file.
         self._folders: dict[str, int] = {}  # When each was last changed.
         self._listed_at, self._listing_cost = 0.0, 0.0
 
-    def take_ready(self) -> list[Waiting]:
-        """Oldest first. A file is given again only if it changes."""
+    def take_ready(self) -> list[_WaitingFile]:
+        """Returns the files that have settled, oldest first. One comes again only if it changes."""
         if self._is_time_to_list():
             self._list()
         ready = [each for each in list(self._waiting.values()) if self._is_ready(each)]
         for each in ready:
             del self._waiting[each.file.path]
-        self._mention_slow_files()
+        self._warn_of_slow_files()
         return sorted(ready, key=lambda each: (each.file.modified, each.file.path))
 
     def take_skipped(self) -> list[Skipped]:
-        """What the latest listing passed over."""
+        """Returns the files that the latest listing skipped, once."""
         skipped, self._skipped = self._skipped, []
         return skipped
 
-    def _mention_slow_files(self) -> None:
+    def _warn_of_slow_files(self) -> None:
         due = time.time() + self._settle_seconds + _PATIENCE_SECONDS
-        self._mention_at = {path: self._mention_at.get(path, due) for path in self._waiting}
-        for path, moment in self._mention_at.items():
+        self._warn_at = {path: self._warn_at.get(path, due) for path in self._waiting}
+        for path, moment in self._warn_at.items():
             if moment <= time.time():
-                self._mention_at[path] = math.inf
+                self._warn_at[path] = math.inf
                 say(f"{path} is still being written. It will be read when its writer has finished.")
 
     def _is_time_to_list(self) -> bool:
-        rest = abs(time.time() - self._listed_at)
-        if rest >= max(self._listing_cost / _IDLE_SHARE, _SECONDS_BETWEEN_LISTINGS):
+        elapsed = abs(time.time() - self._listed_at)
+        if elapsed >= max(self._listing_cost / _IDLE_SHARE, _SECONDS_BETWEEN_LISTINGS):
             return True
-        if rest < self._listing_cost / _BUSY_SHARE:
+        if elapsed < self._listing_cost / _BUSY_SHARE:
             return False
         if not self._is_local:
-            return rest >= _SECONDS_BETWEEN_LISTINGS
+            return elapsed >= _SECONDS_BETWEEN_LISTINGS
         # A new file changes its folder, and asking a folder is cheap however much it holds.
         return any(_changed_at(folder) != then for folder, then in self._folders.items())
 
@@ -89,13 +92,13 @@ class Watcher:
         for file in found.files:
             if file != self._listed.get(file.path) and not self._is_consumed(file):
                 arrived = min(max(file.modified, self._listed_at or started), started)
-                self._waiting[file.path] = Waiting(file, arrived, time.time())
+                self._waiting[file.path] = _WaitingFile(file, arrived, time.time())
         self._listed = {file.path: file for file in found.files}
         self._folders, self._skipped, self._faults = found.folders, found.skipped, faults
         self._listed_at = time.time()
         self._listing_cost = time.thread_time() - cpu if self._is_local else time.time() - started
 
-    def _is_ready(self, waiting: Waiting) -> bool:
+    def _is_ready(self, waiting: _WaitingFile) -> bool:
         if not self._is_local:
             return True  # An object appears whole.
         if time.time() - waiting.unchanged_since < self._settle_seconds:
@@ -109,13 +112,13 @@ class Watcher:
             self._listed.pop(path, None)
             return False
         if is_open or now != waiting.file:
-            self._waiting[path] = Waiting(now, time.time(), time.time())
+            self._waiting[path] = _WaitingFile(now, time.time(), time.time())
             return False
         return True
 
 
 def has_changed(file: InputFile) -> bool:
-    """Or is gone, since it was listed."""
+    """True if the file has changed or gone since it was listed."""
     if file.archive:
         return has_changed(file.archive)
     try:
@@ -136,7 +139,10 @@ def _changed_at(folder: str) -> int | None:
 
 
 def _is_open_for_writing(path: str) -> bool:
-    """Linux refuses a read lease while a file has a writer. Where it cannot tell, this says no."""
+    """True if the file has a writer, in which case Linux refuses a read lease.
+
+    It is false wherever that cannot be told.
+    """
     if not hasattr(fcntl, "F_SETLEASE"):
         return False
     try:

@@ -5,7 +5,10 @@ import pytest
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.options.flags import PrepareOptions
-from beam_pipelines.core.options.preprocessing import given_by, next_command, whole_preprocessing
+from beam_pipelines.core.options.preprocessing import (
+    next_command,
+    settle_preprocessing,
+)
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS
@@ -35,11 +38,11 @@ def test_posts_are_masked_and_deduplicated_for_a_trimmed_base_model(roberta, run
     assert f" --init_checkpoint={roberta} " in capsys.readouterr().out.splitlines()[-1]
 
     stored = Dataset.read(Folder.at(str(dataset.folder)))
-    again = given_by(flags(base_model=roberta, vocab_size=500), stored)
-    assert again.preprocessing == made
+    again = settle_preprocessing(flags(base_model=roberta, vocab_size=500), stored)
+    assert again.reused == made
     other = write_tokenizer(tmp_path / "other", "bert")
     with pytest.raises(UserError, match=r"--base_model=.* differs from that of"):
-        given_by(flags(base_model=other), stored)
+        settle_preprocessing(flags(base_model=other), stored)
 
 
 @pytest.mark.parametrize(
@@ -51,13 +54,13 @@ def test_a_tokenizer_keeps_its_case_and_gets_no_tags_that_it_lacks(
 ):
     pieces = [*CONTROL_TOKENS, *words.split(), *(f"[unused{n}]" for n in range(slots))]
     (tmp_path / "vocab.txt").write_text("\n".join(pieces))
-    settings = given_by(flags(tokenizer=str(tmp_path)), None).normalizer
+    settings = settle_preprocessing(flags(tokenizer=str(tmp_path)), None).normalizer
     assert (settings.profile, settings.lowercase) == (profile, lowercase)
-    assert given_by(flags(base_model=str(tmp_path)), None).normalizer.profile == "light"
+    assert settle_preprocessing(flags(base_model=str(tmp_path)), None).normalizer.profile == "light"
 
 
 def test_the_next_command_continues_the_model_whose_tokenizer_was_named(roberta):
-    made = whole_preprocessing(flags(base_model=roberta), None)
+    made = settle_preprocessing(flags(base_model=roberta)).build_without_corpus()
     assert (made.normalize("Ciao  @ada"), made.base_model) == ("Ciao @user", None)
     for name in (roberta, "owner/model@v2"):
         command = next_command(flags(tokenizer=name), made, RecordSettings())
@@ -68,11 +71,11 @@ def test_the_next_command_continues_the_model_whose_tokenizer_was_named(roberta)
 
 
 def test_a_base_model_that_was_trained_here_brings_its_normalizer(sample_dataset):
-    given = given_by(flags(base_model=str(sample_dataset.folder)), None)
-    assert given.preprocessing == Preprocessing.read(Folder.at(str(sample_dataset.folder)))
+    given = settle_preprocessing(flags(base_model=str(sample_dataset.folder)), None)
+    assert given.reused == Preprocessing.read(Folder.at(str(sample_dataset.folder)))
 
 
 @pytest.mark.parametrize("flag", ["tokenizer", "preprocessing"])
 def test_two_sources_of_a_tokenizer_are_refused(roberta, flag):
     with pytest.raises(UserError, match=f"Leave out --{flag}"):
-        given_by(flags(base_model=roberta, **{flag: roberta}), None)
+        settle_preprocessing(flags(base_model=roberta, **{flag: roberta}), None)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_pipelines import dataset as command
-from beam_pipelines.batch.pipeline import Job
+from beam_pipelines.batch import pipeline
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.log import Log
 from beam_pipelines.errors import UserError
@@ -58,14 +58,14 @@ def test_an_append_that_is_overtaken_adds_each_post_once(run, tmp_path, monkeypa
         write_jsonl(tmp_path / f"{n}.jsonl", t, n) for n, t in zip("abc", (A, B, C), strict=True)
     )
     run(a, dedup="none")
-    judge = Job.judge
+    read_files = pipeline._read_files
 
-    def judge_after_another(job):
+    def read_after_another(*arguments):
         monkeypatch.undo()
         run(b, c, append=True)
-        return judge(job)
+        return read_files(*arguments)
 
-    monkeypatch.setattr(Job, "judge", judge_after_another)
+    monkeypatch.setattr(pipeline, "_read_files", read_after_another)
     dataset = run(b, append=True)
     assert dataset.texts == sorted(A + B + C) and not dataset.unlisted()
 

@@ -1,7 +1,7 @@
 import pytest
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.lexicons import build_lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
@@ -17,7 +17,7 @@ def preprocessing(tmp_path_factory):
     tokenizer = learn_tokenizer(counts, 300, 0, settings.placeholders)
     folder = tmp_path_factory.mktemp("preprocessing")
     for name, content in Preprocessing(
-        settings, Lexicon.build("none", counts.items()), tokenizer
+        settings, build_lexicon("none", counts.items()), tokenizer
     ).files.items():
         Folder(str(folder)).write(name, content)
     return folder

@@ -141,7 +141,7 @@ def test_its_own_commits_are_no_conflict(site, capsys):
 
 
 def test_notices_are_applied_while_it_is_idle(site, monkeypatch):
-    monkeypatch.setattr(service, "_TIDY_SECONDS", 1)
+    monkeypatch.setattr(service, "_HOUSEKEEPING_SECONDS", 1)
     site.put("a.jsonl", lines(1, (GONE, post(2))) + NOTICE)
     with site.serving() as until:
         until(3)
@@ -153,7 +153,7 @@ def test_notices_are_applied_while_it_is_idle(site, monkeypatch):
 def test_notices_are_applied_at_the_start_and_the_report_is_renewed(site, monkeypatch):
     site.put("a.jsonl", lines(*range(136), (GONE, post(200))) + NOTICE)
     with monkeypatch.context() as as_if_killed:
-        as_if_killed.setattr(service._Service, "_tidy", lambda self: None)
+        as_if_killed.setattr(service._Service, "_housekeep", lambda self: None)
         site.serve(138)
     assert GONE in kept(site.output)
     with site.serving() as until:

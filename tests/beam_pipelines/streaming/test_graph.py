@@ -142,16 +142,16 @@ def assert_sound(output):
     assert {name for name in stored if not name.startswith("commits/")} <= read(output).paths
 
 
-def judged(target, *contents):
+def deduplicated(target, *contents):
     """One window, with a block for each content."""
     records = ([("m", r) for r in read_message(each.encode(), target.reading)] for each in contents)
     blocks = [block for each in records for block in steps.clean(each, target)]
-    rulings = steps.judge([(block.tag, block.fingerprints) for block in blocks], target)
-    return zip(blocks, rulings, strict=True)
+    verdicts = steps.deduplicate([(block.tag, block.fingerprints) for block in blocks], target)
+    return zip(blocks, verdicts, strict=True)
 
 
 def written(target, *contents):
-    return [steps.write(*each, target) for each in judged(target, *contents)]
+    return [steps.write(*each, target) for each in deduplicated(target, *contents)]
 
 
 def test_a_commit_lists_nothing_and_is_made_once_if_tried_twice(site, bucket, bucket_server):
@@ -196,18 +196,18 @@ def test_windows_that_were_judged_side_by_side_are_compared_at_the_commit(site):
 
 
 def test_a_large_window_is_judged_in_parts_and_a_retry_judges_alike(site, monkeypatch):
-    monkeypatch.setattr(steps, "_POSTS_JUDGED_AT_ONCE", 2)
+    monkeypatch.setattr(steps, "_POSTS_COMPARED_AT_ONCE", 2)
     _, target = start(site)
     contents = [lines(1), lines(2), lines(3), lines(("x", post(1))), lines(("y", post(3)))]
     for _ in range(2):
-        found = [ruling.verdicts for _, ruling in judged(target, *contents)]
+        found = [verdicts.copies for _, verdicts in deduplicated(target, *contents)]
         assert found == [{}, {}, {}, {0: ("duplicate", "1")}, {0: ("duplicate", "3")}]
 
 
 def test_the_files_of_a_dead_worker_are_swept_away(site, bucket, monkeypatch):
     _, target = start(site, output=bucket)
-    (block_and_ruling,) = judged(target, lines(1))
-    _, second_try = (steps.write(*block_and_ruling, target) for _ in range(2))
+    (block_and_verdicts,) = deduplicated(target, lines(1))
+    _, second_try = (steps.write(*block_and_verdicts, target) for _ in range(2))
     monkeypatch.setattr(steps, "_ABANDONED_AFTER_SECONDS", 0)
     steps.commit([second_try], target)
     assert kept(bucket) == ["1"]
@@ -219,7 +219,7 @@ def test_a_worker_refuses_a_dataset_that_was_replaced(site):
     shutil.rmtree(site.output)
     start(site)
     with pytest.raises(UserError, match="replaced or moved away"):
-        steps.judge([], target)
+        steps.deduplicate([], target)
 
 
 @pytest.mark.parametrize(

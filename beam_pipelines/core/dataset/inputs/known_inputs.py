@@ -1,15 +1,15 @@
-"""Says what a dataset lacks of each input file, going by its content."""
+"""Works out which records of each input file a dataset lacks, going by the file's content."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
 
-from beam_pipelines.core.base import files
-from beam_pipelines.core.dataset.commits import Source
+from beam_pipelines.core.dataset import format_1
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.inputs import resuming
-from beam_pipelines.core.dataset.inputs.progress import Progress, Reading
+from beam_pipelines.core.dataset.inputs.resuming import FileReader
+from beam_pipelines.core.dataset.sources import FileProgress, SourceEntry, parse_entry
 from beam_pipelines.core.reading import content, streams
 from beam_pipelines.core.reading.content import Extent
 from beam_pipelines.core.reading.find_files import side_by_side
@@ -21,47 +21,53 @@ from beam_pipelines.errors import UserError
 READ_BEFORE = "read before"
 
 # Thousands of small files may begin alike, and each cannot be compared with all the others.
-_ALIKE_FILES_SEEN, _LONGER_FILES_TRIED = 200, 4
+_ALIKE_FILES_SEEN = 200
+_LONGER_FILES_TRIED = 4
 
 
 class KnownInputs:
+    """Recognizes the files that a dataset has read, even if they were moved, copied or extended."""
+
     def __init__(self, settings: ReadSettings, dataset: Dataset | None = None) -> None:
         try:
             self._settings, self._encoding = settings, streams.codec_of(settings.encoding)
         except FormatError as error:
             raise UserError(f"{error}.") from None
         self._commit, self._drops_copies = 0, True
-        self._committed: Mapping[str, Source] = {}
-        self._by_name: dict[str, Progress] = {}
-        self._by_stamp: dict[str, str] = {}  # These four give names.
+        self._committed: Mapping[str, SourceEntry] = {}
+        self._by_name: dict[str, FileProgress] = {}
+        # These four lead to names. `_by_content` is keyed by the longest head, size and checksum.
+        self._by_stamp: dict[str, str] = {}
         self._by_place: dict[str, str] = {}
         self._by_head: dict[str, dict[str, None]] = defaultdict(dict)
         self._by_content: dict[str, dict[int, dict[str, str]]] = defaultdict(dict)
-        self._at_hand: dict[str, InputFile] = {}  # Where each name's content was last seen.
-        self._planned: set[str] = set()
-        self._released = _Released()
+        self._last_seen: dict[str, InputFile] = {}  # Where each name's content was last seen.
+        self._planned: set[str] = set()  # The names of the files that this run will read.
+        self._legacy = format_1.LegacyInputs()
         if dataset:
             self.catch_up(dataset)
 
     def catch_up(self, dataset: Dataset) -> bool:
-        """Whether the dataset has entries that were not noted here."""
+        """Indexes the dataset's entries. Returns True if another writer has read from some file."""
         if dataset.sources is self._committed:
             return False
-        is_news = False
+        has_news = False
         for path, entry in dataset.sources.items():
             if entry is self._committed.get(path) or entry == self._committed.get(path):
                 continue
-            if path.startswith("/") or "://" in path:
-                self._released.add(entry)
+            if format_1.is_legacy_entry(entry):
+                self._legacy.add(entry)
             elif path not in self._by_name or self._by_name[path].to_entry() != entry:
-                self.note(Progress.of(entry))
-                is_news = True
+                source = parse_entry(entry)
+                if isinstance(source, FileProgress):
+                    self.note(source)
+                    has_news = True
         self._committed, self._commit = dataset.sources, dataset.commit
         self._drops_copies = dataset.settings.dedup != "none"
-        return is_news
+        return has_news
 
-    def note(self, progress: Progress, file: InputFile | None = None) -> Source:
-        """Takes it as committed, and gives its entry."""
+    def note(self, progress: FileProgress, file: InputFile | None = None) -> SourceEntry:
+        """Indexes a file's progress as if it were committed, and returns the entry to commit."""
         name = progress.path
         self._by_name[name] = progress = replace(progress)
         self._by_stamp[progress.stamp] = name
@@ -76,78 +82,93 @@ class KnownInputs:
                 if not (state.skipped and state.extent.checksum in checksums):
                     checksums[state.extent.checksum] = name
         if file:
-            self._at_hand[name] = file
+            self._last_seen[name] = file
         return progress.to_entry()
 
-    def note_skipped(self, skipped: Iterable[Skipped]) -> list[Source]:
-        """Entries for those that no commit has named yet."""
-        new = (Progress(name, reason) for name, reason in skipped if name not in self._by_name)
-        return list(map(self.note, new))
+    def note_skipped(self, skipped: Iterable[Skipped]) -> list[FileProgress]:
+        """Indexes the skipped files that no commit has named yet, and returns those."""
+        new = []
+        for name, reason in skipped:
+            if name not in self._by_name:
+                new.append(FileProgress(name, skipped=reason))
+                self.note(new[-1])
+        return new
 
     def is_untouched(self, file: InputFile) -> bool:
-        """Whether it has been read, and left alone since. It is not opened."""
+        """True if the file has been read and has not changed since. The file is not opened."""
         known = self._by_name.get(self._by_stamp.get(file.stamp, ""))
         if not known or known.stamp != file.stamp or known.has_more(self._encoding):
             return False
-        self._at_hand[known.path] = file
+        self._last_seen[known.path] = file
         return not (known.skipped and self._original_has_more(known))
 
     def plan_all(
-        self, some: Sequence[InputFile]
-    ) -> tuple[list[Reading], list[Skipped], list[Source]]:
-        """For files that are read together: the readings, the rest, and entries for the rest."""
-        untouched = dict(zip(some, map(self.is_untouched, some), strict=True))
+        self, files: Sequence[InputFile]
+    ) -> tuple[list[FileReader], list[Skipped], list[SourceEntry]]:
+        """Plans files that are read together, of which some may be copies of others.
+
+        Returns a reader for each file with new records, the files that are skipped, and the entries
+        to commit for those.
+        """
+        untouched = dict(zip(files, map(self.is_untouched, files), strict=True))
         skipped = [Skipped(file.name, READ_BEFORE) for file in untouched if untouched[file]]
         new = [file for file in untouched if not untouched[file]]
-        sharing = Counter(head for file in new for head in file.heads)
-        ends = {file.heads[-1] for file in new if file.heads and sharing[file.heads[-1]] > 1}
-        alike = [file for file in new if ends.intersection(file.heads)]
-        whole = dict(zip(alike, side_by_side(InputFile.measure, alike), strict=True))
-        readings, entries = {}, []
-        # The longest first, so that a shorter copy is seen to be the start of another.
-        for file in sorted(new, key=lambda file: -whole.get(file, Extent()).size):
-            planned = self.plan(file, whole.get(file))
-            if isinstance(planned, Reading):
-                readings[file] = planned
+        head_counts = Counter(head for file in new for head in file.heads)
+        shared_heads = {
+            file.heads[-1] for file in new if file.heads and head_counts[file.heads[-1]] > 1
+        }
+        alike = [file for file in new if shared_heads.intersection(file.heads)]
+        extents = dict(zip(alike, side_by_side(InputFile.measure, alike), strict=True))
+        readers, entries = {}, []
+        # The longest come first, so that a shorter copy is seen to be the start of another.
+        for file in sorted(new, key=lambda file: -extents.get(file, Extent()).size):
+            planned = self.plan(file, extents.get(file))
+            if isinstance(planned, FileReader):
+                readers[file] = planned
                 self._planned.add(planned.progress.path)
                 self.note(planned.progress, file)
             else:
                 skipped.append(Skipped(file.name, planned.skipped or READ_BEFORE))
                 entries.append(self.note(planned, file))
-        return [readings[file] for file in new if file in readings], skipped, entries
+        return [readers[file] for file in new if file in readers], skipped, entries
 
     def plan(
-        self, file: InputFile, whole: Extent | None = None, trusting: bool = False
-    ) -> Reading | Progress:
-        """What is to be read of a file or, if nothing is, what to note of it.
+        self, file: InputFile, whole: Extent | None = None, trust_edges: bool = False
+    ) -> FileReader | FileProgress:
+        """Returns a reader of the file's new records, or the progress to note if it has none.
 
-        If `trusting`, a grown file whose old content begins and ends as before is not compared.
+        `whole` is the file's extent, if it has been measured. With `trust_edges`, a grown file
+        whose old content begins and ends as before is not compared byte by byte.
         """
-        new = Reading.whole(file, self._settings, self._free_name(file))
+        new = FileReader.whole(file, self._settings, self._free_name(file))
         new.progress.after_commit = self._commit
-        old, shared, whole = (trusting and self._grown_in_place(file)) or self._compare(file, whole)
+        grown = self._grown_in_place(file) if trust_edges else None
+        old, shared, whole = grown or self._longest_known_prefix(file, whole)
         new.progress.extent = whole
         if old and shared.size == whole.size:
             is_latest = old is self._by_name[old.path] and old.path not in self._planned
             if not (is_latest and old.has_more(self._encoding)):
                 if is_latest and (old.place == file.place or old.path == file.name):
                     return replace(old, place=file.place, stamp=file.stamp)
-                return _as_copy(new, f"a copy: {old.path}")
+                return _skipped_as(new, f"a copy: {old.path}")
         elif longer := self._longer_copy(file, whole):
-            return _as_copy(new, f"a copy: the start of {longer}")
+            return _skipped_as(new, f"a copy: the start of {longer}")
         if old:
-            return self._named(resuming.after_bytes(new, old, shared), old)
-        return self._by_its_records(new)
+            return self._with_old_name(resuming.resume_after_bytes(new, old, shared), old)
+        return self._plan_by_records(new)
 
-    def refusal(self, file: InputFile, fault: str) -> Progress | None:
-        """What to note of a file that cannot even be planned. None if that is known."""
+    def unreadable_progress(self, file: InputFile, fault: str) -> FileProgress | None:
+        """Returns what to note of a file that cannot even be planned, or None if that is known."""
         known = self._by_name.get(self._by_stamp.get(file.stamp, ""))
         if known and (known.stamp, known.fault) == (file.stamp, fault):
             return None
         name = self._free_name(file)
-        return Progress(name, place=file.place, stamp=file.stamp, unfinished=True, fault=fault)
+        return FileProgress(name, place=file.place, stamp=file.stamp, unfinished=True, fault=fault)
 
-    def _grown_in_place(self, file: InputFile) -> tuple[Progress, Extent, Extent] | None:
+    def _grown_in_place(self, file: InputFile) -> tuple[FileProgress, Extent, Extent] | None:
+        """Returns what `_longest_known_prefix` would, for an uncompressed file that was appended
+        to.
+        """
         old = self._by_name.get(self._by_place.get(file.place, ""))
         if not (old and old.heads == file.heads and 0 < old.extent.size < file.size):
             return None
@@ -155,77 +176,84 @@ class KnownInputs:
             whole = None if streams.compression_of(opened) else content.extended(opened, old.extent)
         return (old, old.extent, whole) if whole else None
 
-    def _compare(
+    def _longest_known_prefix(
         self, file: InputFile, whole: Extent | None
-    ) -> tuple[Progress | None, Extent, Extent]:
-        """The longest known content that the file begins with, that content, and the file's."""
+    ) -> tuple[FileProgress | None, Extent, Extent]:
+        """Finds the longest known content that the file begins with.
+
+        Returns the progress that read that content, its extent, and the extent of the whole file.
+        """
         known = [self._by_content.get(head, {}) for head in file.heads]
-        sizes = {size for each in known for size in each}
+        sizes = {size for by_size in known for size in by_size}
         is_start = bool(file.heads and self._by_head.get(file.heads[-1]))
         if not whole and (sizes == {file.size} or (is_start and not sizes)):
             whole = file.measure()
         if whole and all(size >= whole.size for size in sizes):
-            reached = [whole]
+            prefixes = [whole]
         elif sizes:
             with file.open() as opened:
-                reached = list(content.extents(opened, sizes))
+                prefixes = list(content.extents(opened, sizes))
         else:
             return None, Extent(), Extent()  # It is measured as it is read.
-        for shared in reversed(reached):
-            for each in known:
-                latest = self._by_name.get(each.get(shared.size, {}).get(shared.checksum, ""))
+        for shared in reversed(prefixes):
+            for by_size in known:
+                latest = self._by_name.get(by_size.get(shared.size, {}).get(shared.checksum, ""))
                 for old in (latest, *latest.earlier) if latest else ():
-                    if old.extent.matches(shared) and _can_go_on(old, file, shared, reached[-1]):
-                        return old, shared, reached[-1]
-        return None, Extent(), reached[-1]
+                    if old.extent.matches(shared) and _can_continue(
+                        old, file, shared, prefixes[-1]
+                    ):
+                        return old, shared, prefixes[-1]
+        return None, Extent(), prefixes[-1]
 
     def _longer_copy(self, file: InputFile, whole: Extent) -> str | None:
-        """The name of an input that began as this file does, if it is still there to compare."""
-        if not _is_telling(whole):
+        """Returns the name of an input that begins with this whole file, if it is still there."""
+        if not _is_distinctive(whole):
             return None
         longer = (
             name
             for name in islice(reversed(self._by_head.get(file.heads[-1], {})), _ALIKE_FILES_SEEN)
-            if name in self._at_hand and self._by_name[name].extent.size > whole.size
+            if name in self._last_seen and self._by_name[name].extent.size > whole.size
         )
         for name in islice(longer, _LONGER_FILES_TRIED):
             try:
-                with self._at_hand[name].open() as other:
+                with self._last_seen[name].open() as other:
                     if next(content.extents(other, [whole.size])).matches(whole):
                         return name
             except (OSError, UserError):
-                del self._at_hand[name]
+                del self._last_seen[name]
         return None
 
-    def _by_its_records(self, new: Reading) -> Reading | Progress:
+    def _plan_by_records(self, new: FileReader) -> FileReader | FileProgress:
+        """Plans a file whose bytes are unknown, but which may begin with records that were read."""
         file = new.file
-        if self._released.is_as_it_was(file):
+        if self._legacy.is_unchanged(file):
             new.progress.extent = file.measure()
-            return _as_copy(new, READ_BEFORE)
+            return _skipped_as(new, READ_BEFORE)
         name = self._by_place.get(file.place, file.name)
-        for old in (self._by_name.get(name), self._released.streamed(file)):
-            if old and old.records and (resumed := resuming.after_records(new, old)):
-                reading, is_same = resumed
-                return self._named(reading, old) if is_same else reading
-        if self._released.was_prepared(file) and not self._drops_copies:
-            raise UserError(
-                f"{file.shown}: it has changed since an earlier release read it, and this dataset "
-                "drops no duplicates, so its old posts would be added again. Put the new ones in "
-                "a file of their own."
-            )
+        for old in (self._by_name.get(name), self._legacy.progress_of(file)):
+            if old and old.records and (resumed := resuming.resume_after_records(new, old)):
+                reader, is_same = resumed
+                return self._with_old_name(reader, old) if is_same else reader
+        if not self._drops_copies:
+            self._legacy.check_can_read_again(file)
         return new
 
-    def _named(self, reading: Reading, old: Progress) -> Reading:
-        """It keeps its name, unless another file has gone on from the same place."""
+    def _with_old_name(self, reader: FileReader, old: FileProgress) -> FileReader:
+        """Gives a grown file its old name, unless another file has continued from the same
+        progress.
+        """
         if old is self._by_name.get(old.path) and old.path not in self._planned:
-            return replace(reading, progress=replace(reading.progress, path=old.path))
-        return replace(reading, half_written=None)
+            return replace(reader, progress=replace(reader.progress, path=old.path))
+        return replace(reader, half_written=None)
 
     def _free_name(self, file: InputFile) -> str:
+        """Returns the file's name, with `~2`, `~3` and so on if another file's records have that
+        name.
+        """
         for number in count(1):
             name = f"{file.name}~{number}" if number > 1 else file.name
             holder = self._by_name.get(name)
-            if name in self._planned or name in self._released.names:
+            if name in self._planned or name in self._legacy.names:
                 continue
             if not holder or not (holder.records or holder.extent.size):
                 break
@@ -233,55 +261,35 @@ class KnownInputs:
                 break
         return name
 
-    def _original_has_more(self, copy: Progress) -> bool:
-        """A file that was moved is known as a copy, and may yet be read in another encoding."""
+    def _original_has_more(self, copy: FileProgress) -> bool:
+        """True if the file that this one copies may give more posts in the current encoding.
+
+        A file that was moved is known as a copy, and must still be readable in another encoding.
+        """
         sizes = self._by_content.get(copy.heads[-1], {}) if copy.heads else {}
         original = self._by_name.get(sizes.get(copy.extent.size, {}).get(copy.extent.checksum, ""))
         return bool(original and original.has_more(self._encoding))
 
 
-def _is_telling(start: Extent) -> bool:
-    """Whether two files that share so much are one. Two posts may well begin alike."""
+def _is_distinctive(start: Extent) -> bool:
+    """True if two files that share this start are one file. Two posts may well begin alike."""
     return bool(start.lines) or start.size > content.EDGE_BYTES
 
 
-def _can_go_on(old: Progress, file: InputFile, shared: Extent, whole: Extent) -> bool:
+def _can_continue(old: FileProgress, file: InputFile, shared: Extent, whole: Extent) -> bool:
+    """True if a file that begins with the `shared` content may be read on from `old`."""
     if shared.size == whole.size:
         return True
-    return bool(old.records) and (old.place == file.place or _is_telling(shared))
+    return bool(old.records) and (old.place == file.place or _is_distinctive(shared))
 
 
-def _as_copy(new: Reading, reason: str) -> Progress:
+def _skipped_as(new: FileReader, reason: str) -> FileProgress:
     now = new.progress
-    return Progress(now.path, reason, now.heads, now.extent, now.place, now.stamp)
-
-
-class _Released:
-    """The entries of format 1, which knew a file by its absolute path, its size and its time."""
-
-    def __init__(self) -> None:
-        self.names: set[str] = set()  # Any end of such a path may stand in ids.
-        self._by_path: dict[str, Source] = {}
-        self._paths: dict[tuple[int, float], list[str]] = defaultdict(list)
-
-    def add(self, entry: Source) -> None:
-        parts = entry["path"].split("/")
-        self.names.update("/".join(parts[n:]) for n in range(len(parts)))
-        self._by_path[entry["path"]] = entry
-        if "size" in entry:
-            self._paths[entry["size"], entry["modified"]].append(entry["path"])
-
-    def is_as_it_was(self, file: InputFile) -> bool:
-        """Or has been moved, which keeps its time."""
-        for path in self._paths.get((file.size, file.modified), ()):
-            there = None if path == file.shown else files.info(path)
-            if not there or (there.size, there.modified) != (file.size, file.modified):
-                return True
-        return False
-
-    def streamed(self, file: InputFile) -> Progress | None:
-        entry = self._by_path.get(file.shown)
-        return Progress.of(entry) if entry else None
-
-    def was_prepared(self, file: InputFile) -> bool:
-        return "records" not in self._by_path.get(file.shown, {"records": 0})
+    return FileProgress(
+        now.path,
+        skipped=reason,
+        heads=now.heads,
+        extent=now.extent,
+        place=now.place,
+        stamp=now.stamp,
+    )

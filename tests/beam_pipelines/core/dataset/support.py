@@ -23,7 +23,7 @@ from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Log, new_tag
 from beam_pipelines.core.dataset.record_files import RecordWriter
 from beam_pipelines.core.dataset.writer import Writer, addition
-from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.lexicons import build_lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.posts import Post
@@ -49,7 +49,7 @@ def preprocessing(variant=0):
     """A token is a character, so that records can be read back. Each variant has other ids."""
     alphabet = [chr(code) for code in range(32, 127)]
     tokenizer = from_alphabet(alphabet[variant:] + alphabet[:variant])
-    return Preprocessing(NormalizerSettings(language="none"), Lexicon.build("none", ()), tokenizer)
+    return Preprocessing(NormalizerSettings(language="none"), build_lexicon("none", ()), tokenizer)
 
 
 def settings(dedup="near", layout="packed", **more):

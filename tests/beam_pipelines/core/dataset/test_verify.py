@@ -55,9 +55,9 @@ def test_any_flipped_byte_or_deleted_file_is_named(data, folder):
 
 def test_counts_that_the_files_do_not_bear_out_are_named(data):
     path = data / "commits/000000003.json"
-    content = commits.unsealed("", path.read_bytes())
+    content = commits.parse_checksummed_json("", path.read_bytes())
     del content["checksum"]
-    path.write_bytes(commits.sealed(content | {"counts": {"read": 2, "kept": 2}}))
+    path.write_bytes(commits.to_checksummed_json(content | {"counts": {"read": 2, "kept": 2}}))
     assert "Commit 3 counts 2 read, 2 kept" in faults_of(data)
 
 
@@ -79,10 +79,10 @@ def test_a_newer_format_is_refused_by_name(data, folder):
 
 
 def test_a_listed_path_cannot_lead_out_of_the_folder(data, folder):
-    content = commits.unsealed("", folder.read("manifest.json"))
+    content = commits.parse_checksummed_json("", folder.read("manifest.json"))
     del content["checksum"]
     content["shards"][0]["path"] = "corpus/../../thesis.tex"
-    folder.write("manifest.json", commits.sealed(content))
+    folder.write("manifest.json", commits.to_checksummed_json(content))
     with pytest.raises(UserError, match=r"manifest\.json is damaged"):
         Dataset.read(folder)
 

@@ -14,7 +14,7 @@ import pytest
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset import compaction, rebuilding
 from beam_pipelines.core.dataset.appending import Appender
-from beam_pipelines.core.dataset.dataset import Dataset, Replaced
+from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
 from beam_pipelines.core.dataset.log import Conflict, new_tag
 from beam_pipelines.core.dataset.verifying import find_faults
 from beam_pipelines.core.dedup import fingerprint
@@ -76,7 +76,7 @@ def test_a_dataset_moved_in_at_the_last_moment_gets_no_commit(folder, monkeypatc
     with overtaken(monkeypatch, swap), pytest.raises(UserError):
         support.stream(writer, [3])
     assert (len(support.ids(folder)), find_faults(folder)) == (10, [])
-    with pytest.raises(Replaced, match="replaced or moved away"):
+    with pytest.raises(ReplacedError, match="replaced or moved away"):
         support.stream(writer, [4])
 
 

@@ -218,7 +218,7 @@ def test_the_reading_process_passes_on_faults_fills_no_batch_past_its_limit_and_
             assert "HTTP 503" in faults[0]
             assert len(batch.records) == RECORDS_IN_A_BATCH
             assert [record.id for _, record in batch.records[-2:]] == [uri(0), uri(1)]
-            assert batch.files[server.url]["cursor"] == 2
+            assert batch.consumed[server.url]["cursor"] == 2
             (child,) = children()
             child.kill()
             with pytest.raises(UserError, match="has died"):

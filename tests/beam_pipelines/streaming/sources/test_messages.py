@@ -6,7 +6,7 @@ import pyarrow as pa
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from beam_pipelines.core.dataset.post_files import Output
+from beam_pipelines.core.dataset.post_files import RunFiles
 from beam_pipelines.core.dataset.record_files import RecordWriter
 from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.core.reading.read_posts import read_message
@@ -38,7 +38,7 @@ def test_every_message_is_kept_or_rejected(site, messages):
     assert all(read)
     records = [("message", record) for each in read for record in each]
     raw = pa.concat_tables(to_blocks(records))
-    block, output = target.cleaner.clean(raw), Output(target.cleaner.preprocessing, "0123abcd")
+    block, output = target.cleaner.clean(raw), RunFiles(target.cleaner.preprocessing, "0123abcd")
     writer = RecordWriter(target.cleaner, output, target.author_key)
     increment = writer.write_alone(block, target.cleaner.fingerprints(block))
     rows = (shard.rows for shard in increment.shards if shard.kind in ("corpus", "rejects"))
