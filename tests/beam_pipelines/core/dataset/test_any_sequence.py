@@ -1,6 +1,6 @@
 """Random sequences of writers that race and are killed, against a model of what must be there.
 
-RONDINE_KILLS=1000 is the full size.
+A short run is among the quick tests. RONDINE_KILLS=1000 is the full size of the extended ones.
 """
 
 import contextlib
@@ -196,15 +196,12 @@ class Writers(RuleBasedStateMachine):
             assert not {name for name in left if not name.startswith("commits/checkpoints/")}
 
 
-@pytest.mark.parametrize("place", ["disk", "bucket"])
-@pytest.mark.extended
-def test_any_sequence_of_writers(place, tmp_path, bucket, impatient, monkeypatch):
-    monkeypatch.setattr(log, "COMMITS_BETWEEN_CHECKPOINTS", 4)
-    root, numbers = bucket if place == "bucket" else str(tmp_path), itertools.count()
-    kills, seeds = KILLS or {"disk": 40, "bucket": 15}[place], itertools.count()
+def run_sequences(root, kills, examples, steps):
+    """Runs seeded sequences until so many writers have been killed."""
+    numbers, seeds = itertools.count(), itertools.count()
     quick = settings(
-        max_examples=4,
-        stateful_step_count=20,
+        max_examples=examples,
+        stateful_step_count=steps,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
     )
@@ -218,3 +215,19 @@ def test_any_sequence_of_writers(place, tmp_path, bucket, impatient, monkeypatch
             run_state_machine_as_test(machine, settings=quick)
     print(f"{interruptions.kills} kills and {interruptions.races} races")
     assert interruptions.races
+
+
+@pytest.fixture(autouse=True)
+def frequent_checkpoints(monkeypatch):
+    monkeypatch.setattr(log, "COMMITS_BETWEEN_CHECKPOINTS", 4)
+
+
+def test_a_short_sequence_of_writers(tmp_path, impatient):
+    run_sequences(str(tmp_path), kills=12, examples=3, steps=15)
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+@pytest.mark.extended
+def test_any_sequence_of_writers(place, tmp_path, bucket, impatient):
+    root = bucket if place == "bucket" else str(tmp_path)
+    run_sequences(root, KILLS or {"disk": 40, "bucket": 15}[place], examples=4, steps=20)
