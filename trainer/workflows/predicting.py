@@ -9,7 +9,6 @@ import orjson
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.table import Table
-from trainer.exchange.opening import open_pretrained
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, Kind
@@ -47,6 +46,9 @@ def load_folder(
     normalized_by: NormalizerSettings | None = None,
 ) -> LoadedModel:
     """Loads a model. `normalized_by` is what its texts will already have been through."""
+    # It loads ml_dtypes, which is slow, and the page imports this module as it starts.
+    from trainer.exchange.opening import open_pretrained
+
     load_tensorflow()
     source = open_pretrained(folder)
     if normalized_by:
