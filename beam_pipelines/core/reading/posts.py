@@ -93,6 +93,8 @@ class Reject(NamedTuple):
     id: str | None = None  # The post that a `delete_notice` deletes.
     author: str | None = None  # The account that a `delete_notice` deletes.
     record: dict[str, Any] | None = None
+    code: str | None = None  # One of the codes below, where a caller needs more than the reason.
+    flag: str | None = None  # The option that would mend it.
 
 
 # The hot loops use this, because Post(...) runs Python code and takes twice as long.
@@ -168,15 +170,13 @@ def is_decoded(raw: str) -> bool:
 
 def undecodable(position: int, raw: str, encoding: str) -> Reject:
     detail = f"not valid {encoding}; name the file's encoding, as in --encoding=cp1252 or utf-16"
-    return Reject(position, "unreadable", showable(raw), detail)
+    return Reject(
+        position, "unreadable", showable(raw), detail, code=WRONG_ENCODING, flag="encoding"
+    )
 
 
 def is_undecodable(reject: Reject) -> bool:
-    return "; name the file's encoding, " in reject.detail
-
-
-def is_skipped_sheet(reject: Reject) -> bool:
-    return reject.detail.endswith("has no text column and was passed over")
+    return reject.code == WRONG_ENCODING
 
 
 def position_id(file_name: str, position: int) -> str:

@@ -94,7 +94,8 @@ def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
     try:
         raw = "".join(streams.decode([data], settings.encoding))
     except FormatError as error:
-        return [Reject(1, "unreadable", data.decode(errors="replace"), str(error))]
+        raw = data.decode(errors="replace")
+        return [Reject(1, "unreadable", raw, str(error), code=error.code, flag=error.flag)]
     reader = PayloadReader(settings, Clock(settings.fields))
     records = read_json(raw, 1, reader, settings.encoding)
     if "text" in settings.remembered and not any(isinstance(each, Post) for each in records):

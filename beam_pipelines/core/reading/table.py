@@ -19,12 +19,12 @@ from beam_pipelines.core.reading.formats.parquet import ParquetCells, parquet_sc
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import (
     NO_FIELD,
+    SKIPPED_SHEET,
     Fields,
     LabelFields,
     Post,
     ReadSettings,
     Reject,
-    is_skipped_sheet,
     post_id,
 )
 from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unreadable
@@ -209,7 +209,7 @@ class Table:
     def _whole_rows(self, file: InputFile) -> Iterator[Post | Reject]:
         for record in file.posts(replace(self.settings, whole_rows=True)):
             # The reject that stands for a whole sheet of notes is no row.
-            if not (isinstance(record, Reject) and is_skipped_sheet(record)):
+            if not (isinstance(record, Reject) and record.code == SKIPPED_SHEET):
                 yield record
 
     def _checked(

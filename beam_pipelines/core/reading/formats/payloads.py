@@ -200,7 +200,10 @@ class PayloadReader:
 
     def _reject(self, position: int, reason: str, value: object, problem: FormatError) -> Reject:
         self.first_problem = self.first_problem or problem
-        return self._with_cells(Reject(position, reason, _raw_json(value), str(problem)), value)
+        reject = Reject(
+            position, reason, _raw_json(value), str(problem), code=problem.code, flag=problem.flag
+        )
+        return self._with_cells(reject, value)
 
     def _with_cells(self, record: Any, source: object) -> Any:
         """Gives a record its JSON object, if whole rows are wanted."""

@@ -25,6 +25,7 @@ from beam_pipelines.core.reading.formats.tables import (
     take_sample,
 )
 from beam_pipelines.core.reading.posts import (
+    SKIPPED_SHEET,
     SURPRISES,
     Fields,
     FormatError,
@@ -35,7 +36,6 @@ from beam_pipelines.core.reading.posts import (
 )
 from beam_pipelines.core.reading.times import Clock
 
-SHEET_PASSED_OVER = "has no text column and was passed over"
 WORKBOOK = "xl/workbook.xml"
 
 _MAX_SHARED_TEXT_BYTES = 1_000_000_000  # The format keeps its texts in one list, held in memory.
@@ -55,8 +55,9 @@ def read_workbook(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Itera
         for (title, path), sample, header in zip(book.sheets, cells, headers, strict=True):
             records = read_table_rows(book.rows(path, last_row), settings, clock, is_grid=True)
             if sample and any(headers) and not header:  # It holds notes or a summary.
-                detail = f"the sheet {title!r} {SHEET_PASSED_OVER}"
-                records = iter([Reject(last_row + sample[0].position, "not_a_post", title, detail)])
+                detail = f"the sheet {title!r} has no text column and was passed over"
+                position = last_row + sample[0].position
+                records = iter([Reject(position, "not_a_post", title, detail, code=SKIPPED_SHEET)])
             for record in records:
                 last_row = record.position
                 yield record

@@ -2,7 +2,14 @@ import json
 
 import pytest
 
-from beam_pipelines.core.reading.posts import Post, ReadSettings
+from beam_pipelines.core.reading.posts import (
+    UNCLEAR_TEXT_COLUMN,
+    WRONG_ENCODING,
+    Post,
+    ReadSettings,
+    Reject,
+    text_to_digest,
+)
 from beam_pipelines.core.reading.read_posts import read_message
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.reading.support import json_lines, labelled, read, texts
@@ -167,3 +174,16 @@ def test_a_post_with_a_list_of_its_own_is_no_page():
     labelled = {"text": "uno", "results": [{"label": "pos"}]}
     answered = {"tweet_id": 5, "text": "due", "data": [{"text": "risposta"}]}
     assert texts(json_lines(labelled, answered)) == ["uno", "due"]
+
+
+def test_a_reject_says_which_flag_would_mend_it():
+    (wrong_bytes,) = read_message(b'{"text": "per\xf2"}', ReadSettings())
+    assert (wrong_bytes.code, wrong_bytes.flag) == (WRONG_ENCODING, "encoding")
+    (two_texts,) = read_message(b'{"text": "a", "body": "b"}', ReadSettings())
+    assert (two_texts.code, two_texts.flag) == (UNCLEAR_TEXT_COLUMN, "text_field")
+
+
+def test_what_datasets_digest_of_a_record_without_text_never_changes():
+    notice = Reject(3, "delete_notice", "", id="7", code="any")
+    assert text_to_digest(notice) == "('delete_notice', '', '', '7', None, None)"
+    assert text_to_digest(Post(3, "7", "")) == f"('7', ''{', None' * 8})"
