@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.reading import archives, content, file_names, streams
-from beam_pipelines.core.reading.input_file import InputFile, opened_archive, printable
+from beam_pipelines.core.reading.input_file import InputFile, escaped_name, opened_archive
 from beam_pipelines.core.reading.listing import Found, NameFilter, Skipped, list_files
 from beam_pipelines.core.reading.posts import NO_FILES, FormatError
 from beam_pipelines.errors import UserError
@@ -28,7 +28,7 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
     listed = list_files(pattern, output)
     if listed.faults:
         fault = listed.faults[0]
-        raise UserError(f"Cannot read {printable(fault.filename)}: {fault.strerror}.")
+        raise UserError(f"Cannot read {escaped_name(fault.filename)}: {fault.strerror}.")
     top = files.absolute(pattern)
     found = Found(skipped=listed.skipped)
     for contents in side_by_side(lambda file: look_into(file, file.path == top), listed.files):
@@ -115,7 +115,7 @@ def _add_members(
         elif not member.is_plain:
             passed_over.add(Skipped(member.name, "not a plain file"))
         else:
-            path, name = f"{archive.path}/{member.name}", prefix + printable(member.name)
+            path, name = f"{archive.path}/{member.name}", prefix + escaped_name(member.name)
             file = InputFile(
                 path=path,
                 name=name,

@@ -38,7 +38,7 @@ class InputFile:
     @property
     def shown(self) -> str:
         """Its path for messages, with escapes for any bytes that are not UTF-8."""
-        return printable(self.path)
+        return escaped_name(self.path)
 
     @property
     def stored_path(self) -> str:
@@ -141,7 +141,7 @@ class InputFile:
         return gcs.open_object(self.path, self.size, self.changed)
 
 
-def printable(name: str) -> str:
+def escaped_name(name: str) -> str:
     """Returns a file's name with escapes for any bytes that are not UTF-8."""
     return name.encode(errors="backslashreplace").decode()
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.reading import file_names
-from beam_pipelines.core.reading.input_file import InputFile, printable
+from beam_pipelines.core.reading.input_file import InputFile, escaped_name
 
 Exists = Callable[[str], bool]  # It says whether there is a file of this name below the input.
 
@@ -44,7 +44,7 @@ class Found:
     folders: dict[str, int] = field(default_factory=dict)  # Each folder's time of last change.
 
     def skip(self, name: str, reason: str) -> None:
-        self.skipped.append(Skipped(printable(name), reason))
+        self.skipped.append(Skipped(escaped_name(name), reason))
 
 
 class NameFilter:
@@ -102,7 +102,7 @@ def list_files(pattern: str, output: str | None = None) -> Found:
     is_local = files.is_local(top)
     listed = [] if is_local else files.match(top)
     if os.path.isfile(top) if is_local else [file.path for file in listed] == [top]:
-        name = printable(top.rpartition("/")[2])
+        name = escaped_name(top.rpartition("/")[2])
         file = local_file(top, name) if is_local else _bucket_file(listed[0], name)
         return Found([file])
     is_folder = os.path.isdir(top) if is_local else _all_below(listed, top)
@@ -203,7 +203,7 @@ def _add_entry(
     if skipped := name_filter.check(f"{name}/" if is_folder else name):
         listing.skip(*skipped)
     elif stat.S_ISREG(mode):
-        listing.files.append(local_file(root + name, printable(name)))
+        listing.files.append(local_file(root + name, escaped_name(name)))
     elif not is_folder:
         listing.skip(name, "not a plain file")
     return is_folder and not skipped

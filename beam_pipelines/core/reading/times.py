@@ -93,9 +93,8 @@ class Clock:
 
     def _is_day_first(self, date: str, first: int, second: int) -> bool | None:
         """Returns the order for a date whose first two numbers are `first` and `second`."""
-        by_this_date = (
-            first > 12 if max(first, second) > 12 else None
-        )  # It is None if the date cannot tell.
+        # The date itself shows the order only if one of its numbers cannot be a month.
+        by_this_date = first > 12 if max(first, second) > 12 else None
         if self.day_first is None:
             self.day_first = self._find_order() if self._find_order else by_this_date
         if self.day_first is None and "." in date and self._find_order:

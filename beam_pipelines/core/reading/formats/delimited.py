@@ -146,9 +146,8 @@ class _LineFeed:
         self._returned.extendleft(reversed(returned))
         self._characters_reread += sum(map(len, returned))
         self.size = sum(map(len, self.taken))
-        if (
-            self._characters_reread > 16 * self._characters_read + 100_000
-        ):  # Else reading would take quadratic time.
+        # Without this limit, reading could take quadratic time.
+        if self._characters_reread > 16 * self._characters_read + 100_000:
             raise FormatError(f"line {self.position}: {_BAD_QUOTES}")
 
     def raw(self) -> str:

@@ -83,9 +83,8 @@ def read_table_rows(
     sample, rows = take_sample(rows)
     cells = [row for row in sample if isinstance(row, Cells)]
     if cells:
-        layout = _find_layout(
-            [row for row in cells if _count_filled(row)] or cells, settings.fields
-        )
+        filled_rows = [row for row in cells if _count_filled(row)]
+        layout = _find_layout(filled_rows or cells, settings.fields)
         names = _column_names(layout.header, layout.width) if settings.whole_rows else None
         yield from _rows_to_posts(chain(sample, rows), layout, clock, is_grid, names)
     else:
@@ -99,9 +98,8 @@ def read_table_header(rows: Iterator[Cells | Reject], fields: Fields) -> Header:
         return Header()
     sample = [row for row in cells if _count_filled(row)] or cells
     # With a text column given by number, a row that may as well be a post is not the header.
-    header = find_named_header(sample, fields) or _find_unnamed_header(
-        sample, replace(fields, text="1")
-    )
+    by_number = replace(fields, text="1")
+    header = find_named_header(sample, fields) or _find_unnamed_header(sample, by_number)
     if header:
         wordless = wordless_columns([row for row in sample if row.position > header.position])
         has_text = has_text_column(header.values, wordless, fields.text)
@@ -147,9 +145,8 @@ def _find_layout(sample: Sequence[Cells], fields: Fields) -> _Layout:
         return _Layout(header, len(header.values), columns, start)
     width, wordless = usual_width(sample), wordless_columns(sample[1:])
     start = 0
-    if _count_filled(sample[0]) < width and _has_word_over_numbers(
-        sample[0], wordless
-    ):  # It is a title.
+    is_titled = _count_filled(sample[0]) < width and _has_word_over_numbers(sample[0], wordless)
+    if is_titled:
         start, sample = sample[0].position + 1, sample[1:]
     first = next(row.values for row in sample if len(row.values) == width)
     if fields.text is None:
@@ -185,7 +182,7 @@ def _first_post_above(
             is_post = (
                 len(above) > 2
                 and _count_filled(row) >= _count_filled(header)
-                and cells[0][-1:] != ":"
+                and not cells[0].endswith(":")
             )
         if is_post and cells.get(text):
             return row.position
@@ -241,9 +238,7 @@ def _is_late_header(values: Sequence[str], text: int, wordless: frozenset[int]) 
 def find_named_header(sample: Sequence[Cells], fields: Fields) -> Cells | None:
     """Returns the row that names a text column, or one in `fields`, below any titles."""
     wanted = [name for name in (fields.text, *fields.keep) if name and not name.isdecimal()]
-    usual_filled = (
-        Counter(_count_filled(row) for row in sample).most_common(1)[0][0] if sample else 0
-    )
+    usual_filled = Counter(map(_count_filled, sample)).most_common(1)[0][0] if sample else 0
     header = None
     for index, row in enumerate(sample):
         if index >= _MAX_TITLE_ROWS and (header or not _has_metadata_name(row)):
@@ -299,9 +294,8 @@ def _is_below_titles(
     if all(_count_filled(title) < _count_filled(row) for title in above):
         return True
     after_gap = above[-1].position + 1 < row.position
-    if earlier_header and _count_filled(earlier_header) == _count_filled(
-        row
-    ):  # A title `Tweets` may be above `text`.
+    if earlier_header and _count_filled(earlier_header) == _count_filled(row):
+        # The earlier one may be a title, such as `Tweets` above `text`.
         return is_usual_name and after_gap and len(above) == 1
     return is_usual_name and (
         _has_metadata_name(row) or after_gap or _count_filled(row) == len(above) == 1
