@@ -85,9 +85,10 @@ class Clock:
     def check(self) -> None:
         """Refuses the column that --time_field names if it has held values, but never a time."""
         if self._first_other_value and not self._has_read_a_time:
+            value = showable(self._first_other_value)
             raise FormatError(
-                f"--time_field={self._column} holds {showable(self._first_other_value)!r}, "
-                "which is no time; write times as in 2024-03-01 17:30",
+                f"--time_field={self._column} holds {value!r}, which is no time; "
+                "write times as in 2024-03-01 17:30",
                 flag="time_field",
             )
 

@@ -258,8 +258,8 @@ def _value_at(payload: Payload, field: str) -> Any:
 def _as_text_cell(value: object, name: str) -> str:
     if isinstance(value, dict | list):
         raise FormatError(
-            f"{showable(name)!r} holds a list or an object, not text; save one object for each "
-            "post, or name a key inside it, as in --text_field=outer.inner"
+            f"{showable(name)!r} holds a list or an object, not text; save one object "
+            "for each post, or name a key inside it, as in --text_field=outer.inner"
         )
     return as_text(value)
 
