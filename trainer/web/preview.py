@@ -5,13 +5,15 @@ import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from more_itertools import interleave_longest
 
-from beam_pipelines.core.languages import languages_of, main_language
+from beam_pipelines.core.base import blocks
+from beam_pipelines.core.cleaning import filter_by_language
+from beam_pipelines.core.languages import main_language
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import Normalizer, NormalizerSettings
 from beam_pipelines.core.options.flags import PrepareOptions
@@ -157,9 +159,7 @@ def _in_wanted_languages(posts: list[Post], settings: Settings) -> list[Post]:
     if not (settings.languages and posts):
         return posts
     [block] = to_blocks(("", post) for post in posts)  # The sample is smaller than a block.
-    codes = languages_of(block, settings.languages).to_pylist()
-    allowed = (*settings.languages, None)
-    return [post for post, code in zip(posts, codes, strict=True) if code in allowed]
+    return list(compress(posts, blocks.is_kept(filter_by_language(block, settings))))
 
 
 def _preprocessing_plan(options: PrepareOptions) -> PreprocessingPlan:
