@@ -42,10 +42,6 @@ class Lexicon:
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Any) -> "Lexicon":  # TRANSITIONAL
-        return import_module("beam_pipelines.core.lexicons").read_lexicon(folder)
-
-    @classmethod
     def build(cls, language: str, ranked: Any) -> "Lexicon":  # TRANSITIONAL
         return import_module("beam_pipelines.core.lexicons").build_lexicon(language, ranked)
 

@@ -18,7 +18,6 @@ from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import Normalizer, NormalizerSettings
 from beam_pipelines.core.normalizers.patterns import PLACEHOLDERS
 from beam_pipelines.core.options.flags import (
-    DatasetOptions,
     NormalizerOptions,
     PrepareOptions,
     StreamOptions,
@@ -300,35 +299,3 @@ def _check_sizes(plan: PreprocessingPlan, source: str) -> None:
                 f"--reserved_tokens={flags.reserved_tokens} differs from the {reserved} of "
                 f"{source}. Leave the flag out."
             )
-
-
-# TRANSITIONAL: all below goes when its last caller has.
-
-
-@dataclass(frozen=True)
-class Given:
-    normalizer: NormalizerSettings
-    preprocessing: Preprocessing | None
-    tokenizer: Tokenizer | None
-
-
-def given_by(options: PrepareOptions, continued: "Dataset | None") -> Given:
-    plan = settle_preprocessing(options, continued)
-    return Given(plan.normalizer, plan.reused, plan.tokenizer)
-
-
-def whole_preprocessing(
-    options: DatasetOptions, continued: "Dataset | None"
-) -> Preprocessing | None:
-    return settle_preprocessing(options, continued).build_without_corpus()
-
-
-def build_preprocessing(
-    options: PrepareOptions,
-    normalizer: NormalizerSettings,
-    lexicon: Lexicon,
-    given: Tokenizer | None,
-    count: CountCorpus,
-) -> Preprocessing:
-    flags = TokenizerFlags.from_options(options)
-    return PreprocessingPlan(normalizer, None, given, False, flags).build(lexicon, count)

@@ -8,7 +8,7 @@ from typing import Any
 
 from beam_pipelines.core.languages import code_of
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.options.flags import DatasetOptions, NormalizerOptions
+from beam_pipelines.core.options.flags import DatasetOptions
 from beam_pipelines.core.reading.posts import Fields, ReadSettings
 from beam_pipelines.core.records.schema import Layout, RecordSettings
 from beam_pipelines.core.settings import Settings
@@ -17,18 +17,6 @@ from beam_pipelines.errors import UserError
 # Without --eval_fraction, this share is held out, but no more than so many posts.
 _EVAL_FRACTION = 0.05
 MOST_EVAL_POSTS = 10_000
-
-
-def normalizer_settings(
-    options: NormalizerOptions, fixed: NormalizerSettings | None = None, folder: str = ""
-) -> NormalizerSettings:
-    from beam_pipelines.core.options import preprocessing  # TRANSITIONAL
-
-    if fixed:
-        language = options.language and options.language.lower()
-        refuse_differences(vars(options) | {"language": language}, asdict(fixed), folder)
-        return fixed
-    return preprocessing.normalizer_settings(options)
 
 
 def dataset_settings(
