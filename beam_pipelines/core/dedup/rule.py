@@ -55,9 +55,6 @@ class Priority(IntEnum):
     RETWEET = 4
 
 
-EXCLUDED, _, ORIGINAL, HAND_TYPED, RETWEET = Priority
-
-
 class Verdict(NamedTuple):
     """Why a post is dropped and, for a duplicate, the id of the post that it repeats."""
 

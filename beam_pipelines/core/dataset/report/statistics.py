@@ -109,10 +109,6 @@ class Statistics:
         return cls(**histograms, **counts, clusters=_without_rarest(clusters), samples=samples)
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        return msgspec.convert(content, cls, dec_hook=decode_histogram)
-
-    @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         return msgspec.json.decode(gzip.decompress(content), type=cls, dec_hook=decode_histogram)
 
