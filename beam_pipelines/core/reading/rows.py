@@ -1,7 +1,6 @@
 """Makes a post from the cells of a table's row, or from the values of a plain JSON object."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 from beam_pipelines.core.reading.cells import (
@@ -24,8 +23,9 @@ from beam_pipelines.core.reading.posts import (
 from beam_pipelines.core.reading.times import Clock
 
 _REDDIT_REMOVED = ("[removed]", "[deleted]", "[ Removed by Reddit ]", "[deleted by user]")
-_OPTIONAL_COLUMNS = attrgetter(
-    "time", "author", "handle", "repost_of", "time_of_day", "title", "audience", "locked"
+# The fields of MetadataColumns from `time` to `locked`. A slice is the quickest way to them.
+_OPTIONAL_COLUMNS = slice(
+    MetadataColumns._fields.index("time"), MetadataColumns._fields.index("locked") + 1
 )
 
 
@@ -52,7 +52,7 @@ def _with_metadata(
 ) -> Post | Reject:
     """Adds the time, the author and the kept cells, or rejects a private or removed post."""
     time, author, handle, repost_of, time_of_day, title, audience, locked = [
-        None if index is None else values[index] for index in _OPTIONAL_COLUMNS(metadata)
+        None if index is None else values[index] for index in metadata[_OPTIONAL_COLUMNS]
     ]
     account = as_account(author, handle)
     if (
