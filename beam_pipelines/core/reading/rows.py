@@ -51,8 +51,9 @@ def _with_metadata(
     post: Post, values: Sequence[Any], metadata: MetadataColumns, clock: Clock
 ) -> Post | Reject:
     """Adds the time, the author and the kept cells, or rejects a private or removed post."""
+    indexes: Any = metadata[_OPTIONAL_COLUMNS]
     time, author, handle, repost_of, time_of_day, title, audience, locked = [
-        None if index is None else values[index] for index in metadata[_OPTIONAL_COLUMNS]
+        None if index is None else values[index] for index in indexes
     ]
     account = as_account(author, handle)
     if (
