@@ -1,14 +1,18 @@
 """rondine-prepare: raw posts in, a dataset folder out."""
 
-from beam_pipelines.core.dataset.commits import Counts
+from typing import TYPE_CHECKING
+
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.stages.ranking import Ranker
 
+if TYPE_CHECKING:  # This loads Arrow and NumPy, and --help must be quick.
+    from beam_pipelines.core.dataset.commits import Counts
+
 __all__ = ["PrepareOptions", "prepare"]
 
 
-def prepare(options: PrepareOptions) -> Counts:
+def prepare(options: PrepareOptions) -> "Counts":
     """Writes the dataset, or appends to it, and returns this run's counts."""
     with Ranker() as ranker:
         if options.is_likely_to_learn_a_lexicon:

@@ -119,6 +119,7 @@ def run_stages(
 
 
 def _read_files(workspace: Workspace, plan: Plan) -> _RawBlocks:
+    """Reads the inputs and the test sets into raw blocks, and warns of unreadable records."""
     post_tasks = read.plan_tasks(plan.inputs, "input")
     test_tasks = read.plan_test_sets(plan.test_sets, plan.read_settings)
 
@@ -168,6 +169,7 @@ def _normalize_and_filter(
     cleaner: Cleaner,
     is_second_pass: bool = False,
 ) -> list[Extent]:
+    """Cleans and fingerprints every raw block, and returns a summary of each block of posts."""
     name, store = "clean-again" if is_second_pass else "clean", workspace.store
 
     def clean() -> list[Any]:
@@ -278,7 +280,7 @@ def _write_records(
     starts = [0, *accumulate(block.characters for block in summaries)]
     train_characters = int(starts[-1] * (1 - writer.cleaner.settings.eval_fraction))
     tasks = [(index, train_characters - start) for index, start in enumerate(starts[:-1])]
-    run.will_write(max(len(raw.all), writer.train_shards, writer.eval_shards))
+    run.declare_blocks(max(len(raw.all), writer.train_shards, writer.eval_shards))
 
     def files_done() -> int:
         names = run.folder.names("corpus") + run.folder.names("train")

@@ -111,7 +111,7 @@ def _start(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
             writer = Writer(log, pending.cleaner)
             commit = replace(pending.commit, dataset=f"{plan.work_tag}-{pending.run.tag}")
             counts = writer.start(
-                pending.run, commit, Preprocessing.read(work), sparing=plan.inputs_in_output
+                pending.run, commit, Preprocessing.read(work), keep_files=plan.inputs_in_output
             )
         log.sweep()  # In a bucket, an earlier try can be cancelled only once there is a log.
     print(_summary(plan, counts, Report.of(writer.dataset)))

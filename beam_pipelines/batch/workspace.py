@@ -78,9 +78,9 @@ def holding_work_folder(output: Folder, tag: str) -> Iterator[Folder]:
             stack.enter_context(run.work.lock())
         except files.Locked:
             raise UserError(f"Another Rondine process is writing to {output.path}.") from None
-        earlier = run.as_stored()
+        earlier = run.read_stored()
         if earlier and not earlier.is_resumable:
-            run.empty_work()
+            run.delete_working_files()
         run.save()
         try:
             yield run.work
@@ -91,4 +91,4 @@ def holding_work_folder(output: Folder, tag: str) -> Iterator[Folder]:
 
 
 def has_work_folder(output: Folder, tag: str) -> bool:
-    return Run(output, tag).as_stored() is not None
+    return Run(output, tag).read_stored() is not None

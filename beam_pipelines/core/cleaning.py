@@ -181,7 +181,7 @@ def _tie_breakers(posts: pa.Table) -> pa.ChunkedArray:
 def _load_normalizer(
     settings: NormalizerSettings, folder: Folder | None, version: str
 ) -> Normalizer:
-    """`version` is only a part of the cache's key, as it is in `_load_tokenizer`."""
+    """Loads a normalizer once for each worker. `version` only serves as part of the cache's key."""
     return make_normalizer(settings, read_lexicon(folder / PREPROCESSING) if folder else Lexicon())
 
 

@@ -56,6 +56,8 @@ class EncodedPosts:
 
 @dataclass(frozen=True)
 class Encoder:
+    """Encodes the posts of one increment. It keeps no state, so workers can share the work."""
+
     settings: Settings
     tokenizer: Tokenizer
     # A post whose split hash is lower goes to eval. By default it follows from `eval_fraction`.

@@ -166,12 +166,14 @@ def commit_alone(block: SerializedBlock, verdicts: BlockVerdicts, target: Target
 
 @dataclass
 class _Committer:
+    """Commits the runs that other workers wrote, and cleans up after them."""
+
     writer: Writer
     last_sweep: float = field(default_factory=time.time)
 
     def add(self, commit: Commit, runs: list[Run], compared_with: int) -> Counts | None:
         """Commits unless an earlier try did. Returns None if the runs' files have been lost."""
-        are_listed = all(run.as_stored() for run in runs)
+        are_listed = all(run.read_stored() for run in runs)
         now = self.writer.log.refresh()
         if commit.tag in now.tags:
             return Counts()
@@ -196,10 +198,10 @@ class _Committer:
             if live.issuperset(shard.path for shard in block.commit.shards):
                 block.run.forget()
             else:
-                log.clean_up(block.run.as_stored() or block.run)
+                log.clean_up(block.run.read_stored() or block.run)
         before = time.time() - _ABANDONED_AFTER_SECONDS
         if before > self.last_sweep:
-            log.sweep(also=lambda run: run.owner == _OWNER and run.started < before)
+            log.sweep(cancel_if=lambda run: run.owner == _OWNER and run.started < before)
             self.last_sweep = time.time()
 
 

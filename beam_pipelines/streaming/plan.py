@@ -18,6 +18,8 @@ from beam_pipelines.errors import UserError
 
 @dataclass(frozen=True)
 class StreamPlan:
+    """The dataset that a stream adds to, and the settings with which it does so."""
+
     folder: Folder
     dataset: Dataset | None  # The dataset to continue, if there is one.
     preprocessing: Preprocessing

@@ -79,6 +79,7 @@ def _most_cores(workers: WorkerOptions) -> int:
 
 
 def _check_local(options: StreamOptions) -> None:
+    """Refuses the flags that cannot work for the service on this machine."""
     for flag in (each.partition("=")[0] for each in options.beam_args if each.startswith("--")):
         if flag != "--runner":
             raise UserError(f"{flag} has no effect on this machine. Is --runner missing?")
@@ -106,6 +107,7 @@ def _resolved(path: str) -> str:
 
 
 def _check_for_dataflow(options: StreamOptions, launcher: Launcher) -> None:
+    """Refuses the flags that cannot work on Dataflow."""
     if not options.reads_subscription:
         raise UserError(
             "On Dataflow, --input must be projects/P/subscriptions/S. A folder or a Jetstream is "
@@ -124,6 +126,7 @@ def _check_for_dataflow(options: StreamOptions, launcher: Launcher) -> None:
 
 
 def _submit(options: StreamOptions, launcher: Launcher, stop: threading.Event) -> None:
+    """Builds the streaming graph and submits it. A dry run only builds it."""
     plan, dataflow = plan_stream(options), launcher.dataflow
     key = AuthorKey.load(plan.dataset.author_key if plan.dataset else None)
     if dataflow:

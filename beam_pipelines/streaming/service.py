@@ -91,6 +91,8 @@ def _describe(counts: Counts) -> str:
 
 
 class _Service:
+    """The loop that fills a batch from the source, commits it, and acknowledges it."""
+
     def __init__(
         self,
         options: StreamOptions,

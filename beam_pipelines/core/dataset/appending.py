@@ -30,6 +30,8 @@ from beam_pipelines.core.dedup.rule import Verdict
 
 
 class CleanBlock(NamedTuple):
+    """A normalized and filtered block, with the fingerprints of its kept posts."""
+
     table: pa.Table
     fingerprints: pa.Table
 
@@ -132,6 +134,7 @@ class Appender:
         return verdicts.judge(fingerprints, self.index, self.writer.dataset.settings.dedup)
 
     def _update_index(self, dataset: Dataset) -> Dataset:
+        """Adds the dataset's new files to the index, and removes those replaced or expired."""
         now, wanted = time.time(), dict[str, Shard]()
         for increment in dataset.increments:
             # Only streamed posts expire. What prepare wrote stays in the index.

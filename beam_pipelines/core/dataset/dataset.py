@@ -132,9 +132,7 @@ class Dataset:
         return now
 
     def consistently(self, read: Callable[[Self], ResultT]) -> ResultT:
-        """Returns `read(dataset)`, trying again on a newer view if a rebuild deleted a file
-        meanwhile.
-        """
+        """Returns `read(dataset)`, and retries on a newer view if a rebuild has deleted a file."""
         dataset = self
         while True:
             try:

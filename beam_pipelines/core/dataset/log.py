@@ -142,12 +142,16 @@ class Log:
                 return
 
     def try_start(
-        self, commit: Commit, fixed: Mapping[str, bytes], *runs: Run, sparing: Collection[str] = ()
+        self,
+        commit: Commit,
+        fixed: Mapping[str, bytes],
+        *runs: Run,
+        keep_files: Collection[str] = (),
     ) -> bool:
         """Starts a dataset, in place of any that is there. Returns False if that one has grown.
 
         The `fixed` files wait in the first run's folder until the commit, and are then moved into
-        place. The old dataset's files are deleted, except for those named in `sparing`.
+        place. The old dataset's files are deleted, except for those named in `keep_files`.
         """
         run, old = runs[0], self._dataset
         self.check_room(fixed)
@@ -155,7 +159,7 @@ class Log:
             run.work.write(f"install/{name}", content, durable=True)
         if old:
             unlisted = old.format_1_files.leftovers() if old.format_1_files else []
-            run.will_retire({*old.paths, *unlisted} - {MANIFEST, *sparing})
+            run.declare_replaced({*old.paths, *unlisted} - {MANIFEST, *keep_files})
         if self.try_commit(commit, *runs):
             return True
         if not old or (self.dataset.id, self.dataset.started) != (old.id, old.started):
@@ -183,25 +187,25 @@ class Log:
             if os.path.islink(folder.join(name)):  # Another dataset may be using its target.
                 raise UserError(f"{folder.join(name)} is a link. Make it a folder of its own.")
 
-    def sweep(self, also: Callable[[Run], bool] = lambda run: False) -> bool:
-        """Cleans up after dead runs, and cancels those for which `also` is true.
+    def sweep(self, cancel_if: Callable[[Run], bool] = lambda run: False) -> bool:
+        """Cleans up after dead runs, and cancels those for which `cancel_if` is true.
 
         Returns True if there was any such run.
         """
         to_cancel, dead = [], 0
         for run in Run.all_in(self.folder):
-            if also(run) or (not self.folder.is_local and self._seems_dead(run)):
+            if cancel_if(run) or (not self.folder.is_local and self._seems_dead(run)):
                 to_cancel.append(run)
             elif self.folder.is_local:
                 with contextlib.suppress(files.Locked), run.work.lock():  # A live run holds it.
-                    self.clean_up(run.as_stored() or run)
+                    self.clean_up(run.read_stored() or run)
                     dead += 1
         # A run that may be alive must lose its right to commit before it loses its files.
         if to_cancel and self._dataset and not self.refresh().format_1_files:
             cancels = tuple(run.tag for run in to_cancel)
             self.commit(Commit(operation="note", tag=new_tag(), cancels=cancels))
             for run in to_cancel:
-                self.clean_up(run.as_stored() or run)
+                self.clean_up(run.read_stored() or run)
         # A start may have been killed before it deleted the commits that it supersedes.
         current = self._current_dataset() if self._dataset else None
         if current:

@@ -48,7 +48,7 @@ class Drops:
         return any(self.posts.get(s.path) or self.rejects.get(s.path) for s in shards)
 
 
-def cleaner_of(dataset: Dataset) -> Cleaner:
+def load_cleaner(dataset: Dataset) -> Cleaner:
     """Returns a dataset's cleaner, after checking the preprocessing that it will load."""
     return Cleaner(dataset.preprocessing().settings, dataset.folder, dataset.settings, dataset.id)
 
@@ -67,7 +67,7 @@ def replace_increments(
     times = [increment.streamed_at for increment in increments]
     with log.run() as run:
         shards, counts = rebuild(run, cleaner, old, drops, merging=merging)
-        run.will_retire(shard.path for shard in old)
+        run.declare_replaced(shard.path for shard in old)
         commit = Commit(
             operation="rebuild",
             tag=run.tag,
@@ -121,7 +121,7 @@ def rebuild(
         yield from new_rejects
 
     for number, rejects in enumerate(chunked(all_rejects(), _REJECTS_IN_A_FILE)):
-        run.will_write(number + 1)
+        run.declare_blocks(number + 1)
         results.append(writer.write_rejects(number, rejects))
 
     statistics = _carried_statistics(folder, by_kind["statistics"], drops, with_records)
@@ -158,7 +158,7 @@ def _write_posts(
     """Writes posts in files of full size. Records are shuffled across a few files at a time."""
     cleaner, first = writer.cleaner, 0
     for group in chunked(_in_full_files(tables), _SHARDS_MIXED_TOGETHER):
-        run.will_write(first + len(group))
+        run.declare_blocks(first + len(group))
         eval_shards = max(1, math.ceil(len(group) * cleaner.settings.eval_fraction))
         writer = replace(
             writer, train_shards=len(group), eval_shards=eval_shards, first_shard=first

@@ -39,7 +39,7 @@ class Run:
         """Yields the runs that have a list in a dataset's folder, whether dead or alive."""
         for name in folder.names(WORK):
             tag = name.partition("/")[2]
-            run = cls(folder, tag).as_stored() if re.fullmatch("[0-9a-f]{16}", tag) else None
+            run = cls(folder, tag).read_stored() if re.fullmatch("[0-9a-f]{16}", tag) else None
             if run:
                 yield run
 
@@ -55,7 +55,7 @@ class Run:
     def output(self) -> RunFiles:
         return RunFiles(self.folder, self.tag)
 
-    def as_stored(self) -> Self | None:
+    def read_stored(self) -> Self | None:
         """Reads this run's list from the folder. Returns None if it is missing or damaged."""
         with contextlib.suppress(FileNotFoundError, UserError, KeyError, TypeError, ValueError):
             stored = read_versioned(self.work, _RUN_FILE, FORMAT_VERSION)
@@ -71,13 +71,13 @@ class Run:
     def save(self) -> None:
         self.work.write(_RUN_FILE, self._to_json(), durable=True)
 
-    def will_write(self, blocks: int) -> None:
+    def declare_blocks(self, blocks: int) -> None:
         """Lists the data files of so many blocks, which must be done before they are written."""
         if blocks > self.blocks:
             self.blocks = blocks
             self.save()
 
-    def will_retire(self, names: Iterable[str]) -> None:
+    def declare_replaced(self, names: Iterable[str]) -> None:
         """Lists files to be deleted once the dataset no longer has them."""
         if new := set(names).difference(self.retiring):
             self.retiring += sorted(new)
@@ -96,7 +96,8 @@ class Run:
             self.is_resumable = False
             with contextlib.suppress(OSError):  # A full disk must not stop the deleting.
                 self.save()
-        self.empty_work()  # The list is deleted last, so that a later clean-up can go on from it.
+        # The list is deleted last, so that a later clean-up can go on from it.
+        self.delete_working_files()
         self.work.delete_all()
         (self.folder / WORK).delete_if_empty()
 
@@ -106,7 +107,7 @@ class Run:
         self.work.delete_if_empty()
         (self.folder / WORK).delete_if_empty()
 
-    def empty_work(self) -> None:
+    def delete_working_files(self) -> None:
         """Deletes the working files, but not the list."""
         self.work.delete(name for name in self.work.files_below() if name != _RUN_FILE)
 

@@ -11,7 +11,7 @@ from beam_pipelines.core.dataset import admission, authors, post_files
 from beam_pipelines.core.dataset.commits import Commit, Counts, DamagedError, Header, Shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.log import Log
-from beam_pipelines.core.dataset.rebuilding import Drops, cleaner_of, rebuild, replace_increments
+from beam_pipelines.core.dataset.rebuilding import Drops, load_cleaner, rebuild, replace_increments
 from beam_pipelines.core.dataset.record_files import WriteResult
 from beam_pipelines.core.dataset.removal.bans import Bans, BanSearch
 from beam_pipelines.core.dataset.report.report import write_views
@@ -66,7 +66,7 @@ class Writer:
         """
         log = Log(dataset.folder, dataset, owner)
         log.refresh().check()
-        writer = cls(log, cleaner_of(log.dataset))
+        writer = cls(log, load_cleaner(log.dataset))
         had_dead_runs = log.sweep()
         if writer._upgrade() or had_dead_runs:
             write_views(log)
@@ -87,12 +87,15 @@ class Writer:
         return self.log.dataset
 
     def start(
-        self, run: Run, commit: Commit, preprocessing: Preprocessing, sparing: Collection[str] = ()
+        self,
+        run: Run,
+        commit: Commit,
+        preprocessing: Preprocessing,
+        keep_files: Collection[str] = (),
     ) -> Counts:
-        """Makes a dataset of a run's files, in place of any other, and returns the committed
-        counts.
+        """Makes a dataset of a run's files, in place of any other. Returns the committed counts.
 
-        The old dataset's files that are named in `sparing` are not deleted.
+        The old dataset's files that are named in `keep_files` are not deleted.
         """
         settings, tokenizer = self.cleaner.settings, preprocessing.tokenizer
         files = fixed_files(preprocessing, settings)
@@ -113,7 +116,7 @@ class Writer:
                     shards=(*commit.shards, *bans),
                     author_key=author_key,
                 )
-                is_started = self.log.try_start(first, files, *runs.all, sparing=sparing)
+                is_started = self.log.try_start(first, files, *runs.all, keep_files=keep_files)
             self.cleaner = replace(self.cleaner, preprocessing=self.log.folder, version=run.tag)
             write_views(self.log)
         return commit.counts
@@ -208,6 +211,7 @@ class Writer:
             upgraded = True
 
     def _migrate(self, old: Dataset) -> None:
+        """Rewrites a dataset of an older format as one start, with the same id and records."""
         files = {shard.path: old.read_shard(shard) for shard in old.header.files}
         with self.log.run() as run:
             shards, counts = rebuild(
@@ -235,12 +239,10 @@ class _PendingRuns:
     all: list[Run]
 
     def rewrite_without(self, drops: Drops, commit: Commit, cleaner: Cleaner) -> Commit:
-        """Writes a commit's files again without the drops, in a new run, and returns the new
-        commit.
-        """
+        """Returns the commit with its files written again in a new run, without the drops."""
         if not drops.touches(commit.shards):
             return commit
-        self.all[-1].will_retire(shard.path for shard in commit.shards)
+        self.all[-1].declare_replaced(shard.path for shard in commit.shards)
         self.all.append(self.stack.enter_context(self.log.run()))
         shards, counts = rebuild(self.all[-1], cleaner, commit.shards, drops)
         return replace(commit, shards=shards, counts=counts)

@@ -173,9 +173,7 @@ class _Stream(Scheduler):
         callback(*arguments, **keywords)
 
     def shutdown(self, await_msg_callbacks: bool = False) -> list[Message]:
-        """Returns the messages for the client to hand back, so the next reader need not wait for
-        them.
-        """
+        """Returns the messages for the client to hand back, so that the next reader gets them."""
         return [*self.in_batch, *(message for _, message in self.take())]
 
     @property

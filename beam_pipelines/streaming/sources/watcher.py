@@ -82,6 +82,7 @@ class Watcher:
         return any(_changed_at(folder) != then for folder, then in self._folders.items())
 
     def _list(self) -> None:
+        """Lists the folder, and makes each new or changed file wait until it has settled."""
         started, cpu = time.time(), time.thread_time()
         if self._is_local:
             os.stat(self._root)  # An unmounted folder is a fault, not an empty one.
@@ -99,6 +100,7 @@ class Watcher:
         self._listing_cost = time.thread_time() - cpu if self._is_local else time.time() - started
 
     def _is_ready(self, waiting: _WaitingFile) -> bool:
+        """True if the file has been unchanged for long enough, and nobody has it open to write."""
         if not self._is_local:
             return True  # An object appears whole.
         if time.time() - waiting.unchanged_since < self._settle_seconds:

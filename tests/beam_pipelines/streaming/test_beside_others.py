@@ -61,7 +61,7 @@ def test_it_stops_when_another_dataset_takes_the_folder(site, preprocessing, mon
 
 def test_a_cancelled_batch_is_read_again(site, monkeypatch, capsys):
     def cancel():
-        Log(Folder(str(site.output)), read(site.output)).sweep(also=lambda run: True)
+        Log(Folder(str(site.output)), read(site.output)).sweep(cancel_if=lambda run: True)
 
     site.put("a.jsonl", lines(1))
     with site.serving(dedup="none") as until:

@@ -133,7 +133,7 @@ def read(output):
 
 
 def cancel(output, run):
-    Log(Folder(output), read(output)).sweep(also=lambda each: each.tag == run.tag)
+    Log(Folder(output), read(output)).sweep(cancel_if=lambda each: each.tag == run.tag)
 
 
 def assert_sound(output):

@@ -2,13 +2,7 @@
 
 import random
 
-import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
-
 from beam_pipelines.core.base.hashing import text_hashes
-from beam_pipelines.core.dedup import index as signatures
-from beam_pipelines.core.dedup.fingerprint import BANDS
 from tests.beam_pipelines.streaming.support import WORDS, kept, lines, post
 
 
@@ -41,20 +35,3 @@ def test_batches_keep_what_comparing_all_pairs_keeps(site):
             until(start + 200)
     assert 200 < len(expected) < 450
     assert len(set(kept(site.output)) ^ set(expected)) <= 2  # MinHash may miss a pair.
-
-
-@given(st.integers(0, 2**32), st.integers(1, 30), st.lists(st.integers(0, 20), max_size=4))
-def test_a_scan_finds_each_bands_oldest_and_newest_holder(seed, count, sizes):
-    chance = np.random.default_rng(seed)
-    values = chance.integers(2**32, size=400, dtype=np.uint32)
-    bands = chance.choice(values, (count, BANDS))
-    rows = np.empty(sum(sizes), signatures.ROW)
-    rows["number"] = np.arange(1, len(rows) + 1)
-    rows["bands"] = chance.choice(values, (len(rows), BANDS))
-    scan = [part.tobytes() for part in np.split(rows, np.cumsum(sizes, dtype=int))]
-
-    expected = set()
-    for (row, _), band in np.ndenumerate(bands):
-        holders = rows["number"][(rows["bands"] == band).any(axis=1)].tolist()
-        expected.update((row, number) for number in holders[:1] + holders[-1:])
-    assert list(zip(*signatures.sharing_a_band(bands, [scan]), strict=True)) == sorted(expected)

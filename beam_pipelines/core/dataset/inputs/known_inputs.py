@@ -69,7 +69,8 @@ class KnownInputs:
     def note(self, progress: FileProgress, file: InputFile | None = None) -> SourceEntry:
         """Indexes a file's progress as if it were committed, and returns the entry to commit."""
         name = progress.path
-        self._by_name[name] = progress = replace(progress)
+        progress = replace(progress)  # This is a copy, since its reader goes on changing it.
+        self._by_name[name] = progress
         self._by_stamp[progress.stamp] = name
         if not progress.skipped:
             self._by_place[progress.place] = name
@@ -166,9 +167,7 @@ class KnownInputs:
         return FileProgress(name, place=file.place, stamp=file.stamp, unfinished=True, fault=fault)
 
     def _grown_in_place(self, file: InputFile) -> tuple[FileProgress, Extent, Extent] | None:
-        """Returns what `_longest_known_prefix` would, for an uncompressed file that was appended
-        to.
-        """
+        """Like `_longest_known_prefix`, for an uncompressed file that was appended to."""
         old = self._by_name.get(self._by_place.get(file.place, ""))
         if not (old and old.heads == file.heads and 0 < old.extent.size < file.size):
             return None
@@ -195,15 +194,16 @@ class KnownInputs:
                 prefixes = list(content.extents(opened, sizes))
         else:
             return None, Extent(), Extent()  # It is measured as it is read.
+        whole = prefixes[-1]
         for shared in reversed(prefixes):
             for by_size in known:
                 latest = self._by_name.get(by_size.get(shared.size, {}).get(shared.checksum, ""))
-                for old in (latest, *latest.earlier) if latest else ():
-                    if old.extent.matches(shared) and _can_continue(
-                        old, file, shared, prefixes[-1]
-                    ):
-                        return old, shared, prefixes[-1]
-        return None, Extent(), prefixes[-1]
+                if not latest:
+                    continue
+                for old in (latest, *latest.earlier):
+                    if old.extent.matches(shared) and _can_continue(old, file, shared, whole):
+                        return old, shared, whole
+        return None, Extent(), whole
 
     def _longer_copy(self, file: InputFile, whole: Extent) -> str | None:
         """Returns the name of an input that begins with this whole file, if it is still there."""
@@ -231,7 +231,8 @@ class KnownInputs:
             return _skipped_as(new, READ_BEFORE)
         name = self._by_place.get(file.place, file.name)
         for old in (self._by_name.get(name), self._legacy.progress_of(file)):
-            if old and old.records and (resumed := resuming.resume_after_records(new, old)):
+            resumed = resuming.resume_after_records(new, old) if old and old.records else None
+            if old and resumed:
                 reader, is_same = resumed
                 return self._with_old_name(reader, old) if is_same else reader
         if not self._drops_copies:
@@ -239,17 +240,13 @@ class KnownInputs:
         return new
 
     def _with_old_name(self, reader: FileReader, old: FileProgress) -> FileReader:
-        """Gives a grown file its old name, unless another file has continued from the same
-        progress.
-        """
+        """Gives a grown file its old name, unless another file has already continued under it."""
         if old is self._by_name.get(old.path) and old.path not in self._planned:
             return replace(reader, progress=replace(reader.progress, path=old.path))
         return replace(reader, half_written=None)
 
     def _free_name(self, file: InputFile) -> str:
-        """Returns the file's name, with `~2`, `~3` and so on if another file's records have that
-        name.
-        """
+        """Returns the file's name, with a suffix such as `~2` if other records have that name."""
         for number in count(1):
             name = f"{file.name}~{number}" if number > 1 else file.name
             holder = self._by_name.get(name)

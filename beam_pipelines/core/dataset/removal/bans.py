@@ -113,9 +113,7 @@ class _TextBans(NamedTuple):
 
 
 def reference_bans(ids: np.ndarray) -> np.ndarray:
-    """Returns, for the keys of ids, the bans of the copies, reposts and damaged records that name
-    them.
-    """
+    """Returns the bans of the copies, reposts and damaged records that name these ids."""
     return BanKind.REFERENCE.of(ids)
 
 
@@ -220,9 +218,7 @@ class BanSearch:
         return np.array([row for row, _ in candidates], np.int64), texts
 
     def _have_banned_names(self, records: pa.Table) -> np.ndarray:
-        """True for each record whose id or author is banned, or the post or author that it
-        retweets.
-        """
+        """True for each record whose id or author, or whose original's id or author, is banned."""
         removal_keys = blocks.to_sequences(records["removal_keys"].fill_null([]))
         named = np.zeros(len(records), bool)
         named[removal_keys.owners[self.bans.contain(reference_bans(removal_keys.values))]] = True
@@ -241,18 +237,19 @@ class BanSearch:
 
     def _retweet_banned_texts(self, texts: pa.Array) -> np.ndarray:
         """True for each text that retweets a banned one: whole, cut off, or with a comment."""
-        rows, is_retweet = np.flatnonzero(retweets.may_quote(texts)), np.zeros(len(texts), bool)
+        is_retweet = np.zeros(len(texts), bool)
+        rows = np.flatnonzero(retweets.may_quote(texts))
         comparable = self._comparable(texts.take(rows).to_pylist())
         part_rows, parts = retweets.quoted_parts(comparable)
         if parts:
-            bans, beginnings = _TextBans.of(parts), keys_of_beginnings(parts)
-            is_banned = (
-                self.bans.contain(bans.cut_retweets) & retweets.are_cut(comparable)[part_rows]
-            )
-            is_banned |= self.bans.contain(bans.retweets)
-            is_banned[
-                beginnings.owners[self.bans.contain(BanKind.RETWEET.of(beginnings.values))]
-            ] = True
+            bans = _TextBans.of(parts)
+            is_cut = retweets.are_cut(comparable)[part_rows]
+            is_banned = self.bans.contain(bans.retweets)
+            is_banned |= self.bans.contain(bans.cut_retweets) & is_cut
+            # A comment may follow the quoted text, so each prefix of a part is tried too.
+            prefixes = keys_of_beginnings(parts)
+            is_prefix_banned = self.bans.contain(BanKind.RETWEET.of(prefixes.values))
+            is_banned[prefixes.owners[is_prefix_banned]] = True
             is_retweet[rows[part_rows[is_banned]]] = True
         return is_retweet
 

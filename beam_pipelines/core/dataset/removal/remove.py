@@ -163,4 +163,4 @@ def _wait_for_earlier_runs(writer: Writer) -> None:
         if earlier:
             time.sleep(0.2)
     if earlier:
-        log.sweep(also=lambda run: run.tag in earlier)
+        log.sweep(cancel_if=lambda run: run.tag in earlier)

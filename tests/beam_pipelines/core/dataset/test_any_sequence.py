@@ -190,7 +190,7 @@ class Writers(RuleBasedStateMachine):
     def teardown(self):
         """Once every run is known to be dead, nothing is left of any."""
         if self.id and not sys.exc_info()[1]:
-            support.opened(self.folder).log.sweep(also=lambda run: True)
+            support.opened(self.folder).log.sweep(cancel_if=lambda run: True)
             self.nothing_is_lost_doubled_or_wrongly_deleted()
             left = support.unlisted(self.folder) - set(self.foreign)
             assert not {name for name in left if not name.startswith("commits/checkpoints/")}
