@@ -24,7 +24,12 @@ HASH_RANGE = 2**64  # Split hashes are spread evenly below this.
 
 # A segment is a post, or a part of a long one, that fits in a row. A table of segments has each
 # one's token `ids`, the number of its shard as `partition`, and its `order` in that shard.
-NO_SEGMENTS = pa.schema({"partition": pa.int32()}).empty_table()
+_PARTITION_ONLY = pa.schema({"partition": pa.int32()})
+
+
+def no_segments() -> pa.Table:
+    """Returns an empty table of segments. It is no constant, since making it imports pandas."""
+    return _PARTITION_ONLY.empty_table()
 
 
 class RecordBatch(NamedTuple):
@@ -49,7 +54,7 @@ class EncodedPosts:
     ids: Sequences  # One list for each post.
     changed: dict[str, int]  # How many posts were "split" or "truncated" to fit in a row.
     # Separate posts become segments, which are shuffled with those of other blocks.
-    segments: pa.Table = field(default_factory=lambda: NO_SEGMENTS)
+    segments: pa.Table = field(default_factory=no_segments)
     # Running text keeps its order, and so becomes shards at once.
     shards: list[RecordShard] = field(default_factory=list)
 
@@ -126,7 +131,7 @@ class Encoder:
             ids = self.tokenizer.encode(posts["text"])
         change = "split" if records.long_text == "split" else "truncated"
         changed = {change: int((ids.lengths > packing.room_for_text(records)).sum())}
-        segments = self._segments(posts, ids) if with_records else NO_SEGMENTS
+        segments = self._segments(posts, ids) if with_records else no_segments()
         return EncodedPosts(ids, changed, segments)
 
     def shard(self, partition: int, segments: pa.Table) -> RecordShard:

@@ -106,7 +106,7 @@ class RecordWriter:
         Running text has no segments, and its records are written here.
         """
         if not len(corpus):
-            return WriteResult(), encoding.NO_SEGMENTS
+            return WriteResult(), encoding.no_segments()
         shards = self.output.write_corpus(number, corpus)
         if self.cleaner.settings.dedup != "none":
             stored = fingerprint.to_store(fingerprints)
