@@ -292,11 +292,11 @@ def test_real_posts_lose_the_duplicates_that_they_do_locally(site, preprocessing
 _LIVE = """
 import sys, apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
-from beam_pipelines import cli
 from beam_pipelines.core.dataset.authors import AuthorKey
-from beam_pipelines.streaming import graph_steps, options, plan, run
+from beam_pipelines.core.options import cli, flags
+from beam_pipelines.streaming import graph_steps, plan, run
 
-given = cli.parse(options.StreamOptions, sys.argv[1:])
+given = cli.parse(flags.StreamOptions, sys.argv[1:])
 planned = plan.plan_stream(given)
 target = graph_steps.Target(planned.open_writer().cleaner, planned.reading, AuthorKey.load(), 1e6)
 with beam.Pipeline("BundleBasedDirectRunner", PipelineOptions(["--streaming"])) as pipeline:
