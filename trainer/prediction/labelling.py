@@ -129,8 +129,11 @@ def _origin_columns(table: Table) -> dict[str, str]:
     columns = {}
     if len(table.files) > 1:
         columns["source_file"] = "file"
+    # By the id, labels can be joined to a corpus of the same input.
     if not any(plain_name(name) in ID_NAMES for name in table.schema.names):
-        columns["id"] = "id"  # By it, labels can be joined to a corpus of the same input.
+        columns["id"] = "id"
+    elif table.lacks_ids:  # The input's own id column has gaps.
+        columns["post_id"] = "id"
     return columns
 
 

@@ -64,6 +64,7 @@ class _Survey(NamedTuple):
 
     schema: pa.Schema
     row_count: int
+    lacks_ids: bool
     parquet_schemas: dict[InputFile, pa.Schema]
 
 
@@ -160,6 +161,11 @@ class Table:
         """The number of rows in `batches`."""
         return self._survey.row_count
 
+    @property
+    def lacks_ids(self) -> bool:
+        """True if some post has no id of its own, and so is known by its file and position."""
+        return self._survey.lacks_ids
+
     def batches(self, max_rows: int = 1024) -> Iterator[TableBatch]:
         """Yields every row with all its cells. A batch of long texts has fewer rows.
 
@@ -230,7 +236,7 @@ class Table:
         kinds: dict[str, column_types.CellKinds] = defaultdict(set)
         filled: set[str] = set()  # The columns that hold something.
         parquet_schemas = {}
-        row_count = 0
+        row_count, lacks_ids = 0, False
         for file in self.files:
             with file.open() as opened:
                 declared = parquet_schema(opened)
@@ -241,6 +247,8 @@ class Table:
                     kinds[column.name].add(column.type)
             for record in self._checked(file, self._whole_rows(file)):
                 row_count += 1
+                if isinstance(record, Post) and record.text and not record.id:
+                    lacks_ids = True
                 if declared is None:
                     for name, value in _cells_of(record).items():
                         kinds[name].add(column_types.kind_of(value))
@@ -260,7 +268,7 @@ class Table:
         if len(self.files) == 1 and parquet_schemas:
             # It says what pandas needs to restore the index and the types of a file that it wrote.
             schema = schema.with_metadata(parquet_schemas[self.files[0]].metadata or {})
-        return _Survey(schema, row_count, parquet_schemas)
+        return _Survey(schema, row_count, lacks_ids, parquet_schemas)
 
 
 def _cells_of(record: Post | Reject) -> dict[str, Any]:

@@ -248,7 +248,10 @@ def test_a_post_without_an_id_gets_the_one_that_prepare_gives_it(
     assert [row["id"] for row in printed] == ["sub/t.csv:2", "sub/t.csv:3"]
 
     (folder / "t.csv").write_text("Tweet ID,text\n7,gol palla\n")
-    assert "id" not in label(folder, "b.parquet")[0]
+    assert not {"id", "post_id"} & label(folder, "b.parquet")[0].keys()
+
+    (folder / "u.csv").write_text("text\nsole mare\n")
+    assert [row["post_id"] for row in label(folder, "b.parquet")] == ["7", "u.csv:2"]
 
 
 def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
