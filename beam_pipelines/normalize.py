@@ -95,7 +95,7 @@ def _run(options: NormalizeOptions) -> None:
 
 def _texts_in_files(options: NormalizeOptions, path: str) -> Iterator[str]:
     """Yields the text of each post, and at the end says how many records were no posts."""
-    from beam_pipelines.core.reading.table import open_table  # It loads Arrow.
+    from beam_pipelines.core.reading.open_table import open_table  # It loads Arrow.
 
     settings = ReadSettings(Fields(options.text_field, NO_FIELD, NO_FIELD), options.encoding)
     skipped: Counter[str] = Counter()

@@ -13,7 +13,7 @@ import apache_beam as beam
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.dedup.partitions import read_judged
+from beam_pipelines.core.dedup.partitions import read_deduplicated
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.core.reading.raw_blocks import to_blocks
@@ -34,7 +34,7 @@ def main() -> None:
         store = Folder(temporary)
         cleaner = Cleaner(NormalizerSettings(), store, Settings(RecordSettings(), "near", 0))
         records = (("", Post(n, post["id"], post["text"])) for n, post in enumerate(posts))
-        clean = [blocks.kept(cleaner.clean(block)) for block in to_blocks(records)]
+        clean = [blocks.kept_records(cleaner.clean(block)) for block in to_blocks(records)]
         for index, block in enumerate(clean):
             blocks.write_table(store, blocks.block_name("clean", index), block)
         count = sum(map(len, clean))
@@ -46,7 +46,9 @@ def main() -> None:
             )
         find = dedup.FindDuplicates(Scratch(store), "near", excluding=False, posts=count)
         Launcher([]).run("dedup", lambda pipeline: pipeline | beam.Create(range(len(clean))) | find)
-        kept = sum(len(blocks.kept(read_judged(store, index))) for index in range(len(clean)))
+        kept = sum(
+            len(blocks.kept_records(read_deduplicated(store, index))) for index in range(len(clean))
+        )
         ours = {"cpu_seconds": time.process_time() - started, "kept": kept}
 
         rows = (row for block in clean for row in block.select(["id", "text"]).to_pylist())

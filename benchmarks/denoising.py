@@ -15,7 +15,7 @@ import tensorflow as tf  # noqa: E402
 from benchmarks.families import noised_posts, prepared  # noqa: E402
 from trainer.model_folder.pretrained import Pretrained  # noqa: E402
 from trainer.models.model import load_model  # noqa: E402
-from trainer.prediction.generation.bart import Infiller  # noqa: E402
+from trainer.prediction.generation.bart import BartGenerator  # noqa: E402
 from trainer.tasks.denoising import Denoising, NoiseSettings  # noqa: E402
 from trainer.training.data.corpus import open_corpus  # noqa: E402
 from trainer.training.devices import connect  # noqa: E402
@@ -51,8 +51,10 @@ def main() -> None:
             plan = plan_pretraining(options, connect(options), start, objective.train.rows)
             loss = fit(plan, objective).metrics["loss"]
 
-            fill = Infiller(load_model(Pretrained.from_folder(start.folder)), corpus.preprocessing)
-            outputs = fill.tokens(sources, beams=1, most_tokens=128)
+            fill = BartGenerator(
+                load_model(Pretrained.from_folder(start.folder)), corpus.preprocessing
+            )
+            outputs = fill.tokens(sources, beams=1, max_tokens=128)
             alike = statistics.fmean(map(_likeness, outputs, targets))
             print(f"{kind.__name__}: eval loss {loss:.2f}; outputs match originals by {alike:.0%}")
             for posts in list(zip(targets, sources, outputs, strict=True))[:_SHOWN]:

@@ -98,14 +98,14 @@ def _compare_generation(folder: Path) -> None:
     from trainer.exchange.opening import open_pretrained
     from trainer.models.model import load_model
     from trainer.prediction.generation.decoding import Sampling
-    from trainer.prediction.generation.gpt import Generation, Generator
+    from trainer.prediction.generation.gpt import GenerationSettings, GptGenerator
 
     source = open_pretrained(_GENERATOR)
     model = load_model(source)
 
     def rate(samples: int, precision: str) -> float:
-        settings = Generation(Sampling(top_k=50), _GENERATED_TOKENS, precision=precision)
-        generator, rates = Generator(model, source.preprocessing, settings), []
+        settings = GenerationSettings(Sampling(top_k=50), _GENERATED_TOKENS, precision=precision)
+        generator, rates = GptGenerator(model, source.preprocessing, settings), []
         for _ in range(3):  # The first includes tracing, and the best one counts, as for the peer.
             randoms = list(map(np.random.default_rng, range(samples)))
             started = time.perf_counter()

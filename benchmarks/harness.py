@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from beam_pipelines.core.reading import read_posts as reading
+from beam_pipelines.core.reading.file_names import is_data_file
 from beam_pipelines.core.reading.posts import Post, ReadSettings
 from trainer.models.backend import cpu_has_bfloat16
 
@@ -52,7 +53,7 @@ def parser(description: str | None, files: str = "*") -> argparse.ArgumentParser
 def read_posts(where: Path, every: int = 1) -> list[dict[str, str]]:
     posts = []
     for path in sorted(glob.glob(str(where / "*" if where.is_dir() else where))):
-        if os.path.isfile(path) and reading.is_data_file(os.path.basename(path)):
+        if os.path.isfile(path) and is_data_file(os.path.basename(path)):
             with open(path, "rb") as file:
                 records = reading.read_posts(file, path, ReadSettings())
                 posts += [

@@ -79,12 +79,14 @@ def _classifier(work: Path, **sizes: int) -> Path:
     from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
     from trainer.exchange.opening import open_pretrained
     from trainer.families.config import LabelColumn
-    from trainer.families.shape import Shape
+    from trainer.families.options import ArchitectureOptions
     from trainer.model_folder.folder import ModelFolder
     from trainer.models.model import build_model
 
     source, columns = open_pretrained(TINY), (LabelColumn("label", tuple("abcd")),)
-    config = replace(Shape(**sizes).fit_new(source.config), label_columns=columns)
+    config = replace(
+        ArchitectureOptions(**sizes).apply_to_new(source.config), label_columns=columns
+    )
     weights = build_model(config).initial_weights(np.random.default_rng(0))
     social = replace(source.preprocessing, settings=NormalizerSettings("social", "en"))
     source = replace(source, config=config, preprocessing=social, read_weights=lambda: weights)

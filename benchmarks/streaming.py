@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.commits import CHECKPOINTS, COMMITS, Commit, numbered
+from beam_pipelines.core.dataset.commits import CHECKPOINTS, COMMITS, Commit, numbered_name
 from beam_pipelines.core.dataset.dataset import Dataset
 from benchmarks import harness
 from benchmarks.scale import varied
@@ -198,9 +198,9 @@ def _after_a_long_history(site: Site, posts: Posts, count: int) -> None:
             os.link(store.join(old.path), store.join(new.path))
         at = time.time() - 60 * (count - number)
         commit = replace(real, number=number, tag=tag, consumed=(), streamed_at=at, shards=shards)
-        store.write(numbered(COMMITS, number), commit.to_json())
+        store.write(numbered_name(COMMITS, number), commit.to_json())
     dataset = Dataset.read(store)
-    store.write(numbered(CHECKPOINTS, dataset.commit), dataset.to_checkpoint())
+    store.write(numbered_name(CHECKPOINTS, dataset.commit), dataset.to_checkpoint())
     shutil.rmtree(site.cache)
     for index in ("without", "with"):
         started = time.monotonic()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.commits import MANIFEST, Commit, Counts, Header, Shard
+from beam_pipelines.core.dataset.commits import MANIFEST, Commit, Counts, DatasetHeader, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Log, new_tag
 
@@ -22,7 +22,7 @@ def start(folder, settings, preprocessing, records=None, counts=None):
         operation="start",
         tag=tag,
         dataset=tag,
-        header=Header(settings, tokenizer.digest, tokenizer.vocab_size, listed),
+        header=DatasetHeader(settings, tokenizer.digest, tokenizer.vocab_size, listed),
         counts=counts or Counts(),
         shards=write_shards(folder, records or {}),
     )

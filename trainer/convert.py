@@ -30,7 +30,7 @@ def convert(options: ConvertOptions) -> str:
     from beam_pipelines.core.base.console import say
     from beam_pipelines.core.base.files import Folder
     from trainer.exchange.export import exported_files
-    from trainer.exchange.export_tokenizer import needs_own_class
+    from trainer.exchange.export_tokenizer import carries_code
     from trainer.exchange.opening import is_model_folder, open_pretrained
     from trainer.model_folder.folder import ModelFolder
 
@@ -43,7 +43,7 @@ def convert(options: ConvertOptions) -> str:
     for note in source.notes:
         say(note)
     output.fill(source.as_files() if output_format == "rondine" else exported_files(source))
-    if output_format == "huggingface" and needs_own_class(source.preprocessing):
+    if output_format == "huggingface" and carries_code(source.preprocessing):
         say("transformers needs trust_remote_code=True for this model's tokenizer.")
     return output_format
 

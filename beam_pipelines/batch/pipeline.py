@@ -16,30 +16,30 @@ import msgspec
 from beam_pipelines.batch.plan import Plan
 from beam_pipelines.batch.workspace import Workspace
 from beam_pipelines.core.base import blocks
-from beam_pipelines.core.base.console import say, showing
+from beam_pipelines.core.base.console import say, stage_progress
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit
 from beam_pipelines.core.dataset.dataset import check_sizes
+from beam_pipelines.core.dataset.increment_files import IncrementWriter, WriteResult
 from beam_pipelines.core.dataset.log import Conflict, Log
-from beam_pipelines.core.dataset.record_files import RecordWriter, WriteResult
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import SourceEntry
-from beam_pipelines.core.dataset.writer import addition
+from beam_pipelines.core.dataset.writer import make_add_commit
 from beam_pipelines.core.dedup.fingerprint import to_store
 from beam_pipelines.core.encoding import CHARACTERS_IN_A_SHARD, HASH_RANGE
 from beam_pipelines.core.languages import SAMPLE_POSTS, main_language
 from beam_pipelines.core.lexicons import build_lexicon, read_lexicon
-from beam_pipelines.core.options.settings import MOST_EVAL_POSTS
-from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
+from beam_pipelines.core.options.settings import MAX_EVAL_POSTS
+from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESSING
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.term_counts import WordCounts
 from beam_pipelines.errors import UserError
 from beam_pipelines.stages import counting, read, records
-from beam_pipelines.stages.clean import CleanBlocks, Extent
-from beam_pipelines.stages.compare_blocks import CompareBlocks
-from beam_pipelines.stages.ranking import Ranker
+from beam_pipelines.stages.clean import BlockSummary, CleanBlocks
+from beam_pipelines.stages.dedup import CompareBlocks
+from beam_pipelines.stages.ranking import TermRanker
 from beam_pipelines.stages.read import RawBlock
 
 _MOST_WARNINGS = 5
@@ -73,7 +73,7 @@ class _RawBlocks:
 
 @contextlib.contextmanager
 def run_stages(
-    plan: Plan, workspace: Workspace, log: Log, ranker: Ranker | None = None
+    plan: Plan, workspace: Workspace, log: Log, ranker: TermRanker | None = None
 ) -> Iterator[PendingIncrement]:
     """Turns the input files into an increment, which the caller commits inside the block.
 
@@ -85,7 +85,7 @@ def run_stages(
         plan = replace(plan, preprocessing=plan.preprocessing.with_language(language))
 
     reused = plan.preprocessing.reused
-    with ranker or Ranker() as ranker:
+    with ranker or TermRanker() as ranker:
         if reused:
             _save_preprocessing(workspace, reused)
         elif plan.preprocessing.learns_lexicon:
@@ -148,7 +148,7 @@ def _detect_language(workspace: Workspace, plan: Plan, raw: _RawBlocks) -> str:
     return workspace.run_stage("language", "Finding the language", detect)
 
 
-def _learn_lexicon(workspace: Workspace, plan: Plan, raw: _RawBlocks, ranker: Ranker) -> None:
+def _learn_lexicon(workspace: Workspace, plan: Plan, raw: _RawBlocks, ranker: TermRanker) -> None:
     """Counts the words by which hashtags are split, and saves them among the working files."""
     language, seed = plan.preprocessing.normalizer.language, plan.settings.records.random_seed
 
@@ -168,7 +168,7 @@ def _normalize_and_filter(
     raw: _RawBlocks,
     cleaner: Cleaner,
     is_second_pass: bool = False,
-) -> list[Extent]:
+) -> list[BlockSummary]:
     """Cleans and fingerprints every raw block, and returns a summary of each block of posts."""
     name, store = "clean-again" if is_second_pass else "clean", workspace.store
 
@@ -187,7 +187,7 @@ def _normalize_and_filter(
 
 def _deduplicate(
     workspace: Workspace, plan: Plan, raw: _RawBlocks, log: Log, is_second_pass: bool = False
-) -> list[Extent]:
+) -> list[BlockSummary]:
     """Compares the posts with each other, with the test sets, and with the dataset's posts."""
     name, stored = "dedup-again" if is_second_pass else "dedup", plan.stored_fingerprints
 
@@ -208,7 +208,7 @@ def _deduplicate(
         raise
 
 
-def _learn_vocabulary(workspace: Workspace, plan: Plan, summaries: Sequence[Extent]) -> None:
+def _learn_vocabulary(workspace: Workspace, plan: Plan, summaries: Sequence[BlockSummary]) -> None:
     """Learns or fits the tokenizer, and saves the whole preprocessing among the working files."""
 
     def count(by_character: bool) -> WordCounts:
@@ -225,7 +225,7 @@ def _learn_vocabulary(workspace: Workspace, plan: Plan, summaries: Sequence[Exte
     workspace.run_stage("vocabulary", "Building the vocabulary", learn)
 
 
-def _choose_eval_fraction(plan: Plan, summaries: Sequence[Extent]) -> Settings:
+def _choose_eval_fraction(plan: Plan, summaries: Sequence[BlockSummary]) -> Settings:
     """Returns the settings, with a lower default fraction if the corpus is large."""
     settings = plan.settings
     if plan.dataset or plan.options.eval_fraction is not None:
@@ -235,13 +235,13 @@ def _choose_eval_fraction(plan: Plan, summaries: Sequence[Extent]) -> Settings:
         raise UserError(
             "--eval_after needs dates, and no post has one. Name them with --time_field."
         )
-    enough = float(f"{MOST_EVAL_POSTS / max(1, posts):.2g}")
+    enough = float(f"{MAX_EVAL_POSTS / max(1, posts):.2g}")
     return replace(settings, eval_fraction=min(settings.eval_fraction, enough))
 
 
 def _plan_shards(
-    plan: Plan, summaries: Sequence[Extent], cleaner: Cleaner, run: Run
-) -> RecordWriter:
+    plan: Plan, summaries: Sequence[BlockSummary], cleaner: Cleaner, run: Run
+) -> IncrementWriter:
     """Returns a writer that knows where the split falls, and how many shards each side has."""
     author_key = None
     if any(block.has_authors for block in summaries):
@@ -256,7 +256,7 @@ def _plan_shards(
     if cleaner.settings.eval_after:
         fraction = sum(block.late_characters for block in summaries) / max(1, characters)
     shards = characters / CHARACTERS_IN_A_SHARD
-    return RecordWriter(
+    return IncrementWriter(
         cleaner,
         run.output,
         author_key,
@@ -270,8 +270,8 @@ def _write_records(
     workspace: Workspace,
     plan: Plan,
     raw: _RawBlocks,
-    summaries: Sequence[Extent],
-    writer: RecordWriter,
+    summaries: Sequence[BlockSummary],
+    writer: IncrementWriter,
     run: Run,
 ) -> Commit:
     """Writes the data files into the dataset's folder, and returns the commit that adds them."""
@@ -286,7 +286,7 @@ def _write_records(
         names = run.folder.names("corpus") + run.folder.names("train")
         return sum(f"/{run.tag}-" in name and "-eval" not in name for name in names)
 
-    with showing("Writing records", files_done, len(tasks) + writer.train_shards):
+    with stage_progress("Writing records", files_done, len(tasks) + writer.train_shards):
         transform = records.WriteRecords(writer, workspace.scratch, len(tasks))
         try:
             outputs = workspace.run_beam("records", tasks, transform, tag=f"-{run.tag}")
@@ -300,7 +300,7 @@ def _write_records(
         fingerprints = blocks.read_table(workspace.store, blocks.block_name("fingerprints", index))
         result.shards.append(run.output.write_table("excluded", index, to_store(fingerprints)))
     check_sizes(run.folder, result.shards)
-    return addition(run, result, [*raw.consumed, *plan.other_entries], writer.author_key)
+    return make_add_commit(run, result, [*raw.consumed, *plan.other_entries], writer.author_key)
 
 
 def _check_nothing_was_lost(result: WriteResult, records_read: int) -> None:
@@ -319,7 +319,7 @@ def _save_preprocessing(workspace: Workspace, preprocessing: Preprocessing) -> N
         workspace.store.write(name, content)
 
 
-def _summaries_of_posts(results: list[Any], raw: _RawBlocks) -> list[Extent]:
+def _summaries_of_posts(results: list[Any], raw: _RawBlocks) -> list[BlockSummary]:
     """Parses a stage's outputs, and returns them in block order, without the test sets'."""
-    summaries = sorted(msgspec.convert(results, list[Extent]), key=lambda block: block.index)
+    summaries = sorted(msgspec.convert(results, list[BlockSummary]), key=lambda block: block.index)
     return summaries[: len(raw.posts)]

@@ -16,10 +16,10 @@ from beam_pipelines.core.dataset.sources import ExcludedFile, SourceEntry
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.core.options.preprocessing import PreprocessingPlan, settle_preprocessing
 from beam_pipelines.core.options.settings import dataset_settings, read_settings
-from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
+from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESSING
 from beam_pipelines.core.reading.find_files import find_files
 from beam_pipelines.core.reading.input_file import InputFile
-from beam_pipelines.core.reading.listing import Found, Skipped
+from beam_pipelines.core.reading.listing import FileListing, SkippedFile
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
@@ -34,7 +34,7 @@ class Plan:
     dataset: Dataset | None  # The dataset that is being appended to.
     inputs: list[FileReader]
     test_sets: list[InputFile]  # Those given to --exclude that the dataset does not have yet.
-    skipped: list[Skipped]
+    skipped: list[SkippedFile]
     other_entries: list[SourceEntry]  # What the commit says of test sets and of skipped files.
     paths: list[str]  # The paths of all the files that were given, whether they are read or not.
     read_settings: ReadSettings
@@ -137,9 +137,9 @@ def make_plan(options: PrepareOptions) -> Plan:
     )
 
 
-def _find(patterns: Sequence[str], flag: str, output: Folder) -> Found:
+def _find(patterns: Sequence[str], flag: str, output: Folder) -> FileListing:
     """Returns each matching file once, in an order that does not depend on that of the flags."""
     found = [find_files(pattern, flag, output.path) for pattern in sorted(patterns)]
     files = {(file.path, file.member): file for each in reversed(found) for file in each.files}
     skipped = [skipped for each in found for skipped in each.skipped]
-    return Found(sorted(files.values(), key=lambda file: file.stored_path), skipped)
+    return FileListing(sorted(files.values(), key=lambda file: file.stored_path), skipped)

@@ -15,23 +15,23 @@ from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import REPORT, Conflict, Log
 from beam_pipelines.core.dataset.removal import remove
-from beam_pipelines.core.dataset.report.report import Report, write_views
+from beam_pipelines.core.dataset.report.report import Report, write_report_files
 from beam_pipelines.core.dataset.writer import Writer
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.core.options.preprocessing import next_command
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.find_files import describe
+from beam_pipelines.core.reading.find_files import describe_skipped
 from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.errors import UserError
 from beam_pipelines.runners.launcher import Launcher
-from beam_pipelines.stages.ranking import Ranker
+from beam_pipelines.stages.ranking import TermRanker
 from beam_pipelines.stages.read import unpacked_size
 
 _TRIES = 3
 _RECORDS_TRIED = 100
 
 
-def run(options: PrepareOptions, ranker: Ranker) -> Counts:
+def run(options: PrepareOptions, ranker: TermRanker) -> Counts:
     """Runs prepare, and returns this run's counts.
 
     An append that conflicts with another writer is planned again, on top of that writer's commit.
@@ -45,7 +45,7 @@ def run(options: PrepareOptions, ranker: Ranker) -> Counts:
     return _run_once(options, ranker)
 
 
-def _run_once(options: PrepareOptions, ranker: Ranker) -> Counts:
+def _run_once(options: PrepareOptions, ranker: TermRanker) -> Counts:
     flags = [field.name for field in fields(options)]
     with Launcher(options.beam_args, flags, options.output) as launcher:
         if options.check:
@@ -53,7 +53,7 @@ def _run_once(options: PrepareOptions, ranker: Ranker) -> Counts:
         plan = make_plan(options)
         launcher.check_reachable(plan.output.path, *plan.paths)
         if plan.skipped:
-            say(describe(plan.skipped))
+            say(describe_skipped(plan.skipped))
         if launcher.is_dry_run:
             return _dry_run(plan, launcher)
         if launcher.dataflow:
@@ -99,13 +99,13 @@ def _dry_run(plan: Plan, launcher: Launcher) -> Counts:
     return Counts()
 
 
-def _start(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
+def _start(plan: Plan, launcher: Launcher, ranker: TermRanker) -> Counts:
     """Makes a new dataset, in place of any that is there."""
     log = Log(plan.output, _existing_dataset(plan), owner=plan.signature)
     log.check_room(plan.fixed_names)
     with holding_work_folder(plan.output, plan.work_tag) as work:
         log.sweep()
-        launcher.size_for(sum(map(unpacked_size, plan.inputs)))
+        launcher.start_workers_for(sum(map(unpacked_size, plan.inputs)))
         workspace = Workspace(work, launcher, is_appending=False)
         with run_stages(plan, workspace, log, ranker) as pending:
             writer = Writer(log, pending.cleaner)
@@ -121,7 +121,7 @@ def _start(plan: Plan, launcher: Launcher, ranker: Ranker) -> Counts:
 def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
     if not (plan.inputs or plan.test_sets):
         # A run that was killed may have left work to finish. Adding nothing migrates nothing.
-        if not planned_on.format_1_files:
+        if not planned_on.legacy_log:
             remove.apply_due(Writer.open(planned_on, plan.signature))
         print(f"{plan.options.output} already holds these files.")
         return Counts()
@@ -132,12 +132,12 @@ def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
                 remove.remove_half_written(writer, reader.half_written, planned_on)
         compared = writer.dataset
         admission.check_sources(plan.claimed, planned_on, compared)
-        launcher.size_for(sum(map(unpacked_size, plan.inputs)))
+        launcher.start_workers_for(sum(map(unpacked_size, plan.inputs)))
         workspace = Workspace(work, launcher, is_appending=True)
         with run_stages(replace(plan, dataset=compared), workspace, writer.log) as pending:
             counts = writer.add(pending.run, pending.commit, compared)
         removed = remove.apply_due(writer)
-        write_views(writer.log)
+        write_report_files(writer.log)
     print(_summary(plan, counts, Report.of(writer.dataset), removed.posts))
     return counts
 
@@ -146,7 +146,7 @@ def _finish_interrupted(plan: Plan) -> Counts:
     """Cleans up after the same command, which was killed after its commit."""
     dataset = _interrupted_dataset(plan)
     with holding_work_folder(plan.output, plan.work_tag):
-        write_views(Writer.open(dataset, plan.signature).log)
+        write_report_files(Writer.open(dataset, plan.signature).log)
     print(f"{plan.options.output} already holds these files.")
     return dataset.counts
 

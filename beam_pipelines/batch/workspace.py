@@ -8,13 +8,12 @@ import apache_beam as beam
 import orjson
 
 from beam_pipelines.core.base import files, processes
-from beam_pipelines.core.base.console import say, showing
+from beam_pipelines.core.base.console import say, stage_progress
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.errors import UserError
 from beam_pipelines.runners.launcher import Launcher
-from beam_pipelines.stages.shuffle import Scratch
-from beam_pipelines.stages.wiring import SaveResults
+from beam_pipelines.stages.shuffle import SaveResults, Scratch
 
 
 class Workspace:
@@ -42,7 +41,7 @@ class Workspace:
         if self.store.exists(path):
             say(f"{title:<24}already done")
         else:
-            with showing(title, done, total):
+            with stage_progress(title, done, total):
                 content = orjson.dumps(work(), option=orjson.OPT_SERIALIZE_NUMPY)
                 self.store.write(path, content, durable=True)
                 (self.store / "shuffle").delete_all()
@@ -76,7 +75,7 @@ def holding_work_folder(output: Folder, tag: str) -> Iterator[Folder]:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(run.work.lock())
-        except files.Locked:
+        except files.FolderLocked:
             raise UserError(f"Another Rondine process is writing to {output.path}.") from None
         earlier = run.read_stored()
         if earlier and not earlier.is_resumable:

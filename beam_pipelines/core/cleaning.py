@@ -23,7 +23,7 @@ from beam_pipelines.core.normalizers.normalizer import (
     Normalizer,
     NormalizerSettings,
 )
-from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
+from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESSING
 from beam_pipelines.core.preprocessing import Preprocessing, make_normalizer
 from beam_pipelines.core.reading import raw_blocks
 from beam_pipelines.core.settings import Settings
@@ -73,12 +73,12 @@ class Cleaner:
         Each has its post's `id`, and its `row` in the block. The block is a clean one, or stored
         posts in that shape.
         """
-        posts = blocks.kept(block)
+        posts = blocks.kept_records(block)
         texts = posts["text"].to_pylist()
         comparable = comparable_texts(self.normalizer, texts)
         table = fingerprint(comparable, _texts_with_digits(self.normalizer, texts))
         priorities = rule.Priority.EXCLUDED if is_test_set else _copy_priorities(posts, comparable)
-        table = rule.ranked(
+        table = rule.with_ranks(
             table, priorities, text_hashes(posts["text"]), posts["created_at"], _tie_breakers(posts)
         )
         table = table.add_column(0, "id", posts["id"])

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_pipelines.core.base import blocks
-from beam_pipelines.core.base.hashing import mix, text_hashes
+from beam_pipelines.core.base.hashing import splitmix64, text_hashes
 from beam_pipelines.core.base.sequences import Sequences, ranges
 from beam_pipelines.core.records import packing
 from beam_pipelines.core.records.tfrecords import to_tfrecords
@@ -159,7 +159,7 @@ class Encoder:
         segments, post_indices = self._fit_to_rows(ids)
         hashes = text_hashes(posts["text"], self.settings.records.random_seed)[post_indices]
         index_in_post = np.arange(len(post_indices)) - blocks.run_starts(post_indices)
-        order = mix(hashes + index_in_post.view(np.uint64))
+        order = splitmix64(hashes + index_in_post.view(np.uint64))
         is_eval = pc.equal(posts["split"], "eval").to_numpy()[post_indices]
         partitions = np.where(
             is_eval, self.train_shards + order % self.eval_shards, order % self.train_shards
@@ -216,7 +216,7 @@ def split_hashes(fingerprints: pa.Table, settings: Settings) -> np.ndarray:
 
     It follows from the copy key, so exact copies fall on the same side in every increment.
     """
-    return mix(fingerprints["key"].to_numpy() ^ np.uint64(settings.records.random_seed))
+    return splitmix64(fingerprints["key"].to_numpy() ^ np.uint64(settings.records.random_seed))
 
 
 def is_after_eval_date(posts: pa.Table, settings: Settings) -> np.ndarray:

@@ -19,9 +19,9 @@ from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
 from beam_pipelines.errors import UserError
 
 FORMAT_VERSION = 2  # Version 1 had no checksums and no `light` profile.
-FOLDER = "preprocessing"
+PREPROCESSING_FOLDER = "preprocessing"
 
-SETTINGS = f"{FOLDER}/settings.json"
+SETTINGS = f"{PREPROCESSING_FOLDER}/settings.json"
 _RESTORE = "Restore it from a copy, or from a model or dataset that shares it."
 _PLAIN = NormalizerSettings("none", "none", lowercase=False)
 
@@ -82,7 +82,7 @@ class Preprocessing:
             "base_model": self.base_model,
             "files": {name: checksum_of(parts[name]) for name in sorted(parts)},
         }
-        named = {f"{FOLDER}/{name}": content for name, content in parts.items()}
+        named = {f"{PREPROCESSING_FOLDER}/{name}": content for name, content in parts.items()}
         return {**named, SETTINGS: to_json(settings)}
 
     @cached_property
@@ -119,7 +119,7 @@ def may_hold_single_posts(folder: Folder) -> bool:
 
 
 def _read_verified(folder: Folder, name: str, checksum: str | None) -> bytes:
-    path = f"{FOLDER}/{name}"
+    path = f"{PREPROCESSING_FOLDER}/{name}"
     if not folder.exists(path):
         raise UserError(f"{folder.join(path)} is missing. {_RESTORE}")
     content = folder.read(path)

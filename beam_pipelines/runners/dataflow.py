@@ -24,7 +24,7 @@ from beam_pipelines.core.base.processes import handling_signals
 from beam_pipelines.errors import UserError
 from beam_pipelines.runners.beam_internals import DataflowApi, error_from_traceback
 
-STREAM = "stream"  # A streaming job's name ends in this, where a batch job's has its stage.
+STREAM_STAGE = "stream"  # A streaming job's name ends in this, where a batch job's has its stage.
 
 _POLL_SECONDS = 5.0
 _POLLS_FOR_AN_ERROR = 10  # A failure's message comes some 30 seconds after the failure.
@@ -168,12 +168,12 @@ class Dataflow:
             _, _, stage = other.name.partition(f"-{_dataset_hash(self._output)}-")
             if not stage:  # It writes another dataset.
                 continue
-            may_run_beside = beside_stream if stage == STREAM else is_stream
+            may_run_beside = beside_stream if stage == STREAM_STAGE else is_stream
             if not may_run_beside:
                 job = DataflowJob(self._cloud.project, other.location, other.id)
                 raise DataflowError(
                     f"A Dataflow job is already writing to {self._output}: {job.page} Wait for "
-                    f"it, or end it: {job.command('drain' if stage == STREAM else 'cancel')}"
+                    f"it, or end it: {job.command('drain' if stage == STREAM_STAGE else 'cancel')}"
                 )
 
     def check_staging(self) -> str:
@@ -215,8 +215,8 @@ class Dataflow:
             if response.status_code == 404:
                 raise UserError(f"{name} does not exist.")
             if not response.ok:  # The run itself does not need these APIs, so they may be off.
-                raise checks.Unknown(_service_message(exceptions.from_http_response(response)))
-        return checks.require(permissions, response.json().get("permissions", ()), name)
+                raise checks.CannotTell(_service_message(exceptions.from_http_response(response)))
+        return checks.require_permissions(permissions, response.json().get("permissions", ()), name)
 
     @functools.cached_property
     def _api(self) -> DataflowApi:

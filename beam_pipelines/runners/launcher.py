@@ -76,7 +76,7 @@ class Launcher:
 
     def check(self, checks: Checks, is_stream: bool = False, beside_stream: bool = False) -> None:
         """Adds the runner's lines to --check. The two options are `Dataflow.check_alone`'s."""
-        with checks.of("Runner") as line, refusing_options():
+        with checks.of("Runner") as line, explaining_bad_options():
             if not self.is_local:
                 beam.Pipeline(_RUNNER_CLASSES.get(self._runner), self.pipeline_options("check"))
             line += ["this machine" if self.is_local else self._flags["runner"]]
@@ -94,7 +94,7 @@ class Launcher:
             with checks.of("Permissions") as line:
                 line += [dataflow.check_permissions(resource, permissions)]
 
-    def size_for(self, input_bytes: int) -> None:
+    def start_workers_for(self, input_bytes: int) -> None:
         """Starts as many local workers as the input can keep busy, unless the user chose."""
         if not self.is_local:
             return
@@ -115,7 +115,7 @@ class Launcher:
         runner: LocalRunner | str | None = _RUNNER_CLASSES.get(self._runner)
         if self.is_local:
             runner = LocalRunner(self._pool, self._workers)
-        with refusing_options():
+        with explaining_bad_options():
             pipeline = beam.Pipeline(runner, self.pipeline_options(name))
         build(pipeline)
         if self.dataflow:
@@ -162,7 +162,7 @@ class Launcher:
 
 
 @contextlib.contextmanager
-def refusing_options() -> Iterator[None]:
+def explaining_bad_options() -> Iterator[None]:
     """Turns Beam's refusal of an unknown runner, or of a runner's options, into a UserError."""
     try:
         yield

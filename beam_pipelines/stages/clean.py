@@ -19,11 +19,11 @@ from beam_pipelines.core.encoding import (
 )
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.stages.read import RawBlock
-from beam_pipelines.stages.wiring import map_tuple
+from beam_pipelines.stages.shuffle import map_tuple
 
 
 @dataclass(frozen=True)
-class Extent:
+class BlockSummary:
     """What later stages must know about a block's kept posts before they start."""
 
     index: int
@@ -38,8 +38,8 @@ class Extent:
     @classmethod
     def of(
         cls, index: int, block: pa.Table, fingerprints: pa.Table | None, settings: Settings
-    ) -> "Extent":
-        posts = blocks.kept(block.select(["reason", "text", "created_at"]))
+    ) -> "BlockSummary":
+        posts = blocks.kept_records(block.select(["reason", "text", "created_at"]))
         hashes = np.zeros(0, np.uint64)
         lengths = text_lengths(posts)
         if fingerprints is not None:
@@ -59,7 +59,7 @@ class Extent:
 class CleanBlocks(beam.PTransform):
     """Writes the clean block and the fingerprints for each (index, `RawBlock`, is a test set).
 
-    It outputs each block's `Extent`.
+    It outputs each block's `BlockSummary`.
     """
 
     def __init__(self, cleaner: Cleaner, store: Folder, is_compared: bool) -> None:
@@ -77,7 +77,7 @@ def _clean(
     cleaner: Cleaner,
     store: Folder,
     is_compared: bool,
-) -> Extent:
+) -> BlockSummary:
     block = cleaner.clean(blocks.read_table(store, raw.name), raw.lines_before, is_test_set)
     blocks.write_table(store, blocks.block_name("clean", index), block)
     fingerprints = None
@@ -87,4 +87,4 @@ def _clean(
         fingerprints = cleaner.copy_keys(block)
     if fingerprints is not None:
         blocks.write_table(store, blocks.block_name("fingerprints", index), fingerprints)
-    return Extent.of(index, block, fingerprints, cleaner.settings)
+    return BlockSummary.of(index, block, fingerprints, cleaner.settings)

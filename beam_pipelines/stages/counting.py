@@ -10,18 +10,17 @@ import pyarrow.compute as pc
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.base.hashing import mix, text_hashes
-from beam_pipelines.core.dedup.partitions import read_judged
+from beam_pipelines.core.base.hashing import splitmix64, text_hashes
+from beam_pipelines.core.dedup.partitions import read_deduplicated
 from beam_pipelines.core.tokenizers.term_counts import (
-    commonest,
     count_characters,
     count_lexicon_terms,
     count_words,
+    most_common_terms,
 )
 from beam_pipelines.stages.ranking import MAX_TERMS
 from beam_pipelines.stages.read import RawBlock
-from beam_pipelines.stages.shuffle import Scratch, Shuffle
-from beam_pipelines.stages.wiring import map_tuple
+from beam_pipelines.stages.shuffle import Scratch, Shuffle, map_tuple
 
 # The lexicon and the vocabulary are learnt from at most about so many posts.
 LEXICON_SAMPLE_POSTS = 1_000_000
@@ -106,12 +105,12 @@ class _SumCounts(beam.PTransform):
 def _sample_texts(texts: pa.ChunkedArray, share: float, seed: int) -> pa.Array:
     """Picks about `share` of the texts by their hashes, so the input's order does not matter."""
     if share < 1:
-        texts = texts.filter(mix(text_hashes(texts, seed) + np.uint64(1)) < share * 2.0**64)
+        texts = texts.filter(splitmix64(text_hashes(texts, seed) + np.uint64(1)) < share * 2.0**64)
     return texts.combine_chunks()
 
 
 def _sample_posts(block: RawBlock, store: Folder, share: float) -> set[tuple[str, str | None]]:
-    posts = blocks.kept(blocks.read_table(store, block.name))
+    posts = blocks.kept_records(blocks.read_table(store, block.name))
     posts = posts.filter(pc.is_in(posts["raw"], _sample_texts(posts["raw"], share, seed=0)))
     starts = pc.utf8_slice_codeunits(posts["raw"], 0, _MAX_SAMPLED_CHARACTERS)
     return set(zip(starts.to_pylist(), posts["language"].to_pylist(), strict=True))
@@ -120,21 +119,21 @@ def _sample_posts(block: RawBlock, store: Folder, share: float) -> set[tuple[str
 def _count_lexicon_terms(
     block: RawBlock, store: Folder, share: float, seed: int, language: str
 ) -> Iterator[pa.Table]:
-    posts = blocks.kept(blocks.read_table(store, block.name))
+    posts = blocks.kept_records(blocks.read_table(store, block.name))
     return count_lexicon_terms(_sample_texts(posts["raw"], share, seed), language)
 
 
 def _count_words(index: int, store: Folder, share: float, seed: int, characters: bool) -> pa.Table:
-    texts = blocks.kept(read_judged(store, index))["text"]
+    texts = blocks.kept_records(read_deduplicated(store, index))["text"]
     if characters:  # They are never sampled, because an alphabet must be complete.
         return count_characters(texts.combine_chunks())
     return count_words(_sample_texts(texts, share, seed))
 
 
 def _with_partition(counts: pa.Table) -> pa.Table:
-    partitions = (mix(counts["hash"].to_numpy()) % _PARTITIONS).astype(np.int32)
+    partitions = (splitmix64(counts["hash"].to_numpy()) % _PARTITIONS).astype(np.int32)
     return counts.append_column("partition", pa.array(partitions))
 
 
 def _sum_partition(_partition: int, counts: pa.Table, top_k: int, shared_only: bool) -> list[tuple]:
-    return commonest(counts, top_k, shared_only)
+    return most_common_terms(counts, top_k, shared_only)

@@ -20,7 +20,7 @@ MAX_TERMS = 100_000
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "1"}
 
 
-class Ranker(contextlib.AbstractContextManager):
+class TermRanker(contextlib.AbstractContextManager):
     """Ranks terms by their counts. Leaving its `with` block ends the child process.
 
     The number of terms is capped, so this runs where the job is launched, and no worker needs

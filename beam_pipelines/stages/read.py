@@ -16,7 +16,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.inputs.resuming import FileReader
 from beam_pipelines.core.dataset.sources import FileProgress, SourceEntry
 from beam_pipelines.core.reading import read_posts
-from beam_pipelines.core.reading.find_files import side_by_side
+from beam_pipelines.core.reading.find_files import map_files
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
 from beam_pipelines.core.reading.raw_blocks import to_blocks
@@ -92,7 +92,7 @@ class ReadFiles(beam.PTransform):
 def plan_tasks(readers: Sequence[FileReader], prefix: str) -> list[ReadTask]:
     """Shares the files out among tasks of about equal size, keeping their order."""
     large = {each.file: each for each in readers if each.file.size - each.start > _TASK_BYTES}
-    answers = side_by_side(lambda file: large[file].is_splittable(), list(large))
+    answers = map_files(lambda file: large[file].is_splittable(), list(large))
     splittable = {file for file, is_splittable in zip(large, answers, strict=True) if is_splittable}
     planned: list[tuple[tuple[FileReader, ...], tuple[int, int] | None]] = []
     for is_split, group in groupby(readers, key=lambda reader: reader.file in splittable):
@@ -140,7 +140,7 @@ def _check_has_a_post(test_set: InputFile, settings: ReadSettings) -> None:
             return
         cause = cause or (record.detail if isinstance(record, Reject) else "")
     raise UserError(
-        f"--exclude: {test_set.shown} holds no post, so it would keep nothing out"
+        f"--exclude: {test_set.display_path} holds no post, so it would keep nothing out"
         + (f": {cause.rstrip('.')}." if cause else ".")
     )
 
@@ -176,7 +176,7 @@ def summarize(tasks: Sequence[ReadTask], results: Iterable[dict[str, Any]]) -> R
             parts[id(reader)].append((file, lines_before))
         lines_before += result.lines
     for key, reader in readers.items():
-        whole, path = _join_parts(parts[key]), reader.file.shown
+        whole, path = _join_parts(parts[key]), reader.file.display_path
         summary.consumed.append(whole.entry)
         if whole.unreadable:
             read_posts.check_unreadable(path, whole.read, whole.unreadable, whole.first_fault)

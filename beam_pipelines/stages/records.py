@@ -9,11 +9,10 @@ import pyarrow as pa
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.record_files import RecordWriter, WriteResult
+from beam_pipelines.core.dataset.increment_files import IncrementWriter, WriteResult
 from beam_pipelines.core.dataset.report.statistics import decode_histogram
-from beam_pipelines.core.dedup.partitions import read_judged
-from beam_pipelines.stages.shuffle import Scratch, Shuffle
-from beam_pipelines.stages.wiring import map_tuple
+from beam_pipelines.core.dedup.partitions import read_deduplicated
+from beam_pipelines.stages.shuffle import Scratch, Shuffle, map_tuple
 
 _SUMMED_AT_ONCE = 128
 
@@ -24,7 +23,7 @@ class WriteRecords(beam.PTransform):
     It outputs one `WriteResult`, which is the sum of them all.
     """
 
-    def __init__(self, writer: RecordWriter, scratch: Scratch, block_count: int) -> None:
+    def __init__(self, writer: IncrementWriter, scratch: Scratch, block_count: int) -> None:
         super().__init__()
         self._writer, self._scratch, self._block_count = writer, scratch, block_count
 
@@ -52,9 +51,9 @@ def parse_result(content: object) -> WriteResult:
 
 
 def _write_block(
-    index: int, train_characters: int, writer: RecordWriter, store: Folder
+    index: int, train_characters: int, writer: IncrementWriter, store: Folder
 ) -> tuple[tuple[int, WriteResult], pa.Table]:
-    name, block = blocks.block_name("fingerprints", index), read_judged(store, index)
+    name, block = blocks.block_name("fingerprints", index), read_deduplicated(store, index)
     fingerprints = blocks.read_table(store, name) if store.exists(name) else None
     result, segments = writer.write_block(index, block, fingerprints, train_characters)
     return (index, result), segments

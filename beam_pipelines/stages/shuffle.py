@@ -1,19 +1,20 @@
-"""Regroups the rows of Arrow tables by their `partition` column."""
+"""Moves data between workers: shuffles the rows of Arrow tables, and gathers a stage's results."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_pipelines.core.base.blocks import from_arrow, to_arrow
+from beam_pipelines.core.base.blocks import deserialize_table, serialize_table
 from beam_pipelines.core.base.files import Folder, open_file
-from beam_pipelines.stages.wiring import map_tuple
 
 _BUFFER_BYTES = 16 << 20  # This makes a few large pieces, not one for each block and partition.
 
@@ -80,7 +81,8 @@ class _Scatter(beam.DoFn):
         table = table.drop_columns("partition").take(order)
         bounds = [0, *(np.flatnonzero(np.diff(partitions)) + 1), len(table)]
         pieces = (
-            (int(partitions[start]), to_arrow(table[start:end])) for start, end in pairwise(bounds)
+            (int(partitions[start]), serialize_table(table[start:end]))
+            for start, end in pairwise(bounds)
         )
         return self._spill(pieces) if self._scratch.spill else list(pieces)
 
@@ -102,7 +104,7 @@ def _empty_partition(partition: int) -> tuple[int, object]:
 
 
 def _gather(partition: int, pieces: Iterable[_Piece | None]) -> tuple[int, pa.Table | None]:
-    tables = [from_arrow(_read_piece(piece)) for piece in pieces if piece is not None]
+    tables = [deserialize_table(_read_piece(piece)) for piece in pieces if piece is not None]
     if not tables:
         return partition, None
     return partition, pa.concat_tables(tables).combine_chunks()
@@ -115,3 +117,40 @@ def _read_piece(piece: _Piece) -> bytes:
     with open_file(path) as file:
         file.seek(offset)
         return file.read(size)
+
+
+def map_tuple(function: Callable[..., Any], *arguments: object) -> beam.PTransform:
+    """Returns a step, named after `function`, that calls `function(*element, *arguments)`."""
+    return function.__name__ >> beam.Map(_call, function, arguments)
+
+
+def _call(element: Any, function: Any, arguments: Any) -> Any:
+    return function(*element, *arguments)
+
+
+class SaveResults(beam.PTransform):
+    """Writes all elements to one file as a JSON array, for the launching process to read.
+
+    If there is no element, it writes no file.
+    """
+
+    def __init__(self, store: Folder, name: str) -> None:
+        super().__init__()
+        self._store, self._name = store, name
+
+    def expand(self, results: beam.PCollection) -> beam.PCollection:
+        return (
+            results
+            | beam.Map(_as_json)
+            | beam.GroupByKey()
+            | map_tuple(_save_results, self._store, self._name)
+        )
+
+
+def _as_json(result: object) -> tuple[int, bytes]:
+    """Gives every result the same key, so that one worker gets them all."""
+    return 0, orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _save_results(_key: int, results: Iterable[bytes], store: Folder, name: str) -> None:
+    store.write(name, b"[" + b",".join(results) + b"]")

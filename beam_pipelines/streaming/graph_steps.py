@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from more_itertools import constrained_batches
 
-from beam_pipelines.core.base.blocks import from_arrow, to_arrow
+from beam_pipelines.core.base.blocks import deserialize_table, serialize_table
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import appending
 from beam_pipelines.core.dataset.appending import Appender, CleanBlock
@@ -76,12 +76,14 @@ class WrittenBlock(NamedTuple):
 def clean(records: Iterable[NamedRecord], target: Target) -> Iterator[SerializedBlock]:
     for raw in to_blocks(records):
         block = appending.clean_block(target.cleaner, raw)
-        yield SerializedBlock(new_tag(), to_arrow(block.table), to_arrow(block.fingerprints))
+        yield SerializedBlock(
+            new_tag(), serialize_table(block.table), serialize_table(block.fingerprints)
+        )
 
 
 def deduplicate(blocks: Iterable[tuple[str, bytes]], target: Target) -> list[BlockVerdicts]:
     """Compares a window's blocks, as (tag, fingerprints), with each other and with the dataset."""
-    tables = ((tag, from_arrow(content)) for tag, content in blocks)
+    tables = ((tag, deserialize_table(content)) for tag, content in blocks)
     groups = constrained_batches(
         tables, _POSTS_COMPARED_AT_ONCE, get_len=lambda pair: len(pair[1]), strict=False
     )
@@ -93,7 +95,7 @@ def deduplicate(blocks: Iterable[tuple[str, bytes]], target: Target) -> list[Blo
         for group in groups:
             if kept and dataset.settings.dedup != "none":
                 # The previous group's posts stay in the index until the next `catch_up`.
-                appender.index.hold(new_tag(), fingerprint.to_store(kept), excluded=False)
+                appender.index.add_posts(new_tag(), fingerprint.to_store(kept), excluded=False)
             by_tag = dict(group)
             posts = pa.concat_tables(by_tag.values())
             copies = appender.find_copies(posts)
@@ -121,7 +123,7 @@ def write(block: SerializedBlock, verdicts: BlockVerdicts, target: Target) -> Wr
 
     Each try has a run of its own, so a worker that was given up for dead overwrites nothing.
     """
-    tables = CleanBlock(from_arrow(block.table), from_arrow(block.fingerprints))
+    tables = CleanBlock(deserialize_table(block.table), deserialize_table(block.fingerprints))
     run = Run(target.cleaner.preprocessing, new_tag(), _OWNER)
     run.claim()
     try:

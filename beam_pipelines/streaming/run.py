@@ -23,8 +23,8 @@ from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.options.flags import StreamOptions
 from beam_pipelines.core.reading.listing import list_files
 from beam_pipelines.errors import UserError
-from beam_pipelines.runners.dataflow import STREAM
-from beam_pipelines.runners.launcher import Launcher, refusing_options
+from beam_pipelines.runners.dataflow import STREAM_STAGE
+from beam_pipelines.runners.launcher import Launcher, explaining_bad_options
 from beam_pipelines.streaming import service
 from beam_pipelines.streaming.graph import AddToDataset
 from beam_pipelines.streaming.graph_steps import Target
@@ -116,7 +116,7 @@ def _check_for_dataflow(options: StreamOptions, launcher: Launcher) -> None:
     launcher.check_reachable(options.output)
     if options.port:
         raise UserError("--port serves a local stream. Dataflow has monitoring of its own.")
-    cloud = launcher.pipeline_options(STREAM).view_as(GoogleCloudOptions)
+    cloud = launcher.pipeline_options(STREAM_STAGE).view_as(GoogleCloudOptions)
     for place in filter(None, (cloud.temp_location, cloud.staging_location)):
         if f"{files.absolute(place)}/".startswith(f"{files.absolute(options.output)}/"):
             raise UserError(
@@ -132,9 +132,9 @@ def _submit(options: StreamOptions, launcher: Launcher, stop: threading.Event) -
     if dataflow:
         dataflow.check_staging()
         dataflow.check_alone(is_stream=True)
-    pipeline_options = launcher.pipeline_options(STREAM)
+    pipeline_options = launcher.pipeline_options(STREAM_STAGE)
     pipeline_options.view_as(StandardOptions).streaming = True
-    with refusing_options():
+    with explaining_bad_options():
         pipeline = beam.Pipeline(options=pipeline_options)
         if pipeline_options.view_as(TestOptions).dry_run:
             cleaner = Cleaner(plan.preprocessing.settings, plan.folder, plan.settings)

@@ -20,15 +20,15 @@ import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 from beam_pipelines.core.base import files
-from beam_pipelines.core.base.console import say, showing
+from beam_pipelines.core.base.console import say, stage_progress
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Conflict, new_tag
 from beam_pipelines.core.dataset.removal import remove
-from beam_pipelines.core.dataset.report.report import write_views
-from beam_pipelines.core.dedup.index import Index
+from beam_pipelines.core.dataset.report.report import write_report_files
+from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.options.flags import StreamOptions
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.reading.raw_blocks import to_blocks
@@ -65,7 +65,7 @@ def serve(options: StreamOptions, plan: StreamPlan, stop: threading.Event) -> No
         try:  # A second service would be safe, but is surely a mistake.
             for folder in (plan.folder, cache):
                 stack.enter_context(folder.lock())
-        except files.Locked:
+        except files.FolderLocked:
             raise UserError(f"Another Rondine process is writing to {plan.folder.path}.") from None
         if options.port:
             stack.enter_context(serving(status, options.port))
@@ -77,7 +77,7 @@ def serve(options: StreamOptions, plan: StreamPlan, stop: threading.Event) -> No
             with contextlib.closing(appender):
                 _Service(options, plan.reading, appender, status, stop).run()
         except sqlite3.DatabaseError as error:
-            Index.discard(index)
+            FingerprintIndex.discard(index)
             raise UserError(
                 f"The index in {cache.path} failed ({error}) and was removed. Start again to "
                 "rebuild it, if need be with a --cache_dir that has more room."
@@ -110,7 +110,7 @@ class _Service:
 
     def run(self) -> None:
         options = self._options
-        with showing("Indexing"):
+        with stage_progress("Indexing"):
             dataset = self._appender.catch_up()
         if dataset.due:
             self._housekeep()
@@ -165,11 +165,11 @@ class _Service:
     def _remove_and_report(self) -> None:
         writer = self._appender.writer
         if writer.log.refresh().due:
-            with showing("Deleting"):
+            with stage_progress("Deleting"):
                 posts = remove.apply_due(writer).posts  # It renews the report too.
             say(f"Posts removed, as deletion notices asked: {posts:,}.")
         else:
-            write_views(writer.log)
+            write_report_files(writer.log)
         self._appender.catch_up()
 
     def _open_source(self) -> Source:

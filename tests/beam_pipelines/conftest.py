@@ -1,7 +1,8 @@
 import pytest
 
-from beam_pipelines.core.normalizers.lexicon import Lexicon
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings, make_normalizer
+from beam_pipelines.core.lexicons import build_lexicon
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.preprocessing import make_normalizer
 from beam_pipelines.prepare import PrepareOptions, prepare
 from tests.beam_pipelines.batch.outputs import Outputs
 from tests.posts import SAMPLE_PATH
@@ -31,7 +32,7 @@ def run(sample_dataset, tmp_path):
 def lexicon():
     counts = {"buona scuola": 4, "la buona": 3, "a roma": 9, "#ZorBlat": 3}
     counts |= dict.fromkeys(["la", "buona", "scuola", "a", "roma"], 9)
-    return Lexicon.build("it", counts.items())
+    return build_lexicon("it", counts.items())
 
 
 @pytest.fixture(scope="session")

@@ -118,7 +118,7 @@ def test_a_migration_can_be_killed_at_any_step(old, stride):
             shutil.copytree(old / "dataset", folder.path)
             was_killed = interruptions.run(lambda: support.opened(folder), kill_at=step)
             assert verify(VerifyOptions(data=folder.path)) == []
-            assert not support.opened(folder).dataset.format_1_files
+            assert not support.opened(folder).dataset.legacy_log
             assert Outputs(folder.path).texts == texts and not support.unlisted(folder)
             if not was_killed:
                 break

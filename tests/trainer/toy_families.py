@@ -18,7 +18,7 @@ from tests.trainer import toys
 from trainer.families import family_of
 from trainer.families.config_files import parse_config, read_preset
 from trainer.families.family import DECODER, ENCODER
-from trainer.families.shape import Shape
+from trainer.families.options import ArchitectureOptions
 from trainer.models.layers import Dropout, PackedPast
 from trainer.models.model import build_model
 
@@ -46,11 +46,13 @@ def trained(family, dataset, tmp_path_factory):
 
 def random_model(family, vocab_size=None, labels=(), **sizes):
     """Every weight is large and random, so that a leak or a forgotten bias shows."""
-    shape = Shape(**{"layers": 2, "heads": 2, "width": 16, "context": 24, "bias": True} | sizes)
+    shape = ArchitectureOptions(
+        **{"layers": 2, "heads": 2, "width": 16, "context": 24, "bias": True} | sizes
+    )
     preset = "modernbert-tiny" if family == "modernbert" else PRESETS.get(family, "bert-tiny")
     values = json.loads(read_preset(preset)) | {"model_type": family, "local_attention": 4}
     config = parse_config(json.dumps(values).encode(), preset, vocab_size or len(toys.PIECES))
-    model = build_model(replace(shape.fit_new(config), label_columns=labels))
+    model = build_model(replace(shape.apply_to_new(config), label_columns=labels))
     random = np.random.default_rng(0)
     spreads = {"table": 1.0, "kernel": 0.3}
     arrays = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from trainer.exchange.export_tokenizer import needs_own_class
+from trainer.exchange.export_tokenizer import carries_code
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.model_folder.folder import ModelFolder
@@ -48,7 +48,7 @@ _FOLDER_PLACEHOLDER = "path/to/this/folder"
 def model_card(source: Pretrained, num_weights: int) -> str:
     config = source.config
     role = "classifier" if config.is_classifier else "language model"
-    length = source.most_tokens
+    length = source.max_tokens
     parts = [
         _front_matter(config),
         f"# {config.title} {role}\n",
@@ -89,7 +89,7 @@ def _front_matter(config: ModelConfig) -> str:
 
 
 def _usage_section(source: Pretrained) -> list[str]:
-    needs_remote_code = needs_own_class(source.preprocessing)
+    needs_remote_code = carries_code(source.preprocessing)
     template = _CLASSIFIER_USAGE if source.config.is_classifier else _LANGUAGE_MODEL_USAGE
     example = template.format(
         auto_class=family_of(source.config).kind.auto_class,

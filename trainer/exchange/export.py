@@ -102,7 +102,7 @@ def _config_values(source: Pretrained) -> ConfigValues:
         labels = config.label_columns[0].classes
     values["id2label"] = {str(index): label for index, label in enumerate(labels)}
     values["label2id"] = {label: index for index, label in enumerate(labels)}
-    values[huggingface.MAX_SEQ_LENGTH] = source.most_tokens
+    values[huggingface.MAX_SEQ_LENGTH] = source.max_tokens
     return values
 
 
@@ -123,6 +123,6 @@ def _sentence_transformers_files(source: Pretrained) -> dict[str, bytes]:
     pooling_config = {"word_embedding_dimension": source.config.width, "pooling_mode": pooling}
     return {
         huggingface.POOLING_FILE: orjson.dumps(pooling_config),
-        huggingface.LENGTH_FILE: orjson.dumps({huggingface.MAX_SEQ_LENGTH: source.most_tokens}),
+        huggingface.LENGTH_FILE: orjson.dumps({huggingface.MAX_SEQ_LENGTH: source.max_tokens}),
         huggingface.MODULES_FILE: orjson.dumps(modules),
     }

@@ -30,7 +30,7 @@ _PARTS = "rondine_tokenizer.json"
 _FINAL_SIGMA = r"\p{Cased}\p{Case_Ignorable}*\KΣ(?!\p{Case_Ignorable}*\p{Cased})"
 
 
-def needs_own_class(preprocessing: Preprocessing) -> bool:
+def carries_code(preprocessing: Preprocessing) -> bool:
     """True if the export carries Python code, and so needs trust_remote_code."""
     return preprocessing.settings.profile not in ("none", "light")
 
@@ -39,7 +39,7 @@ def tokenizer_files(source: Pretrained) -> dict[str, bytes]:
     """Returns the content of each of the export's tokenizer files, by name."""
     preprocessing, settings = source.preprocessing, _tokenizer_config(source)
     tokenizer = _exported_tokenizer(source).to_str()
-    if needs_own_class(preprocessing):
+    if carries_code(preprocessing):
         parts = {
             "normalizer": asdict(preprocessing.settings),
             "lexicon": {name: x.decode() for name, x in preprocessing.lexicon.files.items()},
@@ -84,7 +84,7 @@ def _tokenizer_config(source: Pretrained) -> dict[str, Any]:
     return {
         # A family's own class would rebuild the tokenizer from that family's assumptions.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": source.most_tokens,
+        "model_max_length": source.max_tokens,
         "model_input_names": family_of(source.config).model_inputs,
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": _splits_special_tokens(source),
@@ -124,7 +124,9 @@ def _exported_tokenizer(source: Pretrained) -> tokenizers.Tokenizer:
     exported.no_truncation()
     if _splits_special_tokens(source):
         tokenizer.hide_control_pieces(exported)
-    _add_start_and_end(exported, tokenizer, *family_of(source.config).frame(source.config))
+    _add_start_and_end(
+        exported, tokenizer, *family_of(source.config).adds_start_and_end(source.config)
+    )
     return exported
 
 

@@ -15,7 +15,7 @@ from beam_pipelines.core.base import hub
 from beam_pipelines.core.base.files import Folder, absolute
 from beam_pipelines.core.base.json_files import read_json
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.tokenizers.loading import SMALL_FILES, tokenizer_in
+from beam_pipelines.core.tokenizers.loading import SMALL_FILES, load_tokenizer_in
 from beam_pipelines.errors import UserError
 from trainer.exchange.importing import import_model
 from trainer.exchange.torch_pickle import ForeignCode, read_pickled_tensors
@@ -55,7 +55,7 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     """Opens a folder, or a name on the hub. The weights are fetched only when they are read."""
     if on_hub:
         folder = hub.download(name, (*SMALL_FILES, MODULES_FILE, POOLING_FILE, LENGTH_FILE))
-        origin = hub.pinned(name, folder)
+        origin = hub.name_with_commit(name, folder)
     else:
         folder = Folder.at(name)
         origin = os.path.basename(absolute(folder.path))
@@ -64,10 +64,10 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     inferred = {"started_from": origin, "label_columns": _label_columns(values)}
     config = parse_config(orjson.dumps(inferred | values), f"{name}/{CONFIG}")
     family = family_of(config)
-    if folder.names(preprocessing_files.FOLDER):  # Rondine exported it.
+    if folder.names(preprocessing_files.PREPROCESSING_FOLDER):  # Rondine exported it.
         preprocessing = Preprocessing.read(folder)
     else:
-        preprocessing = Preprocessing.plain(tokenizer_in(folder))
+        preprocessing = Preprocessing.plain(load_tokenizer_in(folder))
 
     def read_tensors() -> Tensors:
         for file in (WEIGHTS, _PICKLED_WEIGHTS):  # Many models have both, and one is enough.

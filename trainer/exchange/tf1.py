@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from beam_pipelines.core.base.files import Folder, absolute, info
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.tokenizers.loading import import_tokenizer
+from beam_pipelines.core.tokenizers.loading import load_tokenizer
 from beam_pipelines.errors import UserError
 from trainer.exchange.importing import import_model
 from trainer.exchange.tensor_bundle import UnsupportedBundle, read_tensor_bundle
@@ -43,7 +43,7 @@ def open_tf1(prefix: str) -> Pretrained:
         raise UserError(f"{prefix} needs the model's {_CONFIG_FILES[0]} and vocab.txt beside it.")
     config = parse_config(folder.read(config_file), folder.join(config_file))
     config = replace(config, started_from=os.path.basename(absolute(folder.path)))
-    preprocessing = Preprocessing.plain(import_tokenizer(folder.join("vocab.txt")))
+    preprocessing = Preprocessing.plain(load_tokenizer(folder.join("vocab.txt")))
     return import_model(
         folder.path,
         config,

@@ -106,7 +106,7 @@ class ModelConfig:
         return values
 
 
-def differences(
+def config_differences(
     first: ModelConfig, second: ModelConfig, ignored: Collection[str] = ()
 ) -> list[str]:
     """Returns "key is a, not b" for each key that both configs have, with different values."""

@@ -22,7 +22,7 @@ _PARAMETER_NAMES = {"kernel": "weight", "table": "weight", "scale": "weight", "b
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kind:
+class ModelKind:
     """Encoder, encoder-decoder or decoder. It decides how a model is pre-trained and used."""
 
     skill: str  # What its language model does, in words for the web page.
@@ -34,18 +34,18 @@ class Kind:
     auto_class: str  # The class of transformers that loads its language model.
 
 
-ENCODER = Kind(
+ENCODER = ModelKind(
     skill="fills masks",
     reads_running_text=False,
     pipeline_tag="fill-mask",
     auto_class="AutoModelForMaskedLM",
 )
-ENCODER_DECODER = Kind(
+ENCODER_DECODER = ModelKind(
     skill="rewrites spans",
     pipeline_tag="text-generation",
     auto_class="AutoModelForSeq2SeqLM",
 )
-DECODER = Kind(
+DECODER = ModelKind(
     skill="writes text",
     example="The start of a text",
     needs_mask=False,
@@ -73,7 +73,7 @@ class Family:
     """The base of every entry in `FAMILIES`."""
 
     config: ClassVar[type[ModelConfig]]
-    kind: ClassVar[Kind] = ENCODER
+    kind: ClassVar[ModelKind] = ENCODER
     language_model: ClassVar[Architecture]
     # Here `our_class` is the encoder, on which `build_model` puts the classification head.
     classifier: ClassVar[Architecture | None] = None
@@ -156,7 +156,7 @@ class Family:
         """Returns generation_config.json, or {} if the exported config's `values` are enough."""
         return {}
 
-    def frame(self, config: ModelConfig) -> tuple[bool, bool]:
+    def adds_start_and_end(self, config: ModelConfig) -> tuple[bool, bool]:
         """Returns whether the exported tokenizer adds the start token, and the end token."""
         return True, True
 

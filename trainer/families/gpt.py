@@ -140,6 +140,6 @@ class GptFamily(Family):
         # Training it in transformers trains the biases too, and an import must then keep them.
         return {key: value for key, value in values.items() if key != "bias"}
 
-    def frame(self, config: ModelConfig) -> tuple[bool, bool]:
+    def adds_start_and_end(self, config: ModelConfig) -> tuple[bool, bool]:
         assert isinstance(config, GptConfig)
         return config.add_bos_token, False

@@ -12,10 +12,10 @@ import pyarrow as pa
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from beam_pipelines.core.base.blocks import from_arrow, to_arrow
+from beam_pipelines.core.base.blocks import deserialize_table, serialize_table
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import fingerprints_of
-from beam_pipelines.core.dedup.verdicts import near_pairs
+from beam_pipelines.core.dedup.verdicts import near_duplicate_pairs
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 
@@ -51,7 +51,7 @@ class Fingerprints:
     def groups(self) -> np.ndarray:
         """Returns a number for each text, which its exact and near copies share, and theirs."""
         _, firsts, of_row = np.unique(self.keys, return_index=True, return_inverse=True)
-        pairs = near_pairs(self.table.take(firsts))
+        pairs = near_duplicate_pairs(self.table.take(firsts))
         graph = coo_array((np.ones(len(pairs[0])), pairs), shape=(len(firsts), len(firsts)))
         return connected_components(graph, directed=False)[1][of_row]
 
@@ -84,7 +84,7 @@ class TrainingHistory:
         except (ValueError, EOFError, zipfile.BadZipFile):
             raise UserError(f"{folder.join(_FILE)} is damaged. Restore it from a copy.") from None
         fingerprints = {
-            name: Fingerprints(from_arrow(stored[name].tobytes()))
+            name: Fingerprints(deserialize_table(stored[name].tobytes()))
             for name in _FINGERPRINT_FIELDS
             if name in stored
         }
@@ -111,7 +111,7 @@ class TrainingHistory:
         }
         for name in _FINGERPRINT_FIELDS:
             if fingerprints := getattr(self, name):
-                arrays[name] = np.frombuffer(to_arrow(fingerprints.table), np.uint8)
+                arrays[name] = np.frombuffer(serialize_table(fingerprints.table), np.uint8)
         content = io.BytesIO()
         np.savez(content, **arrays)
         return {_FILE: content.getvalue()}

@@ -9,8 +9,8 @@ import numpy as np
 import orjson
 import xxhash
 
+from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_SUCH_COLUMN, Fields, ReadSettings
-from beam_pipelines.core.reading.table import Table, open_table
 from beam_pipelines.errors import UserError
 from trainer.families.config import LabelColumn
 from trainer.labels.classes import canonical_form, clean_label, find_classes, is_missing

@@ -84,7 +84,11 @@ class ModelFolder(Folder):
     def checkpoint_to_resume(self) -> Checkpoint | None:
         """Returns the latest checkpoint, or None if a new run can begin here and lose nothing."""
         if not self.exists(CONFIG):
-            written_by_a_run = (preprocessing_files.FOLDER, METRICS, checkpoints.FOLDER)
+            written_by_a_run = (
+                preprocessing_files.PREPROCESSING_FOLDER,
+                METRICS,
+                checkpoints.FOLDER,
+            )
             if taken := [name for name in self.names("") if name in written_by_a_run]:
                 raise UserError(
                     f"{self.path} holds {taken[0]} but is not a model folder. "
@@ -121,11 +125,13 @@ class ModelFolder(Folder):
     def begin(self, config: ModelConfig, preprocessing: Preprocessing) -> None:
         """Writes the config and the preprocessing of a new run."""
         if self.exists(CONFIG):  # An earlier attempt never reached a checkpoint.
-            (self / preprocessing_files.FOLDER).delete([*LEXICON_FILES, *TOKENIZER_FILES])
+            (self / preprocessing_files.PREPROCESSING_FOLDER).delete(
+                [*LEXICON_FILES, *TOKENIZER_FILES]
+            )
         for name, content in _config_and_preprocessing_files(config, preprocessing).items():
             self.write(name, content, durable=True)
 
-    def record_run(self, training: TrainingDefaults) -> None:
+    def write_training_defaults(self, training: TrainingDefaults) -> None:
         """Stores a run's settings in config.json, as the defaults for resuming it."""
         stored = self._read_stored_config() | {"training": training}
         self.write(CONFIG, to_json(stored), durable=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
-from beam_pipelines.core.tokenizers.trimming import NEW, original_ids
+from beam_pipelines.core.tokenizers.trimming import NEW_TOKEN, original_ids
 from beam_pipelines.errors import UserError
 from trainer.families.config import LabelColumn, ModelConfig
 from trainer.families.weights import (
@@ -56,7 +56,7 @@ class Pretrained:
         return converted_files(self.config, self.preprocessing, weights, self.state.details)
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         """The length at which texts are cut: the model's full length, unless it records less."""
         recorded = self.state.details.max_seq_length
         return self.config.max_length if recorded is None else min(recorded, self.config.max_length)
@@ -74,7 +74,7 @@ class Pretrained:
                 "of it can be an --init_checkpoint, or give embeddings."
             )
 
-    def check_spelling(self, texts: Sequence[str]) -> None:
+    def check_unknown_tokens(self, texts: Sequence[str]) -> None:
         """Refuses a published model whose tokenizer makes too many unknown tokens of `texts`."""
         if not self.config.started_from or self.state.step:
             return
@@ -90,7 +90,7 @@ class Pretrained:
                 "some posts, and give the dataset as --preprocessing."
             )
 
-    def for_posts(self) -> Self:
+    def with_light_profile(self) -> Self:
         """Gives a published model the `light` profile, by which the tweet models read posts."""
         if not self.is_as_published:
             return self
@@ -135,7 +135,9 @@ class Pretrained:
             raise _tokenizer_mismatch(self.name, old, new, advice)
         if new.digest == old.digest:
             return replace(self, preprocessing=preprocessing)
-        new_pieces = {index: new.pieces[index] for index in np.flatnonzero(old_ids == NEW).tolist()}
+        new_pieces = {
+            index: new.pieces[index] for index in np.flatnonzero(old_ids == NEW_TOKEN).tolist()
+        }
 
         def read_weights() -> Arrays:
             return {

@@ -77,15 +77,15 @@ def preload_libraries() -> None:
             ctypes.CDLL(path)
 
 
-def has_device() -> bool:
+def has_visible_gpu() -> bool:
     """True if the machine has an NVIDIA GPU that CUDA_VISIBLE_DEVICES does not hide."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     return not is_hidden and any(map(glob.glob, _DEVICE_FILES))
 
 
-def why_unusable() -> str:
+def why_no_gpu() -> str:
     """Returns the likeliest reason why TensorFlow sees no GPU, as part of a sentence."""
-    if not has_device():
+    if not has_visible_gpu():
         return "this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides its devices"
     if not all(map(_installed, _PRELOADED)):
         return "the CUDA libraries are missing. In Rondine's folder, run pip install -e '.[gpu]'"

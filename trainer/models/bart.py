@@ -28,7 +28,7 @@ from trainer.models.model import Model
 _NORM_EPSILON = 1e-5
 
 
-class Source(NamedTuple):
+class EncoderOutput(NamedTuple):
     """The encoder's output, in the form in which the decoder reads it."""
 
     cross_kv: Sequence[KeysValues]  # The keys and values of each decoder layer's cross-attention.
@@ -96,11 +96,11 @@ class Bart(Model):
         ]
         self.output_bias = weight(config.vocab_size)
 
-    def encode(self, input_ids: Tensor, sequence_ids: Tensor, dropout: Dropout) -> Source:
+    def encode(self, input_ids: Tensor, sequence_ids: Tensor, dropout: Dropout) -> EncoderOutput:
         """Runs the encoder. Both kinds of ids are [batch, source length]."""
         x = self._encoder_states(input_ids, sequence_ids, dropout)
         cross_kv = [layer.cross_attention.project_kv(x) for layer in self.decoder_layers]
-        return Source(cross_kv, sequence_ids)
+        return EncoderOutput(cross_kv, sequence_ids)
 
     def token_states(self, texts: PackedTexts) -> Tensor:
         return self._encoder_states(texts.input_ids, texts.sequence_ids, Dropout())
@@ -115,7 +115,12 @@ class Bart(Model):
         return x
 
     def decode(
-        self, input_ids: Tensor, sequence_ids: Tensor, past: Past, source: Source, dropout: Dropout
+        self,
+        input_ids: Tensor,
+        sequence_ids: Tensor,
+        past: Past,
+        source: EncoderOutput,
+        dropout: Dropout,
     ) -> Tensor:
         """Returns the decoder's final states, [batch, length, width].
 

@@ -1,7 +1,7 @@
 """Fast paths for a CPU, which give the same results as the plain code.
 
 On a CPU, XLA cannot be given the whole step, because its matrix products are slower than oneDNN's.
-The fast paths are taken only within `tuning`, and only for large tensors.
+The fast paths are taken only within `fast_paths`, and only for large tensors.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def has_xla() -> bool:
 
 
 @contextlib.contextmanager
-def tuning(enabled: bool) -> Iterator[None]:
+def fast_paths(enabled: bool) -> Iterator[None]:
     """Turns the fast paths on or off for whatever is traced inside it."""
     token = _is_enabled.set(enabled)
     try:
@@ -60,7 +60,7 @@ def fused(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], t
     def compiled(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         return forward(x), functools.partial(backward, x)
 
-    return lambda x: compiled(x) if is_tuned(x) else function(x)
+    return lambda x: compiled(x) if uses_fast_path(x) else function(x)
 
 
 def losses_and_hits(labels: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -100,11 +100,11 @@ def padding_units(x: tf.Tensor, width: int) -> int:
     Rows that lie whole pages apart compete for one set of the cache, and a product of them runs at
     as little as half its speed. In bfloat16 the padding gains nothing.
     """
-    if is_tuned(x) and x.dtype == tf.float32 and width % _FLOATS_IN_A_PAGE == 0:
+    if uses_fast_path(x) and x.dtype == tf.float32 and width % _FLOATS_IN_A_PAGE == 0:
         return _FLOATS_IN_A_CACHE_LINE
     return 0
 
 
-def is_tuned(x: tf.Tensor) -> bool:
+def uses_fast_path(x: tf.Tensor) -> bool:
     """True if the fast paths are on, and `x` is large enough for them."""
     return _is_enabled.get() and x.shape.num_elements() >= _MIN_ELEMENTS and has_xla()

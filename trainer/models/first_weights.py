@@ -12,8 +12,8 @@ from trainer.families.bart import BartConfig
 from trainer.families.bert import BertConfig
 from trainer.families.weights import Arrays
 
-# The widest model that gets `first_embeddings`. Wider ones are trained for long, and are untried.
-WIDEST = 256
+# The widest model that gets `bigram_embeddings`. Wider ones are trained for long, and are untried.
+MAX_BIGRAM_WIDTH = 256
 
 # About how far the attention score of the wanted token stands above the other tokens'.
 _NEIGHBOUR_MARGIN = 5.0
@@ -114,7 +114,9 @@ def copy_the_input(arrays: Arrays, config: BartConfig, random: np.random.Generat
     return arrays | {name: array.astype(np.float32) for name, array in replaced.items()}
 
 
-def first_embeddings(rows: np.ndarray, special: SpecialIds, random_table: np.ndarray) -> np.ndarray:
+def bigram_embeddings(
+    rows: np.ndarray, special: SpecialIds, random_table: np.ndarray
+) -> np.ndarray:
     """Returns token embeddings, [vocabulary, width], from the bigrams in unmasked `rows` of ids.
 
     Tokens that stand among the same neighbours lie close. Counting finds in seconds what a short

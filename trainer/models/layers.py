@@ -96,7 +96,7 @@ class Dense(Module):
         shape = (*x.shape[:-1], self.kernel.shape[1])
         # One large matrix product is much faster than a batch of small ones.
         y = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.cast(self.kernel, x.dtype))
-        if cpu.is_tuned(x):
+        if cpu.uses_fast_path(x):
             # Reshaping first keeps TensorFlow from fusing the bias into a slower kind of product.
             y = ops.reshape(y, shape)
         if self.bias is not None:
@@ -139,7 +139,7 @@ class Embedding(Module):
         logits = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), table)
         logits = ops.reshape(logits, (*x.shape[:-1], logits.shape[-1]))
         # The CPU's fast loss reads bfloat16 logits as they are.
-        if not (cpu.is_tuned(logits) and x.dtype == "bfloat16"):
+        if not (cpu.uses_fast_path(logits) and x.dtype == "bfloat16"):
             logits = ops.cast(logits, "float32")
         return logits if bias is None else logits + ops.cast(bias, logits.dtype)
 
@@ -286,12 +286,12 @@ class CachedPast:
     """The key-value cache for one pass over `new_tokens` more tokens.
 
     The given cache has one entry for each layer, or is empty before the first token. After the
-    pass, the attribute `cache` holds the old tokens and the new ones.
+    pass, the attribute `kv_cache` holds the old tokens and the new ones.
     """
 
     def __init__(self, kv_cache: Sequence[KeysValues], new_tokens: int) -> None:
         self._old_cache = kv_cache
-        self.cache: list[KeysValues] = []
+        self.kv_cache: list[KeysValues] = []
         cached_tokens = ops.shape(kv_cache[0].keys)[2] if kv_cache else 0
         self.positions = cached_tokens + ops.arange(new_tokens)[None]
         key_positions = ops.arange(cached_tokens + new_tokens)
@@ -305,5 +305,5 @@ class CachedPast:
                 ops.concatenate([old.keys, new.keys], axis=2),
                 ops.concatenate([old.values, new.values], axis=2),
             )
-        self.cache.append(kv)
+        self.kv_cache.append(kv)
         return kv

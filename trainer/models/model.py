@@ -24,13 +24,13 @@ class Model(Module):
     def __init__(self, config: ModelConfig, dtype: str) -> None:
         self.config = config
         self.dtype = dtype
-        self.random_weights = frozenset[str]()  # The names that `load_model` found no array for.
+        self.untrained_weights = frozenset[str]()  # The names that `load_model` found no array for.
 
     def token_states(self, texts: PackedTexts) -> Tensor:
         """Returns every token's final state, [rows, length, width], to make embeddings from."""
         raise UserError(f"A {self.config.title} model cannot embed texts.")
 
-    def lower_weights(self, layers: int) -> list[str]:
+    def names_to_freeze(self, layers: int) -> list[str]:
         """Returns the names of the weights of the embeddings and of the first `layers` layers."""
         names: list[str] = []
         depth_reached = 0
@@ -139,8 +139,8 @@ def load_model(source: Pretrained, dtype: str = "float32") -> Model:
     """Builds a trained model. Weights that it was saved without, such as a head, are random."""
     model = build_model(source.config, dtype)
     arrays = source.read_weights()
-    model.random_weights = frozenset(model.weights().keys() - arrays.keys())
-    if model.random_weights:
+    model.untrained_weights = frozenset(model.weights().keys() - arrays.keys())
+    if model.untrained_weights:
         arrays = model.initial_weights(np.random.default_rng(0)) | arrays
     model.assign(arrays, source.name)
     return model

@@ -13,7 +13,7 @@ import pyarrow as pa
 from beam_pipelines.core.base.sequences import Sequences
 from trainer.families.config import ModelConfig
 from trainer.prediction.predictor import PackedPredictor, Predictions
-from trainer.prediction.results import Classified, ClassifiedByColumn, Result, shown
+from trainer.prediction.results import Classified, ClassifiedByColumn, Result, printable_line
 
 _TABLE_DECIMALS = 7
 
@@ -102,4 +102,4 @@ class ClassifierPredictor(PackedPredictor):
 
     def _skipped_line(self, result: Result) -> str:
         cells_before_text = max(2, len(self._label_columns))
-        return "\t" * cells_before_text + shown(result.text)
+        return "\t" * cells_before_text + printable_line(result.text)

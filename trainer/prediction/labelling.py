@@ -16,13 +16,13 @@ from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
 from beam_pipelines.core.reading.find_files import find_files
+from beam_pipelines.core.reading.open_table import Table, TableBatch, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
-from beam_pipelines.core.reading.table import Table, TableBatch, open_table
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
 from trainer.prediction.loaded_model import LoadedModel, PredictionCache
 from trainer.prediction.predictor import Predictions, Predictor
-from trainer.prediction.results import shown
+from trainer.prediction.results import printable_line
 
 _MAX_LABELS_IN_SUMMARY = 20
 
@@ -71,7 +71,7 @@ def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch,
     """
     cache = PredictionCache()
     # Samples are printed as they grow, so each row's line must end before the next row's begins.
-    batch_size = 1 if model.predictor.is_generative else model.predictor.batch_size
+    batch_size = 1 if model.predictor.continues_text else model.predictor.batch_size
     for batch in table.batches(batch_size):
         texts = batch.rows["text"].to_pylist()
         reasons = batch.rows["reason"].to_pylist()
@@ -120,7 +120,11 @@ def write_labelled(model: LoadedModel, table: Table, output: str) -> None:
     write_table(output, schema, with_progress(labelled_batches(), len, table.row_count, "rows"))
     for field, name in zip(added, names, strict=True):
         if name != field.name:
-            say(shown(f"The input has a column {field.name}, so the new one is called {name}."))
+            say(
+                printable_line(
+                    f"The input has a column {field.name}, so the new one is called {name}."
+                )
+            )
     say("\n".join(summary.lines(output)))
 
 
@@ -186,8 +190,8 @@ class _Summary:
             limit = self._predictor.max_tokens
             yield f"{self._truncated:,} were cut at {limit} tokens, and are marked truncated."
         for name, counts in self._labels.items():
-            yield shown(f"{name}:")
+            yield printable_line(f"{name}:")
             for label, count in counts.most_common(_MAX_LABELS_IN_SUMMARY):
-                yield f"  {count / counts.total():6.1%}  {shown(label)} ({count:,})"
+                yield f"  {count / counts.total():6.1%}  {printable_line(label)} ({count:,})"
             if len(counts) > _MAX_LABELS_IN_SUMMARY:
                 yield f"  and {len(counts) - _MAX_LABELS_IN_SUMMARY:,} rarer labels"

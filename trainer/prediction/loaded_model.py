@@ -11,9 +11,9 @@ from cachetools import LRUCache
 from more_itertools import chunked
 from xxhash import xxh3_128_digest
 
-from beam_pipelines.core.normalizers.words import remembering
+from beam_pipelines.core.normalizers.words import limiting_word_caches
 from beam_pipelines.core.reading.cells import as_text
-from beam_pipelines.core.reading.posts import showable
+from beam_pipelines.core.reading.posts import replace_undecodable
 from beam_pipelines.errors import UserError
 from trainer.prediction.predictor import Predictions, Predictor
 from trainer.prediction.results import NO_TEXT, TOO_LONG, Result
@@ -59,12 +59,12 @@ class LoadedModel:
     def __call__(self, texts: Iterable[Any]) -> list[Result]:
         """Returns one result for each text of a list or a pandas column, in order."""
         strings = _as_strings(texts)
-        with remembering(_CACHED_WORDS):
+        with limiting_word_caches(_CACHED_WORDS):
             return self.predictor.results(strings, self.predict(strings))
 
     def predict(self, texts: Sequence[str], cache: PredictionCache | None = None) -> Predictions:
         """Returns the answers as arrays. A blank text is skipped, and keeps its place."""
-        if self.predictor.is_generative:
+        if self.predictor.continues_text:
             return self._predict_each(texts, cache=None)
         distinct: dict[str, int] = {}
         indices = [distinct.setdefault(text, len(distinct)) for text in texts]
@@ -86,7 +86,7 @@ class LoadedModel:
         """Answers --text. A text with nothing to fill, or one that is too long, is a UserError."""
         predictor = self.predictor
         predictor.check_text(text)
-        if predictor.is_generative and not text.strip():  # It can begin a text from nothing.
+        if predictor.continues_text and not text.strip():  # It can begin a text from nothing.
             (result,) = predictor.results([text], predictor.predict([text]))
         else:
             (result,) = self([text])
@@ -108,7 +108,7 @@ def _as_strings(texts: Any) -> list[str]:
 def _as_string(value: object) -> str:
     """pandas makes a number of a post like "2024", and has several ways to say missing."""
     if isinstance(value, str):
-        return showable(value)
+        return replace_undecodable(value)
     if type(value).__name__ in ("NoneType", "NAType", "NaTType"):
         return ""
     if isinstance(value, numbers.Real):

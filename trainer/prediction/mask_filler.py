@@ -36,7 +36,7 @@ class FillMaskPredictor(PackedPredictor):
 
         self.source.check_head()
         model: Any = load_model(self.source)
-        if "transform.kernel" in model.random_weights:
+        if "transform.kernel" in model.untrained_weights:
             raise UserError(f"{self.source.name} was saved without the head that fills masks.")
         self._use_tensorflow(model, model.token_states)
         self._token_probs = tf.function(

@@ -60,7 +60,7 @@ class Predictor(ABC):
     default_batch_size: ClassVar[int] = ENCODER_BATCH_SIZE
     # True if it samples continuations. A repeated text then gets samples of its own, and --text
     # may be empty.
-    is_generative: ClassVar[bool] = False
+    continues_text: ClassVar[bool] = False
 
     schema: pa.Schema  # The columns that it adds to a table.
     label_names: Sequence[str] = ()  # Those of them that hold a class.
@@ -74,7 +74,7 @@ class Predictor(ABC):
         self.source = source
         self.options = options or ModelOptions()
         self.batch_size = self.options.batch_size or self.default_batch_size
-        self.max_tokens = source.most_tokens
+        self.max_tokens = source.max_tokens
         self._on_text = on_text
         self._load()
 

@@ -33,7 +33,7 @@ class Skipped(Result):
     label = probabilities = masks = embedding = outputs = None
 
     def __str__(self) -> str:
-        return shown(f"No answer: {self.why}.")
+        return printable_line(f"No answer: {self.why}.")
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class Filled(Result):
     masks: list[list[Candidate]]  # One list for each mask, with the likeliest first.
 
     def __str__(self) -> str:
-        lines = [shown(self.text)]
+        lines = [printable_line(self.text)]
         for number, candidates in enumerate(self.masks, 1):
             if len(self.masks) > 1:
                 lines.append(f"  [MASK] {number}")
             lines += [
-                f"  {candidate.probability:6.1%}  {shown(candidate.token)}"
+                f"  {candidate.probability:6.1%}  {printable_line(candidate.token)}"
                 for candidate in candidates
             ]
         return "\n".join(lines)
@@ -70,7 +70,8 @@ class Classified(Result):
     probabilities: dict[str, float]
 
     def __str__(self) -> str:
-        return f"{shown(self.label)}\t{self.probabilities[self.label]:.1%}\t{shown(self.text)}"
+        cells = [self.label, f"{self.probabilities[self.label]:.1%}", self.text]
+        return "\t".join(map(printable_line, cells))
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class ClassifiedByColumn(Result):
             f"{column}={label} {self.probabilities[column][label]:.1%}"
             for column, label in self.label.items()
         ]
-        return "\t".join(map(shown, [*cells, self.text]))
+        return "\t".join(map(printable_line, [*cells, self.text]))
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Written(Result):
     outputs: list[str]
 
     def __str__(self) -> str:
-        return shown(self.outputs[0])
+        return printable_line(self.outputs[0])
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,9 @@ class Continued(Written):
 
 def printable_text(text: str) -> str:
     """Returns a text without control characters, except for its line breaks and tabs."""
-    return re.sub(r"[^\n\t]+", lambda run: shown(run[0]), text)
+    return re.sub(r"[^\n\t]+", lambda run: printable_line(run[0]), text)
 
 
-def shown(text: str) -> str:
+def printable_line(text: str) -> str:
     """Returns a text on one line, without control characters that could drive the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from beam_pipelines.core.records.packing import PackedTexts
 from trainer.models import cpu
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 from trainer.prediction.batching import LARGE_BATCH_TOKENS, Runner
 
 
@@ -23,7 +23,7 @@ class TensorFlowRunner(Runner):
     def __init__(self, forward: Callable[[PackedTexts], Tensor]) -> None:
         def tuned_forward(texts: PackedTexts) -> Tensor:
             is_large = texts.input_ids.shape.num_elements() >= LARGE_BATCH_TOKENS
-            with cpu.tuning(is_large and not tf.config.list_physical_devices("GPU")):
+            with cpu.fast_paths(is_large and not tf.config.list_physical_devices("GPU")):
                 return forward(texts)
 
         self._function = tf.function(tuned_forward, autograph=False)

@@ -2,7 +2,7 @@
 
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
-from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, Kind
+from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
 from trainer.tasks.causal_lm import CausalLm
 from trainer.tasks.classification import Classification
 from trainer.tasks.denoising import Denoising
@@ -10,12 +10,12 @@ from trainer.tasks.masked_lm import MaskedLm
 from trainer.tasks.seq2seq import Seq2Seq
 from trainer.tasks.task import FinetuningTask, PretrainingTask
 
-PRETRAINING_TASKS: dict[Kind, type[PretrainingTask]] = {
+PRETRAINING_TASKS: dict[ModelKind, type[PretrainingTask]] = {
     ENCODER: MaskedLm,
     ENCODER_DECODER: Denoising,
     DECODER: CausalLm,
 }
-FINETUNING_TASKS: dict[Kind, type[FinetuningTask]] = {
+FINETUNING_TASKS: dict[ModelKind, type[FinetuningTask]] = {
     ENCODER: Classification,
     ENCODER_DECODER: Seq2Seq,
 }

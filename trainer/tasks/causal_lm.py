@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from trainer.families.config import ModelConfig
 from trainer.models.gpt import Gpt
-from trainer.models.layers import Dropout, PackedPast
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, PackedPast, Tensor
+from trainer.models.model import Model
 from trainer.tasks.task import PretrainingTask
 from trainer.tasks.token_loss import NextTokenLoss
 from trainer.training.data.corpus import Corpus

@@ -14,8 +14,8 @@ from trainer.labels.baseline import Baseline
 from trainer.labels.scores import macro_f1, score_columns
 from trainer.labels.table import NO_LABEL, LabelledFiles, LabelledTable
 from trainer.model_folder.pretrained import Pretrained
-from trainer.models.layers import Dropout
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, Tensor
+from trainer.models.model import Model
 from trainer.prediction.batching import pack_texts, training_length
 from trainer.prediction.classifier import (
     ClassifierPredictor,

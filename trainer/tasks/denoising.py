@@ -15,7 +15,7 @@ import tensorflow as tf
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 from trainer.families.config import ModelConfig
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 from trainer.tasks.seq2seq import EncoderDecoderLoss
 from trainer.tasks.task import PretrainingTask
 from trainer.training.data.corpus import Corpus

@@ -10,9 +10,9 @@ from sklearn.linear_model import Ridge
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.records.schema import SpecialIds
 from trainer.families.config import ModelConfig
-from trainer.model_folder.weights import Arrays
-from trainer.models.layers import Dropout
-from trainer.models.module import Model, Tensor
+from trainer.families.weights import Arrays
+from trainer.models.layers import Dropout, Tensor
+from trainer.models.model import Model
 from trainer.prediction.batching import pack_texts, training_length
 from trainer.tasks.classification import batch_logits, count_tokens
 from trainer.tasks.task import Task

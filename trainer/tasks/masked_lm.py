@@ -10,11 +10,10 @@ import tensorflow as tf
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 from trainer.families.config import ModelConfig
-from trainer.model_folder.weights import TOKEN_TABLE, Arrays
+from trainer.families.weights import TOKEN_TABLE, Arrays
 from trainer.models import first_weights
-from trainer.models.layers import Dropout
-from trainer.models.model import MaskedLanguageModel
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, Tensor
+from trainer.models.model import MaskedLanguageModel, Model
 from trainer.tasks.masking import MASK_FEATURES, mask, unmask
 from trainer.tasks.task import PretrainingTask
 from trainer.tasks.token_loss import losses_and_hits, weighted_mean
@@ -64,8 +63,8 @@ class MaskedLm(PretrainingTask):
         arrays = {"output_bias": self._log_frequencies}
         special = self._corpus.preprocessing.tokenizer.special
         for name, table in random_weights.items():
-            if name.endswith(TOKEN_TABLE) and table.shape[1] <= first_weights.WIDEST:
-                arrays[name] = first_weights.first_embeddings(self.sample, special, table)
+            if name.endswith(TOKEN_TABLE) and table.shape[1] <= first_weights.MAX_BIGRAM_WIDTH:
+                arrays[name] = first_weights.bigram_embeddings(self.sample, special, table)
         return arrays
 
     def features(self, rows: Tensor, noise: RowNoise, training: bool) -> Batch:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 from trainer.training.objective import Batch, RowNoise
 
 MASK_FEATURES = ("input_ids", "masked_lm_positions", "masked_lm_ids", "masked_lm_weights")

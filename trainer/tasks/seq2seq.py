@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.table import Table
+from beam_pipelines.core.reading.open_table import Table
 from beam_pipelines.core.records.packing import lay_out, pack
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
@@ -19,9 +19,8 @@ from trainer.families.config import LabelColumn, ModelConfig
 from trainer.labels.table import LabelledFiles, LabelledTable
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models.bart import Bart
-from trainer.models.layers import Dropout, PackedPast
-from trainer.models.model import load_model
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, PackedPast, Tensor
+from trainer.models.model import Model, load_model
 from trainer.prediction.batching import ROW_LENGTH, training_length
 from trainer.prediction.generation.bart import encode_source
 from trainer.tasks.task import FinetuningTask, Labels, Scorer, TableScore
@@ -98,7 +97,7 @@ class Seq2Seq(FinetuningTask, EncoderDecoderLoss):
         model = load_model(source)
 
         def score(table: LabelledTable) -> TableScore:
-            task = cls(table, table, source.config, source.preprocessing, source.most_tokens)
+            task = cls(table, table, source.config, source.preprocessing, source.max_tokens)
             # It does not use the run's devices: in a cluster, the other workers have left by now.
             devices = Devices(tf.distribute.get_strategy())
             batches = EvalBatches(task, devices, _SCORING_BATCH_ROWS, None)

@@ -18,7 +18,7 @@ from trainer.families.config import LabelColumn, ModelConfig
 from trainer.labels.scores import ColumnScore
 from trainer.labels.table import LabelledFiles, LabelledTable
 from trainer.model_folder.pretrained import Pretrained
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 from trainer.tasks.masking import MASK_FEATURES, unmask
 from trainer.training.data.corpus import Corpus
 from trainer.training.data.sources import WindowShape, as_windows

@@ -9,8 +9,8 @@ import tensorflow as tf
 from beam_pipelines.errors import UserError
 from trainer.models import cpu
 from trainer.models.backend import cpu_has_bfloat16
-from trainer.models.layers import Dropout
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, Tensor
+from trainer.models.model import Model
 from trainer.training.objective import ROW_WEIGHT, Batch, Mean, Objective
 from trainer.training.outcome import Metrics
 
@@ -28,7 +28,7 @@ def losses_and_hits(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """
     shape = labels.shape
     labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, [-1, logits.shape[-1]])
-    if cpu.is_tuned(logits):
+    if cpu.uses_fast_path(logits):
         if not cpu_has_bfloat16():  # An emulated softmax rounds at every step.
             logits = tf.cast(logits, tf.float32)
         losses, hits = cpu.losses_and_hits(labels, logits)

@@ -151,9 +151,9 @@ def _choose_kind(options: RunOptions) -> str:
         return "TPU"
     if tf.config.list_physical_devices("GPU"):
         return "GPU"
-    if options.device == "gpu" or backend.has_device():
+    if options.device == "gpu" or backend.has_visible_gpu():
         raise UserError(
-            f"TensorFlow sees no GPU: {backend.why_unusable()}. To do without, give --device=cpu."
+            f"TensorFlow sees no GPU: {backend.why_no_gpu()}. To do without, give --device=cpu."
         )
     return "CPU"
 

@@ -15,8 +15,7 @@ from beam_pipelines.core.base.processes import handling_signals
 from beam_pipelines.errors import UserError
 from trainer.model_folder.checkpoints import OPTIMIZER, WEIGHTS, State
 from trainer.model_folder.pretrained import Pretrained
-from trainer.models.model import build_model
-from trainer.models.module import Model
+from trainer.models.model import Model, build_model
 from trainer.training.backend_errors import READ_ERRORS, explaining_failures
 from trainer.training.data.batches import EvalBatches, train_batches
 from trainer.training.data.following import CorpusFollower
@@ -229,7 +228,7 @@ class _Run:
         start = self.start
         if not start.resumed:
             start.folder.begin(start.config, start.preprocessing)
-        start.folder.record_run(self.plan.schedule.as_defaults(start.config.training))
+        start.folder.write_training_defaults(self.plan.schedule.as_defaults(start.config.training))
         for name, content in self.plan.files.items():
             start.folder.write(name, content, durable=True)
 

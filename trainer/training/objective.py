@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from trainer.families.weights import Arrays
 from trainer.model_folder.checkpoints import DataVersion
-from trainer.model_folder.weights import Arrays
-from trainer.models.layers import Dropout
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, Tensor
+from trainer.models.model import Model
 from trainer.training.data.sources import EvalRows, TrainRows
 from trainer.training.outcome import Metrics
 

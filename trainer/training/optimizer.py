@@ -2,8 +2,9 @@
 
 import tensorflow as tf
 
-from trainer.model_folder.weights import Arrays
-from trainer.models.module import Model, Tensor
+from trainer.families.weights import Arrays
+from trainer.models.layers import Tensor
+from trainer.models.model import Model
 from trainer.training.options import RunOptions
 
 _FIRST_LOSS_SCALE = 64.0  # Small, because it multiplies a summed loss and not a mean.
@@ -14,7 +15,7 @@ class AdamW:
     """The optimizer of one model. It must be created in the strategy's scope."""
 
     def __init__(self, model: Model, options: RunOptions, freeze_layers: int | None = None) -> None:
-        frozen = [] if freeze_layers is None else model.lower_weights(freeze_layers)
+        frozen = [] if freeze_layers is None else model.names_to_freeze(freeze_layers)
         self.weights = {name: x.value for name, x in model.weights().items() if name not in frozen}
         self._options = options
         self._state = {

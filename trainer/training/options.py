@@ -15,7 +15,7 @@ from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.errors import UserError
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import preset_names
-from trainer.families.shape import Shape
+from trainer.families.options import ArchitectureOptions
 
 SAVE_STEPS = 1000
 DEFAULT_STUDENT = "bert-tiny"
@@ -161,7 +161,7 @@ class _PretrainingOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(RunOptions, Shape, _PretrainingOptions):
+class TrainOptions(RunOptions, ArchitectureOptions, _PretrainingOptions):
     """Trains a language model on a dataset that rondine-prepare made.
 
     rondine-train --data=dataset --model_dir=model

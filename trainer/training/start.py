@@ -9,7 +9,7 @@ from beam_pipelines.core.base.files import info, read_file
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 from trainer.exchange.opening import open_pretrained
-from trainer.families.config import LabelColumn, ModelConfig, differences
+from trainer.families.config import LabelColumn, ModelConfig, config_differences
 from trainer.families.config_files import parse_config, preset_names, read_preset
 from trainer.model_folder.checkpoints import Checkpoint, DataVersion
 from trainer.model_folder.folder import ModelFolder
@@ -137,7 +137,7 @@ class StartFinder:
         if self._preprocessing:
             source = source.with_preprocessing(self._preprocessing)
         elif label_columns:
-            source = source.for_posts()
+            source = source.with_light_profile()
         origin = self._options.init_checkpoint
         return Start(
             self._folder, source.config, source.preprocessing, pretrained=source, origin=origin
@@ -158,7 +158,7 @@ class StartFinder:
         if not self._model:
             return
         asked = read_config(self._model, config.vocab_size)
-        if changed := differences(config, asked, overridden):
+        if changed := config_differences(config, asked, overridden):
             raise UserError(
                 f"{name} holds another model than --model: {'; '.join(changed)}.\n{advice}"
             )

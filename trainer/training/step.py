@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.models import cpu
-from trainer.models.layers import Dropout
-from trainer.models.module import Model, Tensor
+from trainer.models.layers import Dropout, Tensor
+from trainer.models.model import Model
 from trainer.training.devices import Devices, split_into_lanes
 from trainer.training.objective import ROW_WEIGHT, Batch, Mean, Objective
 from trainer.training.optimizer import AdamW
@@ -59,7 +59,7 @@ class TrainSteps:
         lanes = split_into_lanes(micro_batch, self._devices.lanes)
         results = []
         for rows, dropout in zip(lanes, seeded_dropouts(seed, len(lanes)), strict=True):
-            with tf.GradientTape() as tape, cpu.tuning(self._devices.tunes_for_cpu):
+            with tf.GradientTape() as tape, cpu.fast_paths(self._devices.tunes_for_cpu):
                 scores = self._objective.score(self._model, rows, dropout)
                 loss = scores["loss"].total * self._optimizer.loss_scale()
             gradients = tape.gradient(loss, self._optimizer.weights)

@@ -23,12 +23,12 @@ from beam_pipelines.core.options.preprocessing import (
     settle_preprocessing,
 )
 from beam_pipelines.core.options.settings import dataset_settings, read_settings
-from beam_pipelines.core.reading.find_files import describe, look_into
+from beam_pipelines.core.reading.find_files import describe_skipped, expand_file
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import list_files
+from beam_pipelines.core.reading.open_table import open_table
 from beam_pipelines.core.reading.posts import NO_FILES, Post, ReadSettings, Reject
 from beam_pipelines.core.reading.raw_blocks import to_blocks
-from beam_pipelines.core.reading.table import open_table
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.term_counts import WordCounts
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ _SHOWN_POSTS = 5
 _SHOWN_CHARACTERS = 300
 
 # A tar is read to its end to list it, and a published tokenizer takes seconds to open.
-_look_into_cached = functools.lru_cache(maxsize=2 * _SAMPLE_FILES)(look_into)
+_look_into_cached = functools.lru_cache(maxsize=2 * _SAMPLE_FILES)(expand_file)
 _settle_preprocessing_cached = functools.lru_cache(maxsize=1)(settle_preprocessing)
 
 
@@ -135,7 +135,7 @@ def _files_in(path: str) -> Iterator[InputFile]:
         has_files = has_files or bool(contents.files)
         yield from contents.files
     if not has_files:
-        why = f" {describe(skipped)}" if skipped else ""
+        why = f" {describe_skipped(skipped)}" if skipped else ""
         raise UserError(f"{Path(path).name} holds no file of posts.{why}", code=NO_FILES)
 
 

@@ -17,7 +17,7 @@ from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import parse_config, preset_names, read_preset
 from trainer.families.family import DECODER
-from trainer.families.shape import Shape
+from trainer.families.options import ArchitectureOptions
 from trainer.finetune import FinetuneOptions
 from trainer.predict import PredictOptions
 from trainer.train import TrainOptions
@@ -32,7 +32,7 @@ from trainer.workflows.predicting import predictor_class
 
 TABLE_FORMATS = {"csv": "CSV", "parquet": "Parquet", "jsonl": "JSON Lines"}
 
-_NEW_MODEL_FLAGS = ("model", *(field.name for field in fields(Shape)))
+_NEW_MODEL_FLAGS = ("model", *(field.name for field in fields(ArchitectureOptions)))
 _CHECKPOINT_STEPS = 200  # This is below the command's default, so that the eval curve shows.
 _MAX_SAMPLES = 20
 
@@ -76,14 +76,14 @@ def train_job(app: AppState, values: FormValues) -> Job:
     else:
         config = preset_config(values["model"], dataset.header.vocab_size)
         flags["save_checkpoints_steps"] = flags.get("save_checkpoints_steps") or _CHECKPOINT_STEPS
-    if Shape.of(config).bias is None:  # The family has no such choice.
+    if ArchitectureOptions.of(config).bias is None:  # The family has no such choice.
         flags["bias"] = None
     if family_of(config).kind.needs_mask and not app.catalog.has_mask_token(data):
         raise UserError(f"The tokenizer of {data} has no mask token. Choose a GPT.")
     suggestion = f"{Path(data).name}-{Path(init_checkpoint or values['model']).name}"
     job = _training_job(app, "train", suggestion, flags)
     options = parse_command(TrainOptions, job.commands[0])
-    resized = config if init_checkpoint else options.fit_new(config)
+    resized = config if init_checkpoint else options.apply_to_new(config)
     _check_records_fit(resized, dataset.settings.records)
     # The schedule is made only because that refuses flags which contradict each other.
     Schedule.from_flags(options, config.training, train_rows=1)
@@ -146,13 +146,13 @@ def prediction_request(app: AppState, values: FormValues) -> PredictionRequest:
     model = _local_model(app, values["model_dir"])
     predictor = predictor_class(app.catalog.config(model))
     text = values["text"] or ""
-    if not text and not predictor.is_generative:
+    if not text and not predictor.continues_text:
         raise UserError("Write a text first.", flag="text")
     # Another program's model may be a classifier, which shows only once it is loaded.
     if app.catalog.is_rondine_model(model):
         predictor.check_text(text)
     command = build_command("rondine-predict", values | {"model_dir": model, "text": text})
-    request = PredictionRequest(command, is_generation=predictor.is_generative)
+    request = PredictionRequest(command, is_generation=predictor.continues_text)
     if request.options.num_samples > _MAX_SAMPLES:
         raise UserError(
             f"The page shows at most {_MAX_SAMPLES} samples. Lower --num_samples.",

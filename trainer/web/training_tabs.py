@@ -8,7 +8,7 @@ import gradio as gr
 from beam_pipelines.errors import UserError
 from trainer.families import FAMILIES, family_of
 from trainer.families.config_files import preset_names
-from trainer.families.shape import Shape
+from trainer.families.options import ArchitectureOptions
 from trainer.train import TrainOptions
 from trainer.web import pickers, views
 from trainer.web.catalog import FINETUNABLE_HUB_MODELS, HUB_MODELS
@@ -139,7 +139,7 @@ def _show_preset_defaults(tab: TabContext, form: Form, architecture: gr.Accordio
 
     def show_defaults(preset: str, start: str | None) -> Updates:
         config = preset_config(preset)
-        defaults = asdict(Shape.of(config)) | asdict(config.training)
+        defaults = asdict(ArchitectureOptions.of(config)) | asdict(config.training)
         del defaults["masked_lm_prob"]  # The page has no field for it.
         if family_of(config).kind.context_from_data:
             defaults["context"] = "a row"

@@ -14,7 +14,7 @@ from trainer.labels.splits import Split
 from trainer.model_folder.folder import ModelFolder, new_scores
 from trainer.model_folder.pretrained import Pretrained
 from trainer.prediction.classifier import ClassifierPredictor, predicted_classes
-from trainer.prediction.results import shown
+from trainer.prediction.results import printable_line
 from trainer.tasks.classification import ClassifierScorer
 from trainer.tasks.task import Scorer
 from trainer.training.outcome import Metrics, Outcome
@@ -126,7 +126,7 @@ def _report_agreement(student: ClassifierPredictor, texts: list[str], logits: np
             for label, score in column.classes.items()
             if score.rows
         ]
-        say(shown(f"  By the teacher's {name}: {', '.join(recalls)}"))
+        say(printable_line(f"  By the teacher's {name}: {', '.join(recalls)}"))
     return agreement
 
 

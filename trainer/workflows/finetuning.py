@@ -9,7 +9,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 from trainer.exchange.opening import is_model_folder
-from trainer.families.shape import DROPOUT_KEYS, check_flags_apply
+from trainer.families.options import DROPOUT_KEYS, check_flags_apply
 from trainer.labels.history import TrainingHistory
 from trainer.labels.splits import Split, Splitter
 from trainer.labels.table import LabelledFiles
@@ -138,7 +138,7 @@ def _train(
     for eval_set in split.eval_sets.values():  # A test file's mistake must not wait for the end.
         task_class.check_labels(eval_set.table, start.config, start.preprocessing)
     if start.pretrained and not options.preprocessing:
-        start.pretrained.check_spelling(train.texts)
+        start.pretrained.check_unknown_tokens(train.texts)
 
     task = task_class.from_options(options, train, held_out, start.config, start.preprocessing)
     plan = plan_finetuning(options, devices, start, rows=task.train.rows, texts=len(train))

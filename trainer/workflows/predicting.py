@@ -8,11 +8,11 @@ import orjson
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.reading.table import Table
+from beam_pipelines.core.reading.open_table import Table
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
-from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, Kind
-from trainer.families.shape import check_flags_apply
+from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
+from trainer.families.options import check_flags_apply
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models.backend import load_tensorflow
 from trainer.prediction import labelling
@@ -23,9 +23,9 @@ from trainer.prediction.loaded_model import LoadedModel
 from trainer.prediction.mask_filler import FillMaskPredictor
 from trainer.prediction.options import ModelOptions, PredictOptions
 from trainer.prediction.predictor import OnText, Predictor
-from trainer.prediction.results import Result, printable_text, shown
+from trainer.prediction.results import Result, printable_line, printable_text
 
-_LANGUAGE_MODEL_PREDICTORS: dict[Kind, type[Predictor]] = {
+_LANGUAGE_MODEL_PREDICTORS: dict[ModelKind, type[Predictor]] = {
     ENCODER: FillMaskPredictor,
     ENCODER_DECODER: BartPredictor,
     DECODER: GptPredictor,
@@ -103,7 +103,7 @@ def print_predictions(options: PredictOptions) -> None:
     has_warned = False
     for predictor, result, is_post in _answers(options, None if options.json else _print_piece):
         # A GPT says itself where it cuts a prompt.
-        if result.truncated and not has_warned and not predictor.is_generative:
+        if result.truncated and not has_warned and not predictor.continues_text:
             say(f"The model reads only the first {predictor.max_tokens} tokens of a longer text.")
             has_warned = True
         if not options.json:  # Plain lines have no id, so even a row that is no post gets one.
@@ -111,7 +111,7 @@ def print_predictions(options: PredictOptions) -> None:
             if printed is not None:
                 print(printed)
         elif is_post:
-            print(_as_json(predictor, result), flush=predictor.is_generative)
+            print(_as_json(predictor, result), flush=predictor.continues_text)
 
 
 def _print_piece(piece: str) -> None:
@@ -147,7 +147,11 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
         results = model.predictor.results(rows["text"], predictions)
         for index, result in enumerate(results):
             if result.skipped:
-                say(shown(f"Skipped {rows['file'][index]}:{rows['position'][index]}: {result.why}"))
+                say(
+                    printable_line(
+                        f"Skipped {rows['file'][index]}:{rows['position'][index]}: {result.why}"
+                    )
+                )
             is_post = rows["reason"][index] is None
             yield _Answer(model.predictor, replace(result, id=rows["id"][index]), is_post)
 

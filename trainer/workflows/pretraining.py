@@ -5,12 +5,12 @@ import math
 import shlex
 from dataclasses import replace
 
-from beam_pipelines.core.base.checks import Checks, Unknown, try_writing
+from beam_pipelines.core.base.checks import CannotTell, Checks, try_writing
 from beam_pipelines.core.records.schema import RecordSettings
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import preset_names
-from trainer.families.shape import DECIDED_BY_DATA, Shape, check_flags_apply
+from trainer.families.options import KEYS_SET_BY_DATA, ArchitectureOptions, check_flags_apply
 from trainer.tasks import PRETRAINING_TASKS, pretraining_task
 from trainer.tasks.task import PretrainingTask
 from trainer.training import loop
@@ -69,7 +69,7 @@ def open_data_and_model(options: TrainOptions) -> tuple[Corpus, Start]:
             options.mask_token,
         )
         start = StartFinder(options, options.model, corpus.preprocessing).find(
-            overridden=[*options.config_keys(), *DECIDED_BY_DATA],
+            overridden=[*options.config_keys(), *KEYS_SET_BY_DATA],
             default_model=corpus.records.preset,
         )
     flags_by_kind = {kind: task.flags for kind, task in PRETRAINING_TASKS.items()}
@@ -82,19 +82,19 @@ def open_data_and_model(options: TrainOptions) -> tuple[Corpus, Start]:
 def _shaped_config(options: TrainOptions, start: Start, records: RecordSettings) -> ModelConfig:
     """Applies --layers, --context and the like, and what the model must know of its records."""
     if start.resumed:
-        return options.fit_trained(start.config, start.folder.path)
+        return options.apply_to_trained(start.config, start.folder.path)
     family = family_of(start.config)
     config, context = family.for_records(start.config, records), options.context
     if start.pretrained:
-        config = options.fit_trained(config, start.pretrained.name)
+        config = options.apply_to_trained(config, start.pretrained.name)
     elif family.kind.context_from_data:
         if options.model in (None, *preset_names()):
             # A position that training never reaches would spoil whatever is generated there.
-            config = Shape(context=records.max_seq_length).fit_new(config)
-        config = options.fit_new(config)
+            config = ArchitectureOptions(context=records.max_seq_length).apply_to_new(config)
+        config = options.apply_to_new(config)
         context = config.max_length
     else:
-        config = options.fit_new(config)
+        config = options.apply_to_new(config)
     if records.layout == "continuous" and context:
         # The config stores it, so that a later run cuts the same windows.
         config = replace(config, training=replace(config.training, context=context))
@@ -140,6 +140,6 @@ def _check(options: TrainOptions) -> None:
                 line.append(try_writing(options.model_dir))
         with checks.of("One step") as line:
             if not (devices and task):
-                raise Unknown("it needs the devices and the data")
+                raise CannotTell("it needs the devices and the data")
             plan = plan_pretraining(options, devices, start, task.train.rows)
             line.append(loop.try_one_step(plan, task))

@@ -21,7 +21,7 @@ def is_kept(block: pa.Table) -> np.ndarray:
     return block["reason"].is_null().to_numpy()
 
 
-def kept(block: pa.Table) -> pa.Table:
+def kept_records(block: pa.Table) -> pa.Table:
     """Returns the records that have not been dropped."""
     return block.filter(block["reason"].is_null())
 
@@ -60,7 +60,7 @@ def run_starts(values: np.ndarray) -> np.ndarray:
     return np.flatnonzero(starts_run)[np.cumsum(starts_run) - 1]
 
 
-def to_arrow(table: pa.Table) -> bytes:
+def serialize_table(table: pa.Table) -> bytes:
     """Serializes a table in Arrow's IPC stream format."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
@@ -68,13 +68,13 @@ def to_arrow(table: pa.Table) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def from_arrow(content: bytes) -> pa.Table:
+def deserialize_table(content: bytes) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()
 
 
 def read_table(folder: Folder, name: str) -> pa.Table:
-    return from_arrow(folder.read(name))
+    return deserialize_table(folder.read(name))
 
 
 def write_table(folder: Folder, name: str, table: pa.Table) -> None:
-    folder.write(name, to_arrow(table))
+    folder.write(name, serialize_table(table))

@@ -11,7 +11,7 @@ from beam_pipelines.errors import UserError
 CHECK_HELP = "Try what the run will need, print a line for each, and start nothing."
 
 
-class Unknown(Exception):
+class CannotTell(Exception):
     """Raised in a check whose outcome only the run itself can tell."""
 
 
@@ -44,7 +44,7 @@ class Checks:
         findings: list[str] = []
         try:
             yield findings
-        except Unknown as reason:
+        except CannotTell as reason:
             status, findings = "unknown", [str(reason)]
         except (UserError, OSError) as error:
             status, findings = "FAILED", [" ".join(str(error).split())]
@@ -67,7 +67,7 @@ def try_writing(path: str) -> str:
     return f"{path} can be written"
 
 
-def require(permissions: Sequence[str], granted: Collection[str], resource: str) -> str:
+def require_permissions(permissions: Sequence[str], granted: Collection[str], resource: str) -> str:
     """Raises UserError unless all `permissions` are granted. Returns the finding."""
     missing = [permission for permission in permissions if permission not in granted]
     if missing:

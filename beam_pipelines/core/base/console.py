@@ -21,7 +21,9 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
-def showing(title: str, done: Callable[[], int] | None = None, total: int = 0) -> Iterator[None]:
+def stage_progress(
+    title: str, done: Callable[[], int] | None = None, total: int = 0
+) -> Iterator[None]:
     """Shows a stage as a bar on a terminal while the block runs, and then prints its time.
 
     `done` is asked once a second how many of `total` blocks are ready.

@@ -29,7 +29,7 @@ _WILDCARD = re.compile(r"[*?[]")
 _COMPONENT_WITH_WILDCARD = re.compile(r"/[^/]*[*?[][^/]*")
 
 
-class Locked(UserError):
+class FolderLocked(UserError):
     """Another process holds the folder."""
 
 
@@ -370,7 +370,7 @@ def _try_lock(path: str) -> int | None:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Locked(f"Another Rondine process is writing to {path}.") from None
+            raise FolderLocked(f"Another Rondine process is writing to {path}.") from None
         if os.path.samestat(os.fstat(descriptor), os.stat(path)):
             unless_locked.pop_all()
             return descriptor

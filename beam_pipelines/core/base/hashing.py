@@ -18,7 +18,7 @@ def text_hashes(texts: Sequence[str] | pa.Array | pa.ChunkedArray, seed: int = 0
     return np.fromiter(map(xxh3_64_intdigest, encoded, repeat(seed)), np.uint64, len(texts))
 
 
-def mix(values: np.ndarray) -> np.ndarray:
+def splitmix64(values: np.ndarray) -> np.ndarray:
     """Returns a well-spread uint64 for each uint64. This is the SplitMix64 finalizer."""
     values = values ^ (values >> 30)
     values *= np.uint64(0xBF58476D1CE4E5B9)

@@ -39,7 +39,7 @@ def download(name: str, patterns: Sequence[str]) -> Folder:
     return Folder.at(path)
 
 
-def pinned(name: str, downloaded: Folder) -> str:
+def name_with_commit(name: str, downloaded: Folder) -> str:
     """Returns `name` with `@` and the commit that was downloaded, whose hash names the folder."""
     return f"{name.partition('@')[0]}@{os.path.basename(downloaded.path)}"
 

@@ -19,9 +19,9 @@ from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.log import Conflict
 from beam_pipelines.core.dataset.rebuilding import Drops, corpus_as_block
 from beam_pipelines.core.dataset.sources import SourceEntry
-from beam_pipelines.core.dedup.index import Index
+from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.dedup.rule import Verdict
-from beam_pipelines.core.dedup.verdicts import judge
+from beam_pipelines.core.dedup.verdicts import find_duplicates
 
 
 def check_sources(consumed: Sequence[SourceEntry], planned_on: Dataset, now: Dataset) -> None:
@@ -68,14 +68,16 @@ def find_copies(
     """Adds to `drops` the posts in `shards` that match the fingerprint files in `stored`."""
     if not stored:
         return
-    with contextlib.closing(Index(":memory:", cleaner.settings.dedup)) as index:
+    with contextlib.closing(FingerprintIndex(":memory:", cleaner.settings.dedup)) as index:
         for shard in stored:
             table = post_files.read_parquet(folder, shard)
-            index.hold(shard.path, table, post_files.is_exclusion(shard))
+            index.add_posts(shard.path, table, post_files.is_exclusion(shard))
         for shard in (each for each in shards if each.kind == "corpus"):
             corpus = post_files.read_parquet(folder, shard)
             drops.add(
-                shard, corpus, judge(cleaner.fingerprints(corpus_as_block(corpus)), index, "none")
+                shard,
+                corpus,
+                find_duplicates(cleaner.fingerprints(corpus_as_block(corpus)), index, "none"),
             )
 
 

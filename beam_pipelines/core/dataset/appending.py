@@ -18,14 +18,14 @@ from beam_pipelines.core.dataset import admission, post_files
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit, Counts, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.log import SPLITS
-from beam_pipelines.core.dataset.record_files import RecordWriter
-from beam_pipelines.core.dataset.report.report import splits
+from beam_pipelines.core.dataset.report.report import splits_yaml
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import SourceEntry, has_file_content
-from beam_pipelines.core.dataset.writer import Writer, addition
+from beam_pipelines.core.dataset.writer import Writer, make_add_commit
 from beam_pipelines.core.dedup import fingerprint, verdicts
-from beam_pipelines.core.dedup.index import Index
+from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.dedup.rule import Verdict
 
 
@@ -55,20 +55,20 @@ def write_block(
     table = verdicts.apply(block.table, block.fingerprints, copies)
     key = author_key if post_files.has_authors(table) else None
     is_from_files = any(map(has_file_content, consumed))
-    files = RecordWriter(cleaner, run.output, key, is_from_files=is_from_files)
-    result = files.write_alone(table, block.fingerprints)
+    files = IncrementWriter(cleaner, run.output, key, is_from_files=is_from_files)
+    result = files.write_single_block(table, block.fingerprints)
     if receipts:
         lines = "\n".join([*receipts, ""]).encode()
         result.shards.append(run.output.write("messages", 0, lines, len(receipts)))
-    return addition(run, result, consumed, key)
+    return make_add_commit(run, result, consumed, key)
 
 
 def commit_streamed(writer: Writer, commit: Commit, planned_on: Dataset, *runs: Run) -> Counts:
     """Commits as `Writer.add` does, and stamps the time from which a stream's horizon counts."""
-    splits_before = splits(writer.dataset)
+    splits_before = splits_yaml(writer.dataset)
     commit = replace(commit, streamed_at=round(time.time(), 3))
     counts = writer.add(runs[0], commit, planned_on, *runs[1:])
-    splits_now = splits(writer.dataset)
+    splits_now = splits_yaml(writer.dataset)
     if splits_now != splits_before:
         writer.log.folder.write(SPLITS, splits_now)
     return counts
@@ -84,7 +84,7 @@ class Appender:
         dataset = writer.dataset
         identity = f"{dataset.id} {fingerprint.RULE_VERSION} {horizon:f}"
         self.writer, self._horizon = writer, horizon
-        self.index = Index.open(index, dataset.settings.dedup, identity)
+        self.index = FingerprintIndex.open(index, dataset.settings.dedup, identity)
         self._latest_counts = Counts()
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class Appender:
 
     def catch_up(self) -> Dataset:
         """Brings the index up to the latest commit, whoever made it."""
-        return self.writer.log.refresh().consistently(self._update_index)
+        return self.writer.log.refresh().read_consistently(self._update_index)
 
     def add(
         self,
@@ -115,7 +115,7 @@ class Appender:
         if tag in dataset.tags:
             return self._latest_counts
         admission.check_sources(consumed, planned_on or dataset, dataset)
-        if self.index.committed(receipts):
+        if self.index.known_receipts(receipts):
             raise admission.messages_conflict(dataset.folder)
         block = clean_block(cleaner, raw)
         copies = self.find_copies(block.fingerprints)
@@ -131,7 +131,9 @@ class Appender:
 
     def find_copies(self, fingerprints: pa.Table) -> dict[int, Verdict]:
         """Returns the posts that are copies of each other or of indexed ones, by their row."""
-        return verdicts.judge(fingerprints, self.index, self.writer.dataset.settings.dedup)
+        return verdicts.find_duplicates(
+            fingerprints, self.index, self.writer.dataset.settings.dedup
+        )
 
     def _update_index(self, dataset: Dataset) -> Dataset:
         """Adds the dataset's new files to the index, and removes those replaced or expired."""
@@ -144,12 +146,12 @@ class Appender:
                 if shard.kind in ("fingerprints", "messages"):
                     wanted[shard.path] = shard
         indexed = self.index.files()
-        self.index.release(indexed - wanted.keys())
+        self.index.remove_files(indexed - wanted.keys())
         for shard in (wanted[path] for path in wanted if path not in indexed):
             if shard.kind == "messages":
                 receipts = dataset.read_shard(shard).decode().splitlines()
-                self.index.hold_receipts(shard.path, receipts)
+                self.index.add_receipts(shard.path, receipts)
             else:
                 table = post_files.read_parquet(dataset.folder, shard)
-                self.index.hold(shard.path, table, post_files.is_exclusion(shard))
+                self.index.add_posts(shard.path, table, post_files.is_exclusion(shard))
         return dataset

@@ -95,7 +95,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Header:
+class DatasetHeader:
     """What is fixed by the commit that starts a dataset."""
 
     settings: Settings
@@ -112,7 +112,7 @@ class Commit:
     operation: Operation
     tag: str  # A writer recognizes its own commit by this.
     dataset: str = ""  # The dataset's id.
-    header: Header | None = None
+    header: DatasetHeader | None = None
     counts: Counts = field(default_factory=Counts)  # What it adds to the dataset's counts.
     consumed: tuple[SourceEntry, ...] = ()
     streamed_at: float | None = None  # A stream's horizon counts from this time.
@@ -152,7 +152,7 @@ def check_path(path: str) -> str:
     return path
 
 
-def numbered(folder: str, number: int) -> str:
+def numbered_name(folder: str, number: int) -> str:
     """Returns the name of the commit or checkpoint with this number."""
     return f"{folder}/{number:09}.json"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from beam_pipelines.core.dataset.dataset import Increment
 from beam_pipelines.core.dataset.rebuilding import Drops, replace_increments
-from beam_pipelines.core.dataset.report.report import write_views
+from beam_pipelines.core.dataset.report.report import write_report_files
 from beam_pipelines.core.dataset.writer import Writer
 
 _TOKENS_IN_A_SMALL_SHARD = 400_000  # About a third of a full one.
@@ -17,12 +17,12 @@ def compact(writer: Writer) -> None:
     """
     log, is_done = writer.log, False
     while not is_done:
-        with log.unless_overtaken():
+        with log.suppress_if_rebuilt():
             for group in group_for_merging(log.refresh().increments):
                 if len(group) > 1 or _is_scattered(group[0]):
                     replace_increments(log, writer.cleaner, group, Drops(), merging=True)
             is_done = True
-    write_views(log)
+    write_report_files(log)
 
 
 def group_for_merging(increments: Iterable[Increment]) -> list[list[Increment]]:

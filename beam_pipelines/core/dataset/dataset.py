@@ -17,10 +17,10 @@ from beam_pipelines.core.dataset.commits import (
     Commit,
     Counts,
     DamagedError,
-    Header,
+    DatasetHeader,
     Shard,
     convert,
-    numbered,
+    numbered_name,
     numbers_in,
     parse_checksummed_json,
     read_shard,
@@ -68,7 +68,7 @@ class Dataset:
 
     folder: Folder = field(metadata=_NOT_IN_CHECKPOINTS)
     id: str  # Only --overwrite changes it.
-    header: Header
+    header: DatasetHeader
     started: int  # The number of the commit that is its manifest.
     commit: int  # The number of the latest commit that has been applied.
     increments: tuple[Increment, ...] = ()
@@ -85,12 +85,12 @@ class Dataset:
     # The folder in which the manifest and the header's files wait to be moved into place.
     staged: Folder | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
     # This is set for as long as the dataset is in an older format.
-    format_1_files: format_1.LegacyLog | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
+    legacy_log: format_1.LegacyLog | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
 
     @staticmethod
     def exists(folder: Folder) -> bool:
         # The first commit is deleted once the manifest is there, so it must be looked for first.
-        return folder.exists(numbered(COMMITS, 0)) or folder.exists(MANIFEST)
+        return folder.exists(numbered_name(COMMITS, 0)) or folder.exists(MANIFEST)
 
     @classmethod
     def read(cls, folder: Folder, faults: list[str] | None = None) -> Self:
@@ -119,7 +119,7 @@ class Dataset:
         commits: list[Commit] = []
         with contextlib.suppress(FileNotFoundError):
             while True:
-                name = numbered(COMMITS, self.commit + len(commits) + 1)
+                name = numbered_name(COMMITS, self.commit + len(commits) + 1)
                 commits.append(_read_commit(self.folder, name))
         continues = all(each.dataset == self.id and not each.header for each in commits)
         if continues and files.info(self.folder.join(MANIFEST)) == self.stamp:
@@ -131,7 +131,7 @@ class Dataset:
             )
         return now
 
-    def consistently(self, read: Callable[[Self], ResultT]) -> ResultT:
+    def read_consistently(self, read: Callable[[Self], ResultT]) -> ResultT:
         """Returns `read(dataset)`, and retries on a newer view if a rebuild has deleted a file."""
         dataset = self
         while True:
@@ -160,8 +160,8 @@ class Dataset:
     def paths(self) -> set[str]:
         """The names of all the files that belong to it."""
         paths = {shard.path for shard in (*self.data_files, *self.header.files)}
-        if self.format_1_files:
-            paths.update(self.format_1_files.names)
+        if self.legacy_log:
+            paths.update(self.legacy_log.names)
         return paths
 
     def shards(self, kind: str) -> list[Shard]:
@@ -179,13 +179,13 @@ class Dataset:
         """Loads the preprocessing, after checking its files against their checksums."""
         contents = {shard.path: self.read_shard(shard) for shard in self.header.files}
         preprocessing = Preprocessing.read(_InMemoryFolder(self.folder.path, contents))
-        if self.format_1_files:
-            self.format_1_files.check_tokenizer(preprocessing)
+        if self.legacy_log:
+            self.legacy_log.check_tokenizer(preprocessing)
         return preprocessing
 
     def check(self) -> None:
         """Checks that every data file is there and has its size, without reading any."""
-        self.consistently(lambda dataset: check_sizes(dataset.folder, dataset.data_files))
+        self.read_consistently(lambda dataset: check_sizes(dataset.folder, dataset.data_files))
 
     def to_checkpoint(self) -> bytes:
         return to_checksummed_json({name: getattr(self, name) for name in _checkpoint_fields()})
@@ -202,7 +202,7 @@ class Dataset:
     ) -> Self | None:
         """Applies the log's commits to the manifest, and notes in `faults` those that it cannot."""
         dataset = cls._from_manifest(folder, faults) if stamp else None
-        if not (stamp or folder.exists(numbered(COMMITS, 0))):
+        if not (stamp or folder.exists(numbered_name(COMMITS, 0))):
             return None
         listed = set(numbers_in(folder, COMMITS))
         if dataset and use_checkpoint:
@@ -219,7 +219,9 @@ class Dataset:
             elif dataset and (commit.dataset, commit.number) == (dataset.id, number):
                 commits.append(commit)
             else:
-                faults.append(f"{folder.join(numbered(COMMITS, number))} is not of this dataset.")
+                faults.append(
+                    f"{folder.join(numbered_name(COMMITS, number))} is not of this dataset."
+                )
         if dataset is None:
             return None
         last_number = numbers[-1] if numbers else dataset.commit  # A skipped commit counts too.
@@ -231,7 +233,7 @@ class Dataset:
             content = folder.read(MANIFEST)
             if format_1.is_legacy_manifest(content):
                 commit, log = format_1.as_one_commit(folder, content, faults)
-                return replace(cls._started_by(folder, commit), format_1_files=log)
+                return replace(cls._started_by(folder, commit), legacy_log=log)
             return cls._started_by(folder, _parse_commit(folder.join(MANIFEST), content))
         except FileNotFoundError:
             return None
@@ -248,7 +250,7 @@ class Dataset:
         last = max(numbers_in(self.folder, CHECKPOINTS), default=0)
         if last > self.commit and listed.issuperset(range(self.commit + 1, last + 1)):
             with contextlib.suppress(UserError, FileNotFoundError):
-                stored = self._from_checkpoint(self.folder, numbered(CHECKPOINTS, last))
+                stored = self._from_checkpoint(self.folder, numbered_name(CHECKPOINTS, last))
                 return stored if (stored.id, stored.started) == (self.id, self.started) else self
         return self
 
@@ -335,7 +337,7 @@ def _read_commits(folder: Folder, numbers: Sequence[int]) -> list[Commit | str]:
     """Returns each commit, or a message that says what is wrong with it."""
 
     def read(number: int) -> Commit | str:
-        name = numbered(COMMITS, number)
+        name = numbered_name(COMMITS, number)
         try:
             return _read_commit(folder, name)
         except FileNotFoundError:

@@ -28,14 +28,14 @@ from beam_pipelines.core.dataset.commits import (
     Commit,
     Counts,
     DamagedError,
-    Header,
+    DatasetHeader,
     Shard,
     check_path,
     convert,
 )
 from beam_pipelines.core.dataset.sources import FileProgress, SourceEntry
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
-from beam_pipelines.core.preprocessing import FOLDER as PREPROCESSING
+from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESSING
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
@@ -71,7 +71,7 @@ def as_one_commit(folder: Folder, manifest: bytes, faults: list[str]) -> tuple[C
     parts = [first, *_read_commits(folder, names, faults)]
     try:
         settings = convert(first["settings"], Settings)
-        header = Header(
+        header = DatasetHeader(
             settings, first["tokenizer_hash"], first["vocab_size"], _fixed_files(folder)
         )
         commit = Commit(
@@ -96,7 +96,7 @@ class LegacyLog:
     """The log of a dataset that has not been migrated, and the means to read its files."""
 
     folder: Folder
-    header: Header
+    header: DatasetHeader
     names: tuple[str, ...]  # The manifest and the commits.
 
     def check_tokenizer(self, preprocessing: Preprocessing) -> None:
@@ -173,14 +173,14 @@ class LegacyInputs:
     def is_unchanged(self, file: "InputFile") -> bool:
         """True if size and mtime match a format 1 entry, at its own path or after a move."""
         for path in self._paths_by_size_and_time.get((file.size, file.modified), ()):
-            original = None if path == file.shown else files.info(path)
+            original = None if path == file.display_path else files.info(path)
             if not original or (original.size, original.modified) != (file.size, file.modified):
                 return True
         return False
 
     def progress_of(self, file: "InputFile") -> FileProgress | None:
         """Returns the entry for a file's path. Only a stream's entries count their records."""
-        entry = self._entries.get(file.shown)
+        entry = self._entries.get(file.display_path)
         return FileProgress.from_entry(entry) if entry else None
 
     def check_can_read_again(self, file: "InputFile") -> None:
@@ -188,10 +188,10 @@ class LegacyInputs:
 
         This is for a dataset that drops no duplicates, where the old posts would be doubled.
         """
-        entry = self._entries.get(file.shown)
+        entry = self._entries.get(file.display_path)
         if entry and "records" not in entry:
             raise UserError(
-                f"{file.shown}: it has changed since an earlier release read it, and this dataset "
+                f"{file.display_path}: it has changed since an earlier release read it, and this dataset "
                 "drops no duplicates, so its old posts would be added again. Put the new ones in "
                 "a file of their own."
             )

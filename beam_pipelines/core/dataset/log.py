@@ -18,7 +18,7 @@ from beam_pipelines.core.dataset.commits import (
     MANIFEST,
     Commit,
     DamagedError,
-    numbered,
+    numbered_name,
     numbers_in,
 )
 from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
@@ -65,7 +65,7 @@ class Log:
         return latest
 
     @contextlib.contextmanager
-    def unless_overtaken(self) -> Iterator[None]:
+    def suppress_if_rebuilt(self) -> Iterator[None]:
         """Suppresses a failure that another writer caused by rebuilding or replacing files.
 
         The caller should then try the block again.
@@ -158,7 +158,7 @@ class Log:
         for name, content in fixed.items():
             run.work.write(f"install/{name}", content, durable=True)
         if old:
-            unlisted = old.format_1_files.leftovers() if old.format_1_files else []
+            unlisted = old.legacy_log.leftovers() if old.legacy_log else []
             run.declare_replaced({*old.paths, *unlisted} - {MANIFEST, *keep_files})
         if self.try_commit(commit, *runs):
             return True
@@ -173,7 +173,7 @@ class Log:
         taken = [name for name in names if name not in listed and folder.exists(name)]
         if not old:
             taken += filter(folder.exists, (MANIFEST, REPORT, SPLITS))
-            taken += (numbered(COMMITS, number) for number in numbers_in(folder, COMMITS))
+            taken += (numbered_name(COMMITS, number) for number in numbers_in(folder, COMMITS))
             taken += self._foreign_data_files()
         if taken and not old and Dataset.exists(folder):
             raise Conflict(f"Another process has just made a dataset in {folder.path}.")
@@ -197,11 +197,14 @@ class Log:
             if cancel_if(run) or (not self.folder.is_local and self._seems_dead(run)):
                 to_cancel.append(run)
             elif self.folder.is_local:
-                with contextlib.suppress(files.Locked), run.work.lock():  # A live run holds it.
+                with (
+                    contextlib.suppress(files.FolderLocked),
+                    run.work.lock(),
+                ):  # A live run holds it.
                     self.clean_up(run.read_stored() or run)
                     dead += 1
         # A run that may be alive must lose its right to commit before it loses its files.
-        if to_cancel and self._dataset and not self.refresh().format_1_files:
+        if to_cancel and self._dataset and not self.refresh().legacy_log:
             cancels = tuple(run.tag for run in to_cancel)
             self.commit(Commit(operation="note", tag=new_tag(), cancels=cancels))
             for run in to_cancel:
@@ -263,7 +266,7 @@ class Log:
         for run in runs:
             run.in_doubt = True
         try:
-            self.folder.write_new(numbered(COMMITS, commit.number), commit.to_json())
+            self.folder.write_new(numbered_name(COMMITS, commit.number), commit.to_json())
         except FileExistsError as error:
             exists_error = error
         for run in runs:
@@ -276,7 +279,7 @@ class Log:
         except UserError:
             # A dataset that was moved into the folder must not be left with our commit in its log.
             if is_written and commit.dataset.encode() not in self._read_manifest():
-                self.folder.delete([numbered(COMMITS, commit.number)])
+                self.folder.delete([numbered_name(COMMITS, commit.number)])
             raise
 
     def _read_manifest(self) -> bytes:
@@ -304,13 +307,13 @@ class Log:
         """Deletes the commits and checkpoints up to the one that became the manifest."""
         for kind in (CHECKPOINTS, COMMITS):
             numbers = numbers_in(self.folder, kind)
-            self.folder.delete(numbered(kind, n) for n in numbers if n <= dataset.started)
+            self.folder.delete(numbered_name(kind, n) for n in numbers if n <= dataset.started)
 
     def _write_checkpoint(self) -> None:
         dataset = self.dataset
-        self.folder.write(numbered(CHECKPOINTS, dataset.commit), dataset.to_checkpoint())
+        self.folder.write(numbered_name(CHECKPOINTS, dataset.commit), dataset.to_checkpoint())
         older = (n for n in numbers_in(self.folder, CHECKPOINTS) if n < dataset.commit)
-        self.folder.delete(numbered(CHECKPOINTS, number) for number in older)
+        self.folder.delete(numbered_name(CHECKPOINTS, number) for number in older)
 
 
 def new_tag() -> str:

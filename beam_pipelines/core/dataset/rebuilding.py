@@ -15,9 +15,9 @@ from beam_pipelines.core.dataset import post_files
 from beam_pipelines.core.dataset.commits import Commit, Counts, Shard, read_shard, write_shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.format_1 import LegacyLog
+from beam_pipelines.core.dataset.increment_files import IncrementWriter, WriteResult
 from beam_pipelines.core.dataset.log import Log
 from beam_pipelines.core.dataset.post_files import Reject, RunFiles
-from beam_pipelines.core.dataset.record_files import RecordWriter, WriteResult
 from beam_pipelines.core.dataset.report.statistics import Statistics
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dedup import fingerprint
@@ -99,7 +99,7 @@ def rebuild(
     for shard in old:
         by_kind["excluded" if post_files.is_exclusion(shard) else shard.kind].append(shard)
     with_records = merging or any(drops.posts.get(shard.path) for shard in by_kind["corpus"])
-    folder, writer = run.folder, RecordWriter(cleaner, run.output)
+    folder, writer = run.folder, IncrementWriter(cleaner, run.output)
 
     new_rejects: list[Reject] = []
     if legacy:
@@ -153,7 +153,7 @@ def _read_without_drops(
 
 
 def _write_posts(
-    run: Run, writer: RecordWriter, tables: Iterable[pa.Table], with_records: bool
+    run: Run, writer: IncrementWriter, tables: Iterable[pa.Table], with_records: bool
 ) -> Iterator[WriteResult]:
     """Writes posts in files of full size. Records are shuffled across a few files at a time."""
     cleaner, first = writer.cleaner, 0

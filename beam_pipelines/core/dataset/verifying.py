@@ -9,7 +9,7 @@ from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
     Shard,
     check_shard,
-    numbered,
+    numbered_name,
     numbers_in,
     parse_checksummed_json,
 )
@@ -32,7 +32,7 @@ def find_faults(folder: Folder) -> list[str]:
             checked = pool.map(partial(_file_fault, dataset), [*dataset.header.files, *shards])
             faults += filter(None, checked)
         faults += (fault for each in dataset.increments for fault in _count_faults(each))
-        if dataset.format_1_files and not faults:  # Its preprocessing is checked by loading it.
+        if dataset.legacy_log and not faults:  # Its preprocessing is checked by loading it.
             faults += _preprocessing_faults(dataset)
         if not faults or _is_unchanged(dataset):
             return faults
@@ -56,7 +56,7 @@ def _file_fault(dataset: Dataset, shard: Shard) -> str | None:
 
 
 def _checkpoint_faults(folder: Folder) -> Iterator[str]:
-    for name in (numbered(CHECKPOINTS, number) for number in numbers_in(folder, CHECKPOINTS)):
+    for name in (numbered_name(CHECKPOINTS, number) for number in numbers_in(folder, CHECKPOINTS)):
         try:
             parse_checksummed_json(folder.join(name), folder.read(name))
         except FileNotFoundError:  # A newer one has just taken its place.

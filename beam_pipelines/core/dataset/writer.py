@@ -8,13 +8,13 @@ from typing import Self
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import admission, authors, post_files
-from beam_pipelines.core.dataset.commits import Commit, Counts, DamagedError, Header, Shard
+from beam_pipelines.core.dataset.commits import Commit, Counts, DamagedError, DatasetHeader, Shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
+from beam_pipelines.core.dataset.increment_files import WriteResult
 from beam_pipelines.core.dataset.log import Log
 from beam_pipelines.core.dataset.rebuilding import Drops, load_cleaner, rebuild, replace_increments
-from beam_pipelines.core.dataset.record_files import WriteResult
 from beam_pipelines.core.dataset.removal.bans import Bans, BanSearch
-from beam_pipelines.core.dataset.report.report import write_views
+from beam_pipelines.core.dataset.report.report import write_report_files
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import SourceEntry
 from beam_pipelines.core.dedup import fingerprint
@@ -24,7 +24,7 @@ from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
 
 
-def addition(
+def make_add_commit(
     run: Run,
     written: WriteResult,
     consumed: Sequence[SourceEntry] = (),
@@ -69,7 +69,7 @@ class Writer:
         writer = cls(log, load_cleaner(log.dataset))
         had_dead_runs = log.sweep()
         if writer._upgrade() or had_dead_runs:
-            write_views(log)
+            write_report_files(log)
         return writer
 
     @classmethod
@@ -79,7 +79,7 @@ class Writer:
         log = Log(folder, None, owner)
         with log.run() as run:
             writer = cls(log, Cleaner(preprocessing.settings, folder, settings, run.tag))
-            writer.start(run, addition(run, WriteResult()), preprocessing)
+            writer.start(run, make_add_commit(run, WriteResult()), preprocessing)
         return cls.open(log.dataset, owner)
 
     @property
@@ -100,7 +100,7 @@ class Writer:
         settings, tokenizer = self.cleaner.settings, preprocessing.tokenizer
         files = fixed_files(preprocessing, settings)
         listed = tuple(Shard.of(name, content) for name, content in files.items())
-        header = Header(settings, tokenizer.digest, tokenizer.vocab_size, listed)
+        header = DatasetHeader(settings, tokenizer.digest, tokenizer.vocab_size, listed)
         dataset_id, is_started = commit.dataset or run.tag, False
         with self._pending_runs(run) as runs:
             while not is_started:
@@ -118,7 +118,7 @@ class Writer:
                 )
                 is_started = self.log.try_start(first, files, *runs.all, keep_files=keep_files)
             self.cleaner = replace(self.cleaner, preprocessing=self.log.folder, version=run.tag)
-            write_views(self.log)
+            write_report_files(self.log)
         return commit.counts
 
     def add(self, run: Run, commit: Commit, planned_on: Dataset, *others: Run) -> Counts:
@@ -201,10 +201,10 @@ class Writer:
         while True:
             now = log.refresh()
             stale = [each for each in now.increments if _has_old_fingerprints(each)]
-            if not (stale or now.format_1_files):
+            if not (stale or now.legacy_log):
                 return upgraded
-            with log.unless_overtaken():
-                if now.format_1_files:
+            with log.suppress_if_rebuilt():
+                if now.legacy_log:
                     self._migrate(now)
                 else:
                     replace_increments(log, self.cleaner, stale[:1], Drops())
@@ -215,7 +215,7 @@ class Writer:
         files = {shard.path: old.read_shard(shard) for shard in old.header.files}
         with self.log.run() as run:
             shards, counts = rebuild(
-                run, self.cleaner, old.data_files, Drops(), legacy=old.format_1_files
+                run, self.cleaner, old.data_files, Drops(), legacy=old.legacy_log
             )
             commit = Commit(
                 operation="start",

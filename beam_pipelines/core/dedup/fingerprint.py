@@ -17,7 +17,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from beam_pipelines.core.base import blocks
-from beam_pipelines.core.base.hashing import mix
+from beam_pipelines.core.base.hashing import splitmix64
 from beam_pipelines.core.base.sequences import Sequences, ranges
 from beam_pipelines.core.dedup import retweets
 from beam_pipelines.core.dedup.terms import Terms, signs_of, terms_of, words_and_emoji_of
@@ -73,7 +73,7 @@ def keys_of(texts: Sequence[str]) -> np.ndarray:
     return _keys(column, words_and_emoji_of(column))
 
 
-def keys_of_beginnings(texts: Sequence[str]) -> Sequences:
+def prefix_keys(texts: Sequence[str]) -> Sequences:
     """Returns, for each text, the keys of its proper prefixes of at least 8 terms."""
     terms = words_and_emoji_of(texts)
     counts = np.maximum(terms.lengths - _MIN_WORDS, 0)
@@ -112,7 +112,7 @@ def lsh_bands(
     positions = np.flatnonzero((shingles.lengths > 0) & wanted)
     openings = fingerprints["opening"].to_numpy()[positions]
     halves = np.array([openings >> 32, openings << 32])
-    opening_bands = mix(halves) | _OPENING_BIT
+    opening_bands = splitmix64(halves) | _OPENING_BIT
     minhash_bands = _band_hashes(_minhash_signatures(shingles.take(positions))) & ~_OPENING_BIT
     return positions, np.concatenate([opening_bands, minhash_bands]).T
 
@@ -134,7 +134,7 @@ def _keys(texts: pa.Array, terms: Sequences) -> np.ndarray:
 
 def _shingles(terms: Terms) -> pa.Array:
     words, posts = terms.words.values, terms.words.owners
-    bigrams = mix(mix(words[:-1]) + words[1:])
+    bigrams = splitmix64(splitmix64(words[:-1]) + words[1:])
     is_long_enough = terms.word_counts >= _MIN_WORDS
     is_shingle = (posts[:-1] == posts[1:]) & is_long_enough[posts[1:]]
     return _sets(bigrams[is_shingle], posts[1:][is_shingle], post_count=len(terms.words))
@@ -167,7 +167,7 @@ def _running_sums(lists: Sequences) -> np.ndarray:
     So the hash of any prefix of a list is the sum at its end, less the sum at its start.
     """
     indices = ranges(np.zeros(len(lists), np.int64), lists.lengths).astype(np.uint64)
-    return np.concatenate([np.zeros(1, np.uint64), np.cumsum(mix(lists.values + indices))])
+    return np.concatenate([np.zeros(1, np.uint64), np.cumsum(splitmix64(lists.values + indices))])
 
 
 def _sets(hashes: np.ndarray, posts: np.ndarray, post_count: int) -> pa.Array:
@@ -185,7 +185,7 @@ def _minhash_signatures(shingles: Sequences) -> np.ndarray:
     A permutation multiplies by an odd number, modulo 2**32.
     """
     permutations = _MINHASH_BANDS * _HASHES_PER_BAND
-    multipliers = mix(np.arange(1, permutations + 1, dtype=np.uint64)).astype(np.uint32) | 1
+    multipliers = splitmix64(np.arange(1, permutations + 1, dtype=np.uint64)).astype(np.uint32) | 1
     signatures = np.empty((permutations, len(shingles)), np.uint32)
     lengths = shingles.lengths
     for length in np.unique(lengths):
@@ -207,4 +207,4 @@ def _band_hashes(signatures: np.ndarray) -> np.ndarray:
     for values in signatures.reshape(_HASHES_PER_BAND, _MINHASH_BANDS, post_count):
         rotated = (bands << 29) | (bands >> 35)
         bands = rotated * _GOLDEN_RATIO + values
-    return mix(bands)
+    return splitmix64(bands)

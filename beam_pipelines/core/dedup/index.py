@@ -26,10 +26,12 @@ from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.dedup import fingerprint, rule
 from beam_pipelines.core.settings import Dedup
 
-NEAR_POSTS = 10_000_000  # Every batch scans all the bands, so only the newest posts' are kept.
+MAX_SCANNED_POSTS = (
+    10_000_000  # Every batch scans all the bands, so only the newest posts' are kept.
+)
 
 # A post's entry in the table `signatures`, where one blob has the entries of a whole file.
-ROW = np.dtype([("number", "<i8"), ("bands", "<u4", fingerprint.BANDS)])
+BANDS_ENTRY = np.dtype([("number", "<i8"), ("bands", "<u4", fingerprint.BANDS)])
 
 _POSTS_PER_CHUNK = 1 << 15  # The scan takes at least this many at a time.
 _MAX_FILTER_BITS = 24
@@ -56,7 +58,7 @@ _SCHEMA = """
 """
 
 
-class Index:
+class FingerprintIndex:
     """The fingerprints and receipts of some of a dataset's files, added and removed by the file.
 
     Unless `dedup` is `near`, only the posts of test sets can be found by their bands.
@@ -98,7 +100,7 @@ class Index:
         """Returns the paths of the files that are indexed."""
         return {path for (path,) in self._db.execute("SELECT path FROM files")}
 
-    def hold(self, path: str, fingerprints: pa.Table, excluded: bool) -> None:
+    def add_posts(self, path: str, fingerprints: pa.Table, excluded: bool) -> None:
         """Indexes one file of stored fingerprints. `excluded` is true for a test set."""
         posts = fingerprint.from_store(fingerprints)
         columns = [
@@ -117,17 +119,17 @@ class Index:
                 first = numbers[0]
                 bands = _bands_to_blob(posts, first_number=first)
                 db.execute("INSERT INTO signatures VALUES (?, ?, ?)", [first, excluded, bands])
-                oldest = first - NEAR_POSTS
+                oldest = first - MAX_SCANNED_POSTS
                 db.execute("DELETE FROM signatures WHERE number < ? AND NOT excluded", [oldest])
 
-    def hold_receipts(self, path: str, receipts: Sequence[str]) -> None:
+    def add_receipts(self, path: str, receipts: Sequence[str]) -> None:
         """Indexes one file of the receipts of committed messages."""
         with self._db as db:
             numbers = self._register_file(path, "receipts", len(receipts))
             rows = zip(numbers, receipts, strict=True)
             db.executemany("INSERT INTO receipts VALUES (?, ?)", rows)
 
-    def release(self, paths: Collection[str]) -> None:
+    def remove_files(self, paths: Collection[str]) -> None:
         """Removes all that was indexed from these files."""
         query = f"SELECT kind, first, last {_FOR_EACH_VALUE} files ON files.path = value"
         with self._db as db:
@@ -160,13 +162,13 @@ class Index:
         `bands`, and a source is a position in those fingerprints.
         """
         scans = [self._scan_bands(excluded=True), self._scan_bands(excluded=False)]
-        suspects, numbers = sharing_a_band(_to_32_bits(bands), scans)
+        suspects, numbers = scan_for_candidates(_to_32_bits(bands), scans)
         distinct_numbers, sources = np.unique(numbers, return_inverse=True)
         query = f"{_SELECT_POSTS} {_FOR_EACH_VALUE} posts ON number = value ORDER BY number"
         rows = self._fetch(query, distinct_numbers.tolist())
         return rule.Pairs(suspects, sources), _ranked_fingerprints(rows)
 
-    def committed(self, receipts: Sequence[str]) -> set[str]:
+    def known_receipts(self, receipts: Sequence[str]) -> set[str]:
         """Returns those of the receipts that are indexed, whose messages the dataset has."""
         query = f"SELECT receipt {_FOR_EACH_VALUE} receipts ON receipt = value"
         return {receipt for (receipt,) in self._fetch(query, receipts)}
@@ -188,13 +190,13 @@ class Index:
         query = "SELECT rows FROM signatures WHERE excluded = ? ORDER BY number"
         for (entries,) in self._db.execute(query, [excluded]):
             chunk += entries
-            if len(chunk) >= _POSTS_PER_CHUNK * ROW.itemsize:
+            if len(chunk) >= _POSTS_PER_CHUNK * BANDS_ENTRY.itemsize:
                 yield bytes(chunk)
                 chunk.clear()
         yield bytes(chunk)
 
 
-def sharing_a_band(bands: np.ndarray, scans: Iterable[Iterable[bytes]]) -> rule.Pairs:
+def scan_for_candidates(bands: np.ndarray, scans: Iterable[Iterable[bytes]]) -> rule.Pairs:
     """Pairs each new post with the oldest and the newest post of each scan in each of its bands.
 
     `bands` is [new posts, BANDS] uint32. A scan gives chunks of entries, oldest first. A suspect
@@ -206,7 +208,7 @@ def sharing_a_band(bands: np.ndarray, scans: Iterable[Iterable[bytes]]) -> rule.
     for scan in scans:
         oldest, newest = np.full((2, len(distinct_bands)), _NO_POST, np.int64)
         for chunk in scan:
-            entries = np.frombuffer(chunk, ROW)
+            entries = np.frombuffer(chunk, BANDS_ENTRY)
             hits, band_ids = lookup.find(entries["bands"].ravel())
             numbers = entries["number"][hits // fingerprint.BANDS]
             np.maximum.at(newest, band_ids, numbers)
@@ -258,7 +260,7 @@ def _to_32_bits(bands: np.ndarray) -> np.ndarray:
 
 def _bands_to_blob(fingerprints: pa.Table, first_number: int) -> bytes:
     positions, bands = fingerprint.lsh_bands(fingerprints)
-    entries = np.empty(len(positions), ROW)
+    entries = np.empty(len(positions), BANDS_ENTRY)
     entries["number"] = first_number + positions
     entries["bands"] = _to_32_bits(bands)
     return entries.tobytes()

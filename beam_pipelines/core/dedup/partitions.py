@@ -136,7 +136,7 @@ class DedupSteps:
         return ((hashes >> 32) * np.uint64(count)) >> 32
 
 
-def read_judged(store: Folder, index: int) -> pa.Table:
+def read_deduplicated(store: Folder, index: int) -> pa.Table:
     """Returns a clean block in which the duplicates have their `reason` and `duplicate_of`."""
     block = blocks.read_table(store, blocks.block_name("clean", index))
     for kind in ("exact", "near"):

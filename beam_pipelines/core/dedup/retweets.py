@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core.dedup.terms import matching
+from beam_pipelines.core.dedup.terms import matches_pattern
 from beam_pipelines.core.normalizers.patterns import RETWEET_MARK, RETWEET_PUNCTUATION, RETWEET_WORD
 
 _THEN_A_HANDLE = rf"(?: [{RETWEET_PUNCTUATION}])* <user>"
@@ -34,17 +34,17 @@ _SHORTEST_CUT = 100  # In characters. In a shorter text the dots are the author'
 
 def are_retweets(texts: Sequence[str]) -> np.ndarray:
     """True for each text that starts as a retweet does."""
-    return matching(texts, _RETWEET)
+    return matches_pattern(texts, _RETWEET)
 
 
 def are_manual_retweets(texts: Sequence[str]) -> np.ndarray:
     """True for each retweet typed by hand, as in `So true RT @ada: …` or `… via @ada`."""
-    return matching(texts, _MANUAL_RETWEET)
+    return matches_pattern(texts, _MANUAL_RETWEET)
 
 
 def may_quote(texts: Sequence[str]) -> np.ndarray:
     """A quick test that no retweet fails. It takes raw texts, or those of any profile."""
-    return matching(texts, rf"(?i)\b(?:{RETWEET_MARK}|via|h ?/ ?t)\b|(?:<user>|@\w+) ?:")
+    return matches_pattern(texts, rf"(?i)\b(?:{RETWEET_MARK}|via|h ?/ ?t)\b|(?:<user>|@\w+) ?:")
 
 
 def retweeted_authors(raws: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -70,9 +70,9 @@ def quoted_parts(texts: Sequence[str]) -> tuple[np.ndarray, list[str]]:
 def are_cut(texts: Sequence[str]) -> np.ndarray:
     """True for each text that ends in an ellipsis because a platform or a retweet cut it off."""
     column = pa.array(texts, pa.string())
-    rows = np.flatnonzero(matching(column, rf"(?:…|\.\.\.){_AFTER_A_CUT}"))
+    rows = np.flatnonzero(matches_pattern(column, rf"(?:…|\.\.\.){_AFTER_A_CUT}"))
     dotted, is_cut = column.take(rows), np.zeros(len(column), bool)
     is_long = pc.utf8_length(dotted).to_numpy() >= _SHORTEST_CUT
-    by_a_platform = is_long & matching(dotted, f"…{_AFTER_A_CUT}")
+    by_a_platform = is_long & matches_pattern(dotted, f"…{_AFTER_A_CUT}")
     is_cut[rows] = by_a_platform | are_retweets(dotted) | are_manual_retweets(dotted)
     return is_cut

@@ -72,7 +72,7 @@ class Pairs(NamedTuple):
         return Pairs(self.suspects[mask], self.sources[mask])
 
 
-def ranked(
+def with_ranks(
     fingerprints: pa.Table,
     priorities: np.ndarray | Priority,
     hashes: np.ndarray,
@@ -100,7 +100,7 @@ def ranked(
 def rank_stored(stored: pa.Table, excluded: np.ndarray | bool) -> pa.Table:
     """Ranks a dataset's fingerprints before any new post. `excluded` marks those of test sets."""
     priorities = np.where(excluded, Priority.EXCLUDED, Priority.STORED)
-    return ranked(fingerprint.from_store(stored), priorities, stored["key"].to_numpy())
+    return with_ranks(fingerprint.from_store(stored), priorities, stored["key"].to_numpy())
 
 
 def exact_duplicates(posts: pa.Table, dedup: Dedup) -> Pairs:

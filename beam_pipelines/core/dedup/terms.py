@@ -22,7 +22,7 @@ from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.normalizers.patterns import EMOTICONS, PLACEHOLDERS
 from beam_pipelines.core.normalizers.scripts import HAN, STYLED
-from beam_pipelines.core.normalizers.words import Memo
+from beam_pipelines.core.normalizers.words import WordCache
 
 _WORD_BIT = 1
 _NOT_A_TERM = 0
@@ -84,7 +84,7 @@ def terms_of(texts: Sequence[str]) -> Terms:
     words_and_emoji = _select(tokens.hashes, tokens.hashes.values != _NOT_A_TERM)
     words = _select(tokens.hashes, is_word)
 
-    is_unspaced = matching(tokens.types, f"[{_UNSPACED}]") & _is_word(tokens.type_hashes)
+    is_unspaced = matches_pattern(tokens.types, f"[{_UNSPACED}]") & _is_word(tokens.type_hashes)
     if not is_unspaced.any():
         return Terms(words_and_emoji, words, words.lengths)
     word_types = Sequences(tokens.type_ids[is_word], words.offsets)
@@ -104,7 +104,7 @@ def signs_of(texts: pa.Array, with_digits: Sequence[str] | None = None) -> Seque
     `with_digits` are the same posts with their numbers left in. Those then follow the signs.
     """
     signs: list[Sequence[str]] = [()] * len(texts)
-    rows = np.flatnonzero(matching(texts, _MAY_HAVE_A_SIGN))
+    rows = np.flatnonzero(matches_pattern(texts, _MAY_HAVE_A_SIGN))
     for row, text in zip(rows.tolist(), texts.take(rows).to_pylist(), strict=True):
         signs[row] = [sign.translate(_TO_ASCII_MINUS) for sign in _SIGN.findall(text)]
     for row, text in enumerate(with_digits or ()):
@@ -114,7 +114,7 @@ def signs_of(texts: pa.Array, with_digits: Sequence[str] | None = None) -> Seque
     return Sequences.from_lengths(hashes, lengths)
 
 
-def matching(texts: Sequence[str], pattern: str) -> np.ndarray:
+def matches_pattern(texts: Sequence[str], pattern: str) -> np.ndarray:
     """Returns a mask of the texts in which `pattern`, in RE2's syntax, is found."""
     matches = pc.match_substring_regex(pa.array(texts, pa.string()), pattern)
     return matches.to_numpy(zero_copy_only=False)
@@ -158,7 +158,7 @@ def _hash_token(token: str) -> int:
     return _NOT_A_TERM
 
 
-_TOKEN_HASHES = Memo(_hash_token)
+_TOKEN_HASHES = WordCache(_hash_token)
 
 
 def _undecorated(token: str) -> str:

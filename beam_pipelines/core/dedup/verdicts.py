@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.dedup import fingerprint, rule
-from beam_pipelines.core.dedup.index import Index, distinct_pairs
+from beam_pipelines.core.dedup.index import FingerprintIndex, distinct_pairs
 from beam_pipelines.core.dedup.rule import Pairs, Priority, Verdict
 from beam_pipelines.core.settings import Dedup
 
 
-def judge(fingerprints: pa.Table, index: Index, dedup: Dedup) -> dict[int, Verdict]:
+def find_duplicates(
+    fingerprints: pa.Table, index: FingerprintIndex, dedup: Dedup
+) -> dict[int, Verdict]:
     """Returns the verdict of each duplicate, by its position in the ranked `fingerprints`.
 
     `dedup` says how the new posts are compared with each other. They are compared with the posts
@@ -41,19 +43,19 @@ def apply(block: pa.Table, fingerprints: pa.Table, verdicts: Mapping[int, Verdic
     return block
 
 
-def near_pairs(fingerprints: pa.Table) -> Pairs:
+def near_duplicate_pairs(fingerprints: pa.Table) -> Pairs:
     """Returns the pairs of texts that are too alike to train on one and test on the other.
 
     Each is matched as a test post would be, so other emoji or signs do not tell two texts apart.
     """
     keys = fingerprints["key"].to_numpy()
-    as_new_posts = rule.ranked(fingerprints, Priority.ORIGINAL, keys)
-    as_test_posts = rule.ranked(fingerprints, Priority.EXCLUDED, keys)
+    as_new_posts = rule.with_ranks(fingerprints, Priority.ORIGINAL, keys)
+    as_test_posts = rule.with_ranks(fingerprints, Priority.EXCLUDED, keys)
     candidates = _candidates_within(as_new_posts, *fingerprint.lsh_bands(as_new_posts))
     return candidates.select(rule.is_near_duplicate(as_new_posts, as_test_posts, candidates))
 
 
-def _exact_verdicts(new: pa.Table, index: Index, dedup: Dedup) -> dict[int, Verdict]:
+def _exact_verdicts(new: pa.Table, index: FingerprintIndex, dedup: Dedup) -> dict[int, Verdict]:
     posts = _concatenate(new, index.exact_matches(new))
     duplicates = rule.exact_duplicates(posts, "exact")
     if dedup == "none":
@@ -63,7 +65,7 @@ def _exact_verdicts(new: pa.Table, index: Index, dedup: Dedup) -> dict[int, Verd
 
 
 def _near_verdicts(
-    new: pa.Table, is_left: np.ndarray, index: Index, dedup: Dedup
+    new: pa.Table, is_left: np.ndarray, index: FingerprintIndex, dedup: Dedup
 ) -> dict[int, Verdict]:
     positions, bands = fingerprint.lsh_bands(new, is_left)
     if not len(positions):

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from .alberto_hashtags import HashtagSegmenter
 from .lexicon import Lexicon
 from .patterns import ENTITIES, PATTERNS, TAG_BY_EMOTICON, token_pattern
-from .words import MAX_CACHED_WORDS, Memo
+from .words import MAX_CACHED_WORDS, WordCache
 
 _ENTITY = {name: re.compile(PATTERNS[name]) for name in ENTITIES}
 _HASHTAG = re.compile(f"({PATTERNS['hashtag']})")
@@ -44,7 +44,7 @@ class AlbertoNormalizer:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # A stray `[[`.
             self._find_tokens = re.compile(token_pattern()).findall
         self._unpacked_hashtags: dict[str, str] = {}
-        self._tokenized_words = Memo(self._tokenize_and_clean)
+        self._tokenized_words = WordCache(self._tokenize_and_clean)
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
         return self._after_addresses(list(map(_replace_addresses, texts)))

@@ -5,10 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from itertools import islice
 from math import log10
-from typing import Any
 
 # The first two have ekphrasis' names and format, so that it can be run on the same counts.
 WORDS_FILE = "counts_1grams.txt"
@@ -40,10 +38,6 @@ class Lexicon:
     """A lexicon, held as its files and parsed on first use, since many stages only pass it on."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)
-
-    @classmethod
-    def build(cls, language: str, ranked: Any) -> "Lexicon":  # TRANSITIONAL
-        return import_module("beam_pipelines.core.lexicons").build_lexicon(language, ranked)
 
     @cached_property
     def margins(self) -> Margins:

@@ -106,9 +106,3 @@ def _implementation(settings: NormalizerSettings, lexicon: Lexicon) -> Normalize
     from .social import SocialNormalizer
 
     return SocialNormalizer(lexicon, settings.lowercase, settings.language)
-
-
-def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:  # TRANSITIONAL
-    from importlib import import_module
-
-    return import_module("beam_pipelines.core.preprocessing").make_normalizer(settings, lexicon)

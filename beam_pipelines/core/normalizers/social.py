@@ -21,7 +21,7 @@ from .identifiers import (
 from .lexicon import Lexicon
 from .patterns import EMOTICONS, PATTERNS, PLACEHOLDERS
 from .scripts import HAN, STYLED, lower
-from .words import Memo
+from .words import WordCache
 
 _LINK_AND_NAME_RULES = link_and_name_rules("<url>", "<email>", "<user>")
 # This is nearly every character but digits, ASCII signs and €.
@@ -88,8 +88,8 @@ class SocialNormalizer:
 
     def __init__(self, lexicon: Lexicon, lowercase: bool, language: str) -> None:
         self._lowercase, self._language = lowercase, language
-        self._words = Memo(self._normalize_word)
-        self._hashtags = Memo(lambda tag: " ".join(split_hashtag(tag, lexicon, language)))
+        self._words = WordCache(self._normalize_word)
+        self._hashtags = WordCache(lambda tag: " ".join(split_hashtag(tag, lexicon, language)))
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
         return list(map(self._normalize, texts))

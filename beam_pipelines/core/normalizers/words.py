@@ -18,7 +18,7 @@ _LAST_SINGLE_SPACE = re.compile(r".*\S( )\S", re.DOTALL)
 _cache_limit: ContextVar[int] = ContextVar("word_cache_limit")
 
 
-class Memo(dict[str, ValueT]):
+class WordCache(dict[str, ValueT]):
     """`cache[word]` is `compute(word)`, computed once. The cache is emptied when it is full.
 
     Most words repeat, and a hit costs one dict look-up, which is half of an lru_cache call.
@@ -35,7 +35,7 @@ class Memo(dict[str, ValueT]):
 
 
 @contextlib.contextmanager
-def remembering(words: int) -> Iterator[None]:
+def limiting_word_caches(words: int) -> Iterator[None]:
     """Keeps every word cache this small, for a caller to whom memory matters more than speed."""
     token = _cache_limit.set(words)
     try:

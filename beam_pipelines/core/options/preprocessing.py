@@ -23,23 +23,23 @@ from beam_pipelines.core.options.flags import (
     StreamOptions,
 )
 from beam_pipelines.core.options.settings import refuse_differences, wanted_languages
-from beam_pipelines.core.preprocessing import FOLDER, Preprocessing, make_normalizer
+from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER, Preprocessing, make_normalizer
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.tokenizers.building import from_alphabet
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
 from beam_pipelines.core.tokenizers.loading import (
-    import_tokenizer,
-    model_files,
+    load_tokenizer,
+    load_tokenizer_in,
     names_a_file,
-    tokenizer_in,
+    open_model_files,
 )
 from beam_pipelines.core.tokenizers.term_counts import WordCounts
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer, is_reserved
 from beam_pipelines.core.tokenizers.trimming import (
+    fill_free_slots,
     free_slots,
     original_ids,
-    trimmed,
-    with_new_tokens,
+    trim_vocabulary,
 )
 from beam_pipelines.errors import UserError
 
@@ -149,9 +149,9 @@ class PreprocessingPlan:
         elif normalizer.profile != "social":
             slots = 0
         if slots:
-            tokenizer = with_new_tokens(tokenizer, normalizer.placeholders, count(False), slots)
+            tokenizer = fill_free_slots(tokenizer, normalizer.placeholders, count(False), slots)
         if flags.vocab_size and flags.vocab_size < tokenizer.vocab_size:
-            tokenizer = trimmed(tokenizer, count(False), flags.vocab_size)
+            tokenizer = trim_vocabulary(tokenizer, count(False), flags.vocab_size)
         return tokenizer
 
 
@@ -179,7 +179,7 @@ def settle_preprocessing(
         source = getattr(options, "output", dataset.folder.path)
 
     if flags.tokenizer is not None and flags.tokenizer != _CHARACTER_TOKENIZER:
-        tokenizer = import_tokenizer(flags.tokenizer, flags.mask_token)
+        tokenizer = load_tokenizer(flags.tokenizer, flags.mask_token)
     elif flags.mask_token:
         raise UserError("--mask_token names a piece of a ready-made --tokenizer. Give that too.")
 
@@ -242,9 +242,9 @@ def _open_named_folder(flags: TokenizerFlags) -> tuple[Preprocessing | None, Tok
         return Preprocessing.read(Folder.at(flags.preprocessing)), None
     if not flags.base_model:
         return None, None
-    folder = model_files(flags.base_model)
-    if not folder.names(FOLDER):
-        return None, tokenizer_in(folder)
+    folder = open_model_files(flags.base_model)
+    if not folder.names(PREPROCESSING_FOLDER):
+        return None, load_tokenizer_in(folder)
     stored = Preprocessing.read(folder)
     return (None, stored.tokenizer) if stored.is_plain else (stored, None)
 

@@ -16,7 +16,7 @@ from beam_pipelines.errors import UserError
 
 # Without --eval_fraction, this share is held out, but no more than so many posts.
 _EVAL_FRACTION = 0.05
-MOST_EVAL_POSTS = 10_000
+MAX_EVAL_POSTS = 10_000
 
 
 def dataset_settings(

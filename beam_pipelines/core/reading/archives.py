@@ -22,7 +22,7 @@ from backports import zstd
 
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.formats.workbooks import WORKBOOK
-from beam_pipelines.core.reading.posts import SURPRISES, FormatError
+from beam_pipelines.core.reading.posts import SHAPE_ERRORS, FormatError
 
 MAX_MEMBERS = 100_000
 MAX_NESTING = 3
@@ -216,7 +216,7 @@ def _checked_path(name: str) -> str:
 def _reporting_damage() -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE_ERRORS, *SURPRISES, EOFError, RuntimeError, OSError) as error:
+    except (*_DAMAGE_ERRORS, *SHAPE_ERRORS, EOFError, RuntimeError, OSError) as error:
         if streams.is_storage_fault(error):
             raise
         raise FormatError(_DAMAGE_MESSAGE) from error

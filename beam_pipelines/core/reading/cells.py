@@ -13,7 +13,7 @@ from beam_pipelines.core.reading.columns import (
     ACCOUNT_NAME_KEYS,
     ACCOUNT_PRIVACY_KEYS,
 )
-from beam_pipelines.core.reading.posts import SURPRISES, without_surrogates
+from beam_pipelines.core.reading.posts import SHAPE_ERRORS, without_surrogates
 
 # Tools write these where an account or a post is missing.
 _MISSING_MARKS = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
@@ -124,7 +124,7 @@ def from_takeout_segments(cell: str) -> str | None:
         pieces = json.loads(f"[{cell}]", strict=False)
         pieces = pieces[0].get("takeoutSegments", pieces)
         return without_surrogates("".join(piece.get("text", "") for piece in pieces))
-    except SURPRISES:
+    except SHAPE_ERRORS:
         return None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_pipelines.core.reading.posts import showable
+from beam_pipelines.core.reading.posts import replace_undecodable
 
 # What a column's cells are: the Arrow types that Parquet files declare, and results of `kind_of`.
 CellKinds = set[Any]
@@ -100,14 +100,16 @@ def without_json(table: pa.Table) -> pa.Table:
 def cell_text(value: object) -> str | None:
     """Returns a cell of any type as it is written in a column of text, or None if it is empty."""
     if isinstance(value, str):
-        return showable(value)
+        return replace_undecodable(value)
     if _is_empty(value):
         return None
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return showable(to_json(value)) if isinstance(value, dict | list | bool) else str(value)
+    return (
+        replace_undecodable(to_json(value)) if isinstance(value, dict | list | bool) else str(value)
+    )
 
 
 def to_json(value: object) -> str:

@@ -16,7 +16,7 @@ from beam_pipelines.core.reading.posts import (
     UNCLEAR_TEXT_COLUMN,
     Fields,
     FormatError,
-    showable,
+    replace_undecodable,
 )
 
 # The plain names of text columns, by rank, best first. Two columns of one rank are ambiguous.
@@ -340,5 +340,7 @@ def unclear_text_column(names: Sequence[str]) -> FormatError:
 
 
 def _numbered_list(names: Sequence[str]) -> str:
-    entries = [f"{n} {showable(name.strip()[:40])!r}" for n, name in enumerate(names[:60], 1)]
+    entries = [
+        f"{n} {replace_undecodable(name.strip()[:40])!r}" for n, name in enumerate(names[:60], 1)
+    ]
     return ", ".join(entries) + (", …" if len(names) > 60 else "")

@@ -64,7 +64,7 @@ def extents(file: BinaryIO, sizes: Collection[int] = ()) -> Iterator[Extent]:
     return _extents_from(Extent(), b"", streams.chunks_of(file), sizes)
 
 
-def extended(file: BinaryIO, known: Extent) -> Extent | None:
+def extent_after_growth(file: BinaryIO, known: Extent) -> Extent | None:
     """Returns the extent of an uncompressed file that has grown, reading only its new bytes.
 
     Returns None if the bytes at which `known` ended have changed.

@@ -9,7 +9,7 @@ from typing import TypeVar
 from beam_pipelines.core.base import files
 from beam_pipelines.core.reading import archives, content, file_names, streams
 from beam_pipelines.core.reading.input_file import InputFile, escaped_name, opened_archive
-from beam_pipelines.core.reading.listing import Found, NameFilter, Skipped, list_files
+from beam_pipelines.core.reading.listing import FileListing, NameFilter, SkippedFile, list_files
 from beam_pipelines.core.reading.posts import NO_FILES, FormatError
 from beam_pipelines.errors import UserError
 
@@ -19,7 +19,7 @@ _REQUESTS_AT_ONCE = 32
 _MAX_NAMES = 3  # For each reason in a message.
 
 
-def find_files(pattern: str, flag: str = "--input", output: str | None = None) -> Found:
+def find_files(pattern: str, flag: str = "--input", output: str | None = None) -> FileListing:
     """Returns at least one file, with each archive replaced by its members.
 
     `flag` is the option that gave `pattern`, for messages. `output` is a dataset folder whose own
@@ -30,29 +30,29 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
         fault = listed.faults[0]
         raise UserError(f"Cannot read {escaped_name(fault.filename)}: {fault.strerror}.")
     top = files.absolute(pattern)
-    found = Found(skipped=listed.skipped)
-    for contents in side_by_side(lambda file: look_into(file, file.path == top), listed.files):
+    found = FileListing(skipped=listed.skipped)
+    for contents in map_files(lambda file: expand_file(file, file.path == top), listed.files):
         found.files += contents.files
         found.skipped += contents.skipped
     if not found.files:
-        why = f" of posts. {describe(found.skipped)}" if found.skipped else "."
+        why = f" of posts. {describe_skipped(found.skipped)}" if found.skipped else "."
         raise UserError(
             f"{flag}={pattern} matches no file{why}", code=NO_FILES, flag=flag.lstrip("-")
         )
     return found
 
 
-def look_into(file: InputFile, is_named: bool = False) -> Found:
+def expand_file(file: InputFile, is_named: bool = False) -> FileListing:
     """Returns the file itself with the digests of its start, or the members of an archive.
 
     `is_named` says that the user named this very file. Its members' names then lack the archive's.
     """
-    found = Found()
+    found = FileListing()
     _add_file(file, is_named, archives.Budget.of(file.size), 0, found)
     return found
 
 
-def describe(skipped: Iterable[Skipped]) -> str:
+def describe_skipped(skipped: Iterable[SkippedFile]) -> str:
     """Returns a sentence that counts the files passed over, and names a few for each reason."""
     by_category = defaultdict(list)
     for file in skipped:
@@ -66,9 +66,7 @@ def describe(skipped: Iterable[Skipped]) -> str:
     return f"Passed over {sum(map(len, by_category.values())):,}: {'; '.join(parts)}."
 
 
-def side_by_side(
-    work: Callable[[InputFile], ResultT], inputs: Sequence[InputFile]
-) -> list[ResultT]:
+def map_files(work: Callable[[InputFile], ResultT], inputs: Sequence[InputFile]) -> list[ResultT]:
     """Calls `work` on each file. In a bucket it uses threads, since most time is waiting."""
     if all(files.is_local(file.path) or file.archive for file in inputs):
         return list(map(work, inputs))
@@ -77,7 +75,7 @@ def side_by_side(
 
 
 def _add_file(
-    file: InputFile, is_named: bool, budget: archives.Budget, depth: int, found: Found
+    file: InputFile, is_named: bool, budget: archives.Budget, depth: int, found: FileListing
 ) -> None:
     """Adds a file to `found`. `depth` is the number of archives that it lies in."""
     with file.open() as opened:
@@ -100,20 +98,20 @@ def _add_file(
 
 
 def _add_members(
-    archive: InputFile, prefix: str, budget: archives.Budget, depth: int, found: Found
+    archive: InputFile, prefix: str, budget: archives.Budget, depth: int, found: FileListing
 ) -> None:
     """Adds an archive's members to `found`, with `prefix` before their names."""
     try:
         members = opened_archive(archive).members(budget)
     except FormatError as error:
-        raise error.in_file(archive.shown) from None
+        raise error.in_file(archive.display_path) from None
     name_filter = NameFilter({member.name for member in members}.__contains__)
     passed_over = set()
     for member in members:
         if skipped := name_filter.check(member.name):
             passed_over.add(skipped)
         elif not member.is_plain:
-            passed_over.add(Skipped(member.name, "not a plain file"))
+            passed_over.add(SkippedFile(member.name, "not a plain file"))
         else:
             path, name = f"{archive.path}/{member.name}", prefix + escaped_name(member.name)
             file = InputFile(

@@ -36,7 +36,7 @@ class InputFile:
     member: Member | None = None
 
     @property
-    def shown(self) -> str:
+    def display_path(self) -> str:
         """Its path for messages, with escapes for any bytes that are not UTF-8."""
         return escaped_name(self.path)
 
@@ -48,12 +48,12 @@ class InputFile:
     @property
     def place(self) -> str:
         """A hash of its path. A dataset stores this instead, since it may be published."""
-        return xxh3_64_hexdigest(self.shown.encode())
+        return xxh3_64_hexdigest(self.display_path.encode())
 
     @property
     def stamp(self) -> str:
         """A hash of its path, size and times, which stays while the file is left alone."""
-        parts = (self.shown, self.size, self.modified, self.changed, self.member)
+        parts = (self.display_path, self.size, self.modified, self.changed, self.member)
         return xxh3_64_hexdigest(ascii(parts).encode())
 
     @contextlib.contextmanager
@@ -71,7 +71,7 @@ class InputFile:
                 file.seek(0)
                 yield file
         except FormatError as error:
-            raise error.in_file(self.shown) from None
+            raise error.in_file(self.display_path) from None
 
     def posts(
         self,
@@ -86,23 +86,23 @@ class InputFile:
         with contextlib.nullcontext(opened) if opened else self.open() as file:
             try:
                 yield from read_posts.read_posts(
-                    file, self.shown, settings, byte_range, self.read_sibling
+                    file, self.display_path, settings, byte_range, self.read_sibling
                 )
             except (UserError, OSError):
                 raise
             except Exception as error:  # Whichever library met it, it must not stop a stream.
                 cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-                raise InputError(self.shown, f"cannot be read ({cause})") from error
+                raise InputError(self.display_path, f"cannot be read ({cause})") from error
 
     def header(self, settings: ReadSettings) -> Header:
         with self.open() as file:
-            return read_posts.read_header(file, self.shown, settings)
+            return read_posts.read_header(file, self.display_path, settings)
 
     def is_splittable(self, settings: ReadSettings) -> bool:
         if self.archive:
             return False
         with self.open() as file:
-            return read_posts.is_splittable(file, self.shown, settings)
+            return read_posts.is_splittable(file, self.display_path, settings)
 
     def measure(self, opened: BinaryIO | None = None) -> content.Extent:
         """Returns the extent of all its content.

@@ -23,7 +23,7 @@ _SETTINGS_FILE = "preprocessing/settings.json"
 _MODEL_FILES = (_SETTINGS_FILE, "model.safetensors", "pytorch_model.bin", "tokenizer_config.json")
 
 
-class Skipped(NamedTuple):
+class SkippedFile(NamedTuple):
     """A file or folder below the input that is not read."""
 
     name: str  # A folder's name ends in a slash.
@@ -35,16 +35,16 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class Found:
+class FileListing:
     """The files that an input holds, and those that it passes over."""
 
     files: list[InputFile] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
+    skipped: list[SkippedFile] = field(default_factory=list)
     faults: list[OSError] = field(default_factory=list)  # What could not be listed.
     folders: dict[str, int] = field(default_factory=dict)  # Each folder's time of last change.
 
     def skip(self, name: str, reason: str) -> None:
-        self.skipped.append(Skipped(escaped_name(name), reason))
+        self.skipped.append(SkippedFile(escaped_name(name), reason))
 
 
 class NameFilter:
@@ -56,7 +56,7 @@ class NameFilter:
         self._why_not_folder = cache(self._find_why_not_folder)
         self._is_dataset = cache(self._has_manifest)
 
-    def check(self, name: str) -> Skipped | None:
+    def check(self, name: str) -> SkippedFile | None:
         """Returns what is passed over, or None if the name is to be read.
 
         That is the highest such folder above the name, or else the file or folder itself.
@@ -65,10 +65,10 @@ class NameFilter:
         above = ""
         for folder in folders:
             if reason := self._why_not_folder(above, folder):
-                return Skipped(f"{above}{folder}/", reason)
+                return SkippedFile(f"{above}{folder}/", reason)
             above += f"{folder}/"
         reason = base and (self._why_part_of_dataset(above, base) or file_names.why_not_data(base))
-        return Skipped(name, reason) if reason else None
+        return SkippedFile(name, reason) if reason else None
 
     def _find_why_not_folder(self, above: str, folder: str) -> str | None:
         path = f"{above}{folder}/"
@@ -93,18 +93,18 @@ class NameFilter:
         return any(self._exists(folder + name) for name in any_of)
 
 
-def list_files(pattern: str, output: str | None = None) -> Found:
+def list_files(pattern: str, output: str | None = None) -> FileListing:
     """Returns the files, sorted by path. A file named outright is taken, whatever its name.
 
     `output` is a dataset folder whose own files are to be passed over.
     """
-    top, listing = files.absolute(pattern), Found()
+    top, listing = files.absolute(pattern), FileListing()
     is_local = files.is_local(top)
     listed = [] if is_local else files.match(top)
     if os.path.isfile(top) if is_local else [file.path for file in listed] == [top]:
         name = escaped_name(top.rpartition("/")[2])
         file = local_file(top, name) if is_local else _bucket_file(listed[0], name)
-        return Found([file])
+        return FileListing([file])
     is_folder = os.path.isdir(top) if is_local else _all_below(listed, top)
     # Folders above the first wildcard were named by the user, and may well be hidden.
     root = (top if is_folder else files.folder_before_wildcard(top)).rstrip("/") + "/"
@@ -154,7 +154,7 @@ def _output_prefix(root: str, output: str | None) -> str | None:
     return path.removeprefix(top) if output and path.startswith(top) else None
 
 
-def _walk(root: str, glob: files.Glob, name_filter: NameFilter, listing: Found) -> None:
+def _walk(root: str, glob: files.Glob, name_filter: NameFilter, listing: FileListing) -> None:
     """Adds what matches below a local folder to `found`. Links are followed, but not in circles.
 
     The glob module and os.walk will not do, since they hide the folders that they cannot read.
@@ -193,7 +193,7 @@ def _walk(root: str, glob: files.Glob, name_filter: NameFilter, listing: Found) 
 
 
 def _add_entry(
-    root: str, name: str, is_match: bool, name_filter: NameFilter, listing: Found
+    root: str, name: str, is_match: bool, name_filter: NameFilter, listing: FileListing
 ) -> bool:
     """Adds one entry of a local folder to the listing. True if it is a folder to enter."""
     mode = os.stat(root + name).st_mode

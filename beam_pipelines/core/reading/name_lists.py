@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from beam_pipelines.core.reading.columns import AUTHOR_LIST_NAMES, ID_LIST_NAMES, plain_name
+from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, InputError, ReadSettings
-from beam_pipelines.core.reading.table import Table, open_table
 from beam_pipelines.errors import UserError
 
 _X = r"(?:https?://)?(?:\w+\.)?(?:twitter|x)\.com"
@@ -54,7 +54,7 @@ def _read_list(path: str, flag: str, usual_columns: Sequence[str], example: str)
     table = open_table(path, ReadSettings(Fields(None, NO_FIELD, NO_FIELD)), flag=flag)
     all_names = []
     for file in table.files:  # Each may have a column of another name.
-        label = path if len(table.files) == 1 else file.shown
+        label = path if len(table.files) == 1 else file.display_path
         names = _names_in(replace(table, files=(file,)), usual_columns, label)
         if not names or any(_SEPARATOR.search(name) and not _ROUNDED.match(name) for name in names):
             raise UserError(

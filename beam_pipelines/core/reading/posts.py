@@ -146,10 +146,10 @@ class InputError(UserError):
 
 
 # Code raises these when a value has an unforeseen shape. A storage fault is none of them.
-SURPRISES = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
-def showable(raw: str) -> str:
+def replace_undecodable(raw: str) -> str:
     """Returns the text with U+FFFD for each undecodable byte, so that it is valid Unicode."""
     return _SURROGATE.sub("\ufffd", raw)
 
@@ -171,7 +171,12 @@ def is_decoded(raw: str) -> bool:
 def undecodable(position: int, raw: str, encoding: str) -> Reject:
     detail = f"not valid {encoding}; name the file's encoding, as in --encoding=cp1252 or utf-16"
     return Reject(
-        position, "unreadable", showable(raw), detail, code=WRONG_ENCODING, flag="encoding"
+        position,
+        "unreadable",
+        replace_undecodable(raw),
+        detail,
+        code=WRONG_ENCODING,
+        flag="encoding",
     )
 
 
@@ -205,4 +210,6 @@ def not_public(position: int = 0) -> Reject:
 
 def too_large(position: int, raw: str, limit: str = "") -> Reject:
     limit = limit or f"{MAX_RECORD_CHARACTERS:,} characters"
-    return Reject(position, "too_large", showable(raw[:1000]), f"over the limit of {limit}")
+    return Reject(
+        position, "too_large", replace_undecodable(raw[:1000]), f"over the limit of {limit}"
+    )

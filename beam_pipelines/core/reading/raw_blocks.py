@@ -10,7 +10,7 @@ from beam_pipelines.core.reading.posts import Post, Reject
 
 # A record stays in its block from reading to writing. Dropping it only gives it a reason.
 # The columns are those of a Post. A `delete_notice` has the `id` or `author` that it deletes.
-RAW = pa.schema(
+RAW_SCHEMA = pa.schema(
     {
         "id": pa.string(),
         "file": pa.string(),
@@ -70,9 +70,9 @@ def _raw_block(files: list[str], records: list[Post | Reject]) -> pa.Table:
     columns: dict[str, Any] = dict(zip(Post._fields, zip(*posts, strict=True), strict=True))
     columns.update(file=files, raw=columns["text"], detail=columns["repair"], reason=reasons)
     arrays = []
-    for field in RAW:
+    for field in RAW_SCHEMA:
         values = columns[field.name]
         is_all_null = values[0] is None and values.count(None) == len(values)
         # `pa.nulls` is far quicker than converting, and most inputs lack most columns.
         arrays.append(pa.nulls(len(values), field.type) if is_all_null else values)
-    return pa.table(arrays, schema=RAW)
+    return pa.table(arrays, schema=RAW_SCHEMA)

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.columns import Header
-from beam_pipelines.core.reading.file_names import is_data_file  # noqa: F401
 from beam_pipelines.core.reading.formats.delimited import split_rows
 from beam_pipelines.core.reading.formats.detection import Format, detect_format
 from beam_pipelines.core.reading.formats.json_records import (
@@ -26,7 +25,7 @@ from beam_pipelines.core.reading.platforms import meta, x_archive
 from beam_pipelines.core.reading.posts import (
     MAX_MESSAGE_BYTES,
     NO_FIELD,
-    SURPRISES,
+    SHAPE_ERRORS,
     Fields,
     FormatError,
     InputError,
@@ -35,7 +34,7 @@ from beam_pipelines.core.reading.posts import (
     Reject,
     too_large,
 )
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 from beam_pipelines.errors import UserError
 
 UNREADABLE_REASONS = frozenset({"unreadable", "too_large"})
@@ -69,7 +68,7 @@ def read_posts(
             if byte_range[0] > 0 or byte_range[1] <= 0:
                 return
             byte_range = None
-        clock = Clock(settings.fields, detected.find_date_order)
+        clock = TimeReader(settings.fields, detected.find_date_order)
         records = detected.records(detected.reader(clock), byte_range)
         if read_sibling and detected.format.archive_part:
             records = _with_x_archive_parts(records, detected.format.archive_part, read_sibling)
@@ -96,7 +95,7 @@ def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
     except FormatError as error:
         raw = data.decode(errors="replace")
         return [Reject(1, "unreadable", raw, str(error), code=error.code, flag=error.flag)]
-    reader = PayloadReader(settings, Clock(settings.fields))
+    reader = PayloadReader(settings, TimeReader(settings.fields))
     records = read_json(raw, 1, reader, settings.encoding)
     if "text" in settings.remembered and not any(isinstance(each, Post) for each in records):
         return read_message(data, _without_field(settings, "text"))
@@ -137,7 +136,7 @@ def _errors_naming(name: str) -> Iterator[None]:
         yield
     except FormatError as error:
         raise error.in_file(name) from None
-    except SURPRISES as error:
+    except SHAPE_ERRORS as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise InputError(name, f"damaged, or of an unexpected shape ({cause})") from error
 
@@ -176,7 +175,7 @@ class _DetectedFile:
             and not streams.compression_of(self.file)
         )
 
-    def reader(self, clock: Clock) -> PayloadReader:
+    def reader(self, clock: TimeReader) -> PayloadReader:
         """Returns the reader of this file's JSON values."""
         part = self.format.archive_part
         platform = x_archive.reader_for(part) if part else meta.reader_for(self.name)
@@ -214,7 +213,7 @@ class _DetectedFile:
         if format.kind in _KEYED_FORMATS:
             fields = replace(settings.fields, keep=())
             detected = replace(self, settings=replace(settings, fields=fields, whole_rows=True))
-            records = detected.records(detected.reader(Clock(fields)))
+            records = detected.records(detected.reader(TimeReader(fields)))
             sample, _ = streams.take(records, _HEADER_RECORDS, lambda _: 1)
             names = dict.fromkeys(key for record in sample for key in record.record or ())
             return Header(tuple(names), any(isinstance(record, Post) for record in sample))
@@ -234,7 +233,7 @@ class _DetectedFile:
         It reads from the start of the file in the middle of another reading, whose offset it
         restores.
         """
-        offset, clock = self.file.tell(), Clock(self.settings.fields)
+        offset, clock = self.file.tell(), TimeReader(self.settings.fields)
         with suppress(FormatError):  # The other reading will come to it.
             for _ in self.records(self.reader(clock)):
                 if clock.day_first is not None:
@@ -242,7 +241,7 @@ class _DetectedFile:
         self.file.seek(offset)
         return clock.day_first
 
-    def _read_seeking(self, clock: Clock) -> Iterator[Post | Reject]:
+    def _read_seeking(self, clock: TimeReader) -> Iterator[Post | Reject]:
         """Yields the records of a format whose index is at the end of the file."""
         with streams.seekable(self.file) as plain:
             if self.format.kind == "workbook":
@@ -252,7 +251,7 @@ class _DetectedFile:
 
     def _check_keys(self) -> None:
         """Refuses JSON that lacks the keys sought, as a table would be refused."""
-        reader = self.reader(Clock(self.settings.fields))
+        reader = self.reader(TimeReader(self.settings.fields))
         is_known = False  # True once a post or a platform's notice has come.
         with suppress(FormatError):  # Reading will raise it, after the records before it.
             for count, record in enumerate(self.records(reader), 1):
@@ -271,7 +270,7 @@ def _has_column(file: BinaryIO, name: str, settings: ReadSettings, column: str) 
     as_text = replace(settings, fields=Fields(column, NO_FIELD, NO_FIELD), remembered=())
     with suppress(FormatError):
         detected = _DetectedFile.open(file, name, as_text)
-        next(detected.records(detected.reader(Clock(as_text.fields))), None)
+        next(detected.records(detected.reader(TimeReader(as_text.fields))), None)
         return True
     return False
 

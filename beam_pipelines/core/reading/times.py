@@ -7,7 +7,12 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from beam_pipelines.core.reading.posts import UNCLEAR_DATE_ORDER, Fields, FormatError, showable
+from beam_pipelines.core.reading.posts import (
+    UNCLEAR_DATE_ORDER,
+    Fields,
+    FormatError,
+    replace_undecodable,
+)
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -58,7 +63,7 @@ _YEAR_LAST = re.compile(r"\D*(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)\D*")
 _Order = Callable[[str, int, int], bool | None]
 
 
-class Clock:
+class TimeReader:
     """Reads one file's times, which all have day and month in the same order.
 
     `find_order` looks through the file for a date that shows the order. Without it, only the dates
@@ -85,7 +90,7 @@ class Clock:
     def check(self) -> None:
         """Refuses the column that --time_field names if it has held values, but never a time."""
         if self._first_other_value and not self._has_read_a_time:
-            value = showable(self._first_other_value)
+            value = replace_undecodable(self._first_other_value)
             raise FormatError(
                 f"--time_field={self._column} holds {value!r}, which is no time; "
                 "write times as in 2024-03-01 17:30",

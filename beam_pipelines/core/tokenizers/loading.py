@@ -40,20 +40,20 @@ def names_a_file(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def model_files(name: str) -> Folder:
+def open_model_files(name: str) -> Folder:
     """Returns the folder called `name`, or one with the small files of that model on the hub."""
     return hub.download(name, SMALL_FILES) if hub.is_hub_name(name) else Folder.at(name)
 
 
-def import_tokenizer(name: str, mask_token: str | None = None) -> Tokenizer:
+def load_tokenizer(name: str, mask_token: str | None = None) -> Tokenizer:
     """Opens the tokenizer in a file, in a folder, or of a model on the hub."""
     if names_a_file(name):
         parent, slash, file = name.rpartition("/")
-        return tokenizer_in(Folder.at(parent or slash or "."), mask_token, file)
-    return tokenizer_in(model_files(name), mask_token)
+        return load_tokenizer_in(Folder.at(parent or slash or "."), mask_token, file)
+    return load_tokenizer_in(open_model_files(name), mask_token)
 
 
-def tokenizer_in(
+def load_tokenizer_in(
     folder: Folder, mask_token: str | None = None, file: str | None = None
 ) -> Tokenizer:
     """Opens the tokenizer in `folder`: that in `file`, or else the first of the usual files."""

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_pipelines.core.base.blocks import split_words, with_column
-from beam_pipelines.core.base.hashing import mix, text_hashes
+from beam_pipelines.core.base.hashing import splitmix64, text_hashes
 from beam_pipelines.core.normalizers.hashtags import has_inner_capitals
 from beam_pipelines.core.normalizers.patterns import RETWEET_WORD
 from beam_pipelines.core.normalizers.scripts import lower
@@ -85,13 +85,13 @@ def count_lexicon_terms(raws: pa.Array, language: str) -> Iterator[pa.Table]:
     first, second = np.divmod(pairs.dictionary.to_numpy(), 1 << _BITS_PER_WORD_ID)
     bigrams = pc.binary_join_element_wise(*map(words.dictionary.take, (first, second)), " ")
     word_hashes = unigrams["hash"].to_numpy()
-    hashes = mix(word_hashes[first]) + word_hashes[second]
+    hashes = splitmix64(word_hashes[first]) + word_hashes[second]
     yield _count_table(bigrams, pairs.indices.to_numpy(), keys[1:][adjacent], hashes)
 
     yield _count_hashtag_spellings(tokens, keys)
 
 
-def commonest(table: pa.Table, limit: int, shared_only: bool) -> list[tuple[Any, ...]]:
+def most_common_terms(table: pa.Table, limit: int, shared_only: bool) -> list[tuple[Any, ...]]:
     """Sums count tables that have been concatenated, and returns the `limit` commonest terms.
 
     A row has the term and its count. Unless `shared_only`, its MIN_POSTS post keys follow.
@@ -173,7 +173,7 @@ class _Tokens:
         follows_a_word = np.diff(post_of_word, prepend=-1) == 0
         previous = np.where(follows_a_word, np.roll(hashes, 1), np.uint64(0))
         lowest = np.full(len(last_marker), np.iinfo(np.uint64).max, np.uint64)
-        np.minimum.at(lowest, post_of_word, mix(hashes + previous * np.uint64(3)))
+        np.minimum.at(lowest, post_of_word, splitmix64(hashes + previous * np.uint64(3)))
         keys = lowest.astype(np.uint32) | 1  # Zero is kept for no post.
 
         retweet_ends = np.flatnonzero(is_last & (last_marker[posts] >= 0))
@@ -237,4 +237,4 @@ def _rough_hashes(words: pa.Array) -> np.ndarray:
     extra_bits = (8 * np.maximum(8 - lengths, 0)).astype(np.uint64)
     first = windows[starts] << extra_bits
     last = windows[np.maximum(bounds[1:] - 8, starts)] << extra_bits
-    return mix(mix(first + lengths.astype(np.uint64)) + last)
+    return splitmix64(splitmix64(first + lengths.astype(np.uint64)) + last)

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from beam_pipelines.core.base.sequences import Sequences
-from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, Memo, split_into_chunks
+from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, WordCache, split_into_chunks
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
 
@@ -179,7 +179,7 @@ class Tokenizer:
             return partial(_encode_words_with_sentencepiece, processor, starts_word)
         if not isinstance(self._backend.model, tokenizers.models.WordPiece):
             return None
-        ids = Memo(lambda word: self._backend.encode(word, add_special_tokens=False).ids)
+        ids = WordCache(lambda word: self._backend.encode(word, add_special_tokens=False).ids)
         return lambda words: Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
 
 

@@ -18,14 +18,16 @@ from beam_pipelines.core.tokenizers.tokenizer import (
 )
 from beam_pipelines.errors import UserError
 
-NEW = -1  # This is the original id of a token that has filled a reserved slot.
+NEW_TOKEN = -1  # This is the original id of a token that has filled a reserved slot.
 
 _MIN_COUNT_OF_NEW_TOKEN = 5  # A rarer token would not be trained.
 _SHARE_OF_FIRST_WORDS = 1 / 16  # About so many words stand at the start of a post.
 _BYTE_PIECE = re.compile("<0x...", re.DOTALL)  # SentencePiece falls back on pieces such as <0xE2>.
 
 
-def trimmed(tokenizer: Tokenizer, word_counts: Mapping[str, int], max_pieces: int) -> Tokenizer:
+def trim_vocabulary(
+    tokenizer: Tokenizer, word_counts: Mapping[str, int], max_pieces: int
+) -> Tokenizer:
     """Returns the tokenizer with at most `max_pieces` pieces, those that the corpus uses most.
 
     Nothing is added and the order stays, so each piece can take its own row of the model's weights,
@@ -78,7 +80,7 @@ def free_slots(tokenizer: Tokenizer) -> list[int]:
     return [index for index, piece in enumerate(tokenizer.pieces) if is_reserved(piece)]
 
 
-def with_new_tokens(
+def fill_free_slots(
     tokenizer: Tokenizer,
     placeholders: Sequence[str],
     word_counts: Mapping[str, int],
@@ -120,14 +122,14 @@ def original_ids(tokenizer: Tokenizer, original: Tokenizer) -> np.ndarray | None
     if tokenizer.vocab_size == original.vocab_size:
         pairs = list(enumerate(zip(tokenizer.pieces, original.pieces, strict=True)))
         if all(new == old or is_reserved(old) for _, (new, old) in pairs):
-            return np.array([index if new == old else NEW for index, (new, old) in pairs])
+            return np.array([index if new == old else NEW_TOKEN for index, (new, old) in pairs])
         return None
     known = {piece: index for index, piece in enumerate(original.pieces)}
-    ids = np.array([known.get(piece, NEW) for piece in tokenizer.pieces])
-    new = {tokenizer.pieces[index] for index in np.flatnonzero(ids == NEW)}
+    ids = np.array([known.get(piece, NEW_TOKEN) for piece in tokenizer.pieces])
+    new = {tokenizer.pieces[index] for index in np.flatnonzero(ids == NEW_TOKEN)}
     is_filled = len(new) <= sum(map(is_reserved, original.pieces))
     is_filled &= new <= _added_tokens(orjson.loads(tokenizer.files[JSON_FILE])).keys()
-    is_trimmed = len(ids) < original.vocab_size and (np.diff(ids[ids != NEW]) > 0).all()
+    is_trimmed = len(ids) < original.vocab_size and (np.diff(ids[ids != NEW_TOKEN]) > 0).all()
     return ids if is_filled and is_trimmed else None
 
 

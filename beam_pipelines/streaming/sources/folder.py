@@ -10,9 +10,9 @@ from beam_pipelines.core.dataset.inputs.resuming import FileReader
 from beam_pipelines.core.dataset.removal.remove import remove_half_written
 from beam_pipelines.core.dataset.sources import FileProgress
 from beam_pipelines.core.dataset.writer import Writer
-from beam_pipelines.core.reading.find_files import describe, look_into
+from beam_pipelines.core.reading.find_files import describe_skipped, expand_file
 from beam_pipelines.core.reading.input_file import InputFile, opened_archive
-from beam_pipelines.core.reading.listing import Skipped
+from beam_pipelines.core.reading.listing import SkippedFile
 from beam_pipelines.core.reading.posts import InputError, Post, ReadSettings, Reject
 from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS
 from beam_pipelines.errors import UserError
@@ -26,7 +26,7 @@ class _QueuedFile:
 
     file: InputFile
     arrived: float
-    is_expanded: bool = False  # It came from `look_into`, which lists an archive's members.
+    is_expanded: bool = False  # It came from `expand_file`, which lists an archive's members.
     reader: FileReader | None = None
     records: Generator[Post | Reject, None, None] | None = None
     has_warned: bool = False
@@ -40,7 +40,7 @@ class _QueuedFile:
     def warn_once(self, reject: Reject) -> None:
         if reject.reason in UNREADABLE_REASONS and not self.has_warned:
             self.has_warned = True
-            say(f"warning: {self.file.shown}: {reject.detail}")
+            say(f"warning: {self.file.display_path}: {reject.detail}")
 
 
 class FolderSource:
@@ -102,7 +102,7 @@ class FolderSource:
             if not queued.is_expanded:
                 if has_changed(file):
                     return None  # The watcher gives it again when it has settled.
-                found = look_into(file, file.path == self._root)
+                found = expand_file(file, file.path == self._root)
                 self._note_skipped(found.skipped, batch)
                 members = [
                     _QueuedFile(each, queued.arrived, is_expanded=True) for each in found.files
@@ -118,7 +118,7 @@ class FolderSource:
         if isinstance(planned, FileReader):
             return planned
         if planned.skipped:
-            say(describe([Skipped(file.name, planned.skipped)]))
+            say(describe_skipped([SkippedFile(file.name, planned.skipped)]))
         self._note(planned, file, batch)
         return None
 
@@ -151,10 +151,10 @@ class FolderSource:
     def _note(self, progress: FileProgress, file: InputFile, batch: Batch) -> None:
         batch.consumed[progress.path] = self._known.note(progress, file)
 
-    def _note_skipped(self, skipped: Sequence[Skipped], batch: Batch) -> None:
+    def _note_skipped(self, skipped: Sequence[SkippedFile], batch: Batch) -> None:
         new = self._known.note_skipped(skipped)
         if new:
-            say(describe(Skipped(progress.path, progress.skipped) for progress in new))
+            say(describe_skipped(SkippedFile(progress.path, progress.skipped) for progress in new))
             batch.consumed |= {progress.path: progress.to_entry() for progress in new}
 
     def _retry_later(self, queued: _QueuedFile, error: Exception) -> None:
@@ -163,9 +163,9 @@ class FolderSource:
             queued.backoff.fail()
             self._failed.append(queued)
             pause = queued.backoff.pause
-            say(f"warning: {queued.file.shown}: {error}. Trying again in {pause:g} s.")
+            say(f"warning: {queued.file.display_path}: {error}. Trying again in {pause:g} s.")
 
 
 def _fault_of(error: UserError, file: InputFile) -> str:
     """Returns the message to store, which leaves out the file's path."""
-    return error.message_within(file.shown) if isinstance(error, InputError) else str(error)
+    return error.message_within(file.display_path) if isinstance(error, InputError) else str(error)

@@ -25,13 +25,13 @@ from beam_pipelines.core.reading.formats.json_records import DECODER
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.posts import (
     MAX_MESSAGE_BYTES,
-    SURPRISES,
+    SHAPE_ERRORS,
     Post,
     ReadSettings,
     Reject,
 )
 from beam_pipelines.core.reading.read_posts import read_message
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 from beam_pipelines.errors import UserError
 from beam_pipelines.streaming.sources.source import BYTES_IN_A_BATCH, Backoff, Batch
 
@@ -115,7 +115,7 @@ def _parse_event(frame: bytes) -> dict[str, Any]:
     try:
         event = DECODER.decode(frame.decode())
         return {**event.get("payload", event)}
-    except SURPRISES:
+    except SHAPE_ERRORS:
         return {}
 
 
@@ -124,7 +124,7 @@ def _position_of(event: dict[str, Any]) -> _Position | None:
     try:
         time_us = event.get("time_us") or datetime.fromisoformat(event["time"]).timestamp() * 1e6
         return _Position(round(time_us), seq if type(seq) is int else None)
-    except SURPRISES:
+    except SHAPE_ERRORS:
         return None
 
 
@@ -142,7 +142,7 @@ class JetstreamSource:
         self, server: Server, settings: ReadSettings, consumed: Mapping[str, SourceEntry]
     ) -> None:
         self._server, self._name, self._settings = server, server.name, settings
-        self._reader = PayloadReader(settings, Clock(settings.fields))
+        self._reader = PayloadReader(settings, TimeReader(settings.fields))
         self._events: deque[_Event] = deque()
         self._bytes_in = self._bytes_out = 0  # Each is written by only one thread.
         self._fault: Exception | None = None

@@ -18,8 +18,8 @@ from google.cloud.pubsub_v1.subscriber.scheduler import Scheduler
 from google.cloud.pubsub_v1.types import FlowControl
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
-from beam_pipelines.core.base.checks import Unknown, require
-from beam_pipelines.core.dedup.index import Index
+from beam_pipelines.core.base.checks import CannotTell, require_permissions
+from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.reading.read_posts import read_message
 from beam_pipelines.errors import UserError
@@ -52,7 +52,7 @@ class SubscriptionSource:
     The client pulls and extends leases in threads of its own, also while a batch is written.
     """
 
-    def __init__(self, subscription: str, settings: ReadSettings, index: Index) -> None:
+    def __init__(self, subscription: str, settings: ReadSettings, index: FingerprintIndex) -> None:
         self._subscription, self._settings, self._index = subscription, settings, index
         self._client = _connect()
         self._has_delivered, self._last_contact = False, time.monotonic()
@@ -102,9 +102,9 @@ class SubscriptionSource:
             f"{round(published * 1e6)} {message.message_id}"
             for published, (_, message) in zip(times, messages, strict=True)
         ]
-        committed = self._index.committed(receipts)
+        known_receipts = self._index.known_receipts(receipts)
         for receipt, published, (arrived, message) in zip(receipts, times, messages, strict=True):
-            if receipt in committed:
+            if receipt in known_receipts:
                 message.ack()
                 continue
             in_batch.append(message)
@@ -141,12 +141,12 @@ def check_subscription(subscription: str, permissions: Sequence[str]) -> str:
                 if not permissions or os.environ.get("PUBSUB_EMULATOR_HOST"):  # It has no IAM.
                     return f"{subscription} exists"
             if not permissions:
-                raise Unknown(f"you may not see {subscription}")
+                raise CannotTell(f"you may not see {subscription}")
             request = {"resource": subscription, "permissions": permissions}
             granted = client.test_iam_permissions(request, **once).permissions
         except exceptions.GoogleAPICallError as error:
             raise UserError(f"Cannot read {subscription}: {error.message}") from None
-    return require(permissions, granted, subscription)
+    return require_permissions(permissions, granted, subscription)
 
 
 class _Stream(Scheduler):

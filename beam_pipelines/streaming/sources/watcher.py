@@ -11,7 +11,7 @@ from typing import NamedTuple
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.reading.input_file import InputFile
-from beam_pipelines.core.reading.listing import Skipped, list_files, local_file
+from beam_pipelines.core.reading.listing import SkippedFile, list_files, local_file
 
 # The share of the time that listing may take: after a folder has changed, and otherwise.
 _BUSY_SHARE = 0.2
@@ -40,7 +40,7 @@ class Watcher:
         self._is_local = files.is_local(root)
         self._settle_seconds = settle_seconds
         self._listed: dict[str, InputFile] = {}
-        self._skipped: list[Skipped] = []
+        self._skipped: list[SkippedFile] = []
         self._faults: set[str] = set()
         self._waiting: dict[str, _WaitingFile] = {}
         self._warn_at: dict[str, float] = {}  # For each waiting file.
@@ -57,7 +57,7 @@ class Watcher:
         self._warn_of_slow_files()
         return sorted(ready, key=lambda each: (each.file.modified, each.file.path))
 
-    def take_skipped(self) -> list[Skipped]:
+    def take_skipped(self) -> list[SkippedFile]:
         """Returns the files that the latest listing skipped, once."""
         skipped, self._skipped = self._skipped, []
         return skipped

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.record_files import RecordWriter, WriteResult
+from beam_pipelines.core.dataset.increment_files import IncrementWriter, WriteResult
 from beam_pipelines.errors import UserError
 from beam_pipelines.runners.launcher import Launcher
 from tests.beam_pipelines.batch.outputs import Outputs, write_jsonl, write_lines
@@ -166,7 +166,7 @@ def test_linked_folders_are_read_once(run, tmp_path):
 def test_nothing_is_committed_if_the_runner_loses_a_shard(run, tmp_path, monkeypatch):
     path = write_lines(tmp_path / "in.txt", made_up(30))
     with monkeypatch.context() as patch:
-        patch.setattr(RecordWriter, "write_shard", lambda *_: WriteResult.total([]))
+        patch.setattr(IncrementWriter, "write_shard", lambda *_: WriteResult.total([]))
         with pytest.raises(OSError, match="lost 30 texts"):
             run(path)
     assert not (tmp_path / "data" / "manifest.json").exists()

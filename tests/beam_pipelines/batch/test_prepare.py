@@ -216,7 +216,7 @@ def test_the_statistics_do_not_follow_the_workers_when_hashtags_are_forgotten(
 ):
     monkeypatch.setattr(read, "_TASK_BYTES", 2000)
     monkeypatch.setattr(records, "_SUMMED_AT_ONCE", 4)
-    monkeypatch.setattr(statistics, "_REMEMBERED", 10)
+    monkeypatch.setattr(statistics, "_MAX_ENTRIES", 10)
     tags = random.Random(0).choices(range(40), k=400)
     posts = [f"{post} #Tema{tag}" for post, tag in zip(made_up(400), tags, strict=True)]
     path, found = write_lines(tmp_path / "in.txt", posts), []

@@ -116,7 +116,7 @@ def test_keeping_italian_among_seven_languages(shared_data):
     with (shared_data / "languages" / "umsab-dev.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     block = cleaner(keep_languages=("it",)).clean(raw_block([row["text"] for row in rows]))
-    kept = Counter(rows[int(id)]["gold"] for id in blocks.kept(block)["id"].to_pylist())
+    kept = Counter(rows[int(id)]["gold"] for id in blocks.kept_records(block)["id"].to_pylist())
     print(kept)
     assert kept["it"] >= 0.97 * sum(row["gold"] == "it" for row in rows)
     assert kept["it"] >= 0.95 * kept.total()

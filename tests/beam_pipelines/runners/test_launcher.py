@@ -5,7 +5,7 @@ from apache_beam.runners.portability.fn_api_runner import worker_handlers
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.runners.launcher import Launcher
-from beam_pipelines.stages.wiring import SaveResults
+from beam_pipelines.stages.shuffle import SaveResults
 
 
 @pytest.mark.parametrize("mode", ["multi_processing", "multi_threading"])
@@ -22,6 +22,6 @@ def test_workers_get_all_of_an_input_that_takes_long_to_send(mode, tmp_path, mon
         sent | beam.Map(len) | SaveResults(store, "sizes")
 
     with Launcher(["--direct_num_workers=2", f"--direct_running_mode={mode}"]) as launcher:
-        launcher.size_for(0)
+        launcher.start_workers_for(0)
         launcher.run("sizes", build)
     assert sorted(orjson.loads(store.read("sizes"))) == sizes

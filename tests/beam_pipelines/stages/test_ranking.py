@@ -10,12 +10,12 @@ from beam_pipelines.stages import ranking
 def test_tensorflow_transform_keeps_the_commonest_terms_in_order(monkeypatch):
     monkeypatch.setattr(ranking, "MAX_TERMS", 4)
     counts = [[["a roma", 3], ["raro", 1], ["è", 5]], [], [["#LaScuola", 9], ["b", 3], ["a", 2]]]
-    with ranking.Ranker() as ranker:
+    with ranking.TermRanker() as ranker:
         assert list(ranker.rank(counts)) == [("#LaScuola", 9), ("è", 5), ("b", 3), ("a roma", 3)]
 
 
 def test_a_ranker_that_was_started_for_nothing_is_ended():
-    with ranking.Ranker() as ranker:
+    with ranking.TermRanker() as ranker:
         process = ranker.start()._process
     assert process.returncode == -9
 

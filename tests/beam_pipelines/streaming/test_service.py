@@ -100,7 +100,7 @@ def test_posts_are_forgotten_past_the_horizon(site):
 
 
 def test_only_the_newest_posts_are_held_for_near_duplicates(site, monkeypatch):
-    monkeypatch.setattr(index_module, "NEAR_POSTS", 1)
+    monkeypatch.setattr(index_module, "MAX_SCANNED_POSTS", 1)
     for number in (1, 2, 3):
         site.put(f"{number}.jsonl", lines(number))
         site.serve(number)

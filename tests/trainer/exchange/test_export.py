@@ -22,7 +22,7 @@ from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
-from beam_pipelines.core.tokenizers.loading import import_tokenizer
+from beam_pipelines.core.tokenizers.loading import load_tokenizer
 from tests.beam_pipelines.core.tokenizers.published import write_tokenizer
 from tests.posts import SAMPLE
 from tests.trainer import toy_families, toys
@@ -75,7 +75,7 @@ def in_json(request, tmp_path_factory):
     if request.param in ("light", "none"):
         made = preprocessing_of(request.param, [*SAMPLE, *["ΟΔΟΣ σας"] * 9])
     else:
-        tokenizer = import_tokenizer(write_tokenizer(tmp_path_factory.mktemp("t"), request.param))
+        tokenizer = load_tokenizer(write_tokenizer(tmp_path_factory.mktemp("t"), request.param))
         made = Preprocessing(NormalizerSettings("light", "none", False), Lexicon(), tokenizer)
     exported = []
     for labels in (LABELS, ()):

@@ -13,8 +13,8 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 
-from beam_pipelines.core.tokenizers.loading import import_tokenizer
-from beam_pipelines.core.tokenizers.trimming import trimmed
+from beam_pipelines.core.tokenizers.loading import load_tokenizer
+from beam_pipelines.core.tokenizers.trimming import trim_vocabulary
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.tokenizers.published import write_tokenizer
 from tests.posts import SAMPLE
@@ -116,7 +116,7 @@ def test_a_model_trained_here_gives_the_same_there(start, oracle, posts, tmp_pat
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert"])
 def test_a_folder_in_the_older_shape_reads_as_it_does_there(family, transformers, oracle, tmp_path):
-    size = import_tokenizer(write_tokenizer(tmp_path, family)).vocab_size
+    size = load_tokenizer(write_tokenizer(tmp_path, family)).vocab_size
     config = toys.SIZES | {"model_type": family, "vocab_size": size, "max_position_embeddings": 130}
     transformers("make", model=tmp_path, kind=MASKED, config=config)
     theirs = oracle(tmp_path, SAMPLE)
@@ -164,8 +164,8 @@ if IS_LARGE:
         np.testing.assert_allclose(again["logits"], theirs["logits"], atol=1e-6)
 
         counts = Counter(" ".join(posts[::2]).split())
-        small = trimmed(source.preprocessing.tokenizer, counts, 20_000)
-        light = source.for_posts().preprocessing
+        small = trim_vocabulary(source.preprocessing.tokenizer, counts, 20_000)
+        light = source.with_light_profile().preprocessing
         for each in (light, replace(light, tokenizer=small)):
             fitted = source.with_preprocessing(each)
             for file, content in tokenizer_files(fitted).items():

@@ -13,7 +13,7 @@ from tests.trainer import toy_families, toys
 from trainer.convert import ConvertOptions, convert
 from trainer.exchange.opening import open_pretrained
 from trainer.families.config_files import parse_config
-from trainer.families.shape import Shape
+from trainer.families.options import ArchitectureOptions
 from trainer.models.model import load_model
 from trainer.predict import PredictOptions, predict
 from trainer.training.start import read_config
@@ -81,9 +81,9 @@ def test_a_post_that_is_too_long_is_skipped_in_a_file(folder, tmp_path, capsys):
 
 def test_flags_set_the_sizes(family):
     bias = {"bias": True} if family == "gpt2" else {}
-    shape = Shape(layers=3, heads=6, width=48, context=20, dropout=0.25, **bias)
-    config = shape.fit_new(read_config(toy_families.PRESETS[family], 50))
-    assert Shape.of(config) == shape
+    shape = ArchitectureOptions(layers=3, heads=6, width=48, context=20, dropout=0.25, **bias)
+    config = shape.apply_to_new(read_config(toy_families.PRESETS[family], 50))
+    assert ArchitectureOptions.of(config) == shape
     assert (config.width, config.max_length) == (48, 20)
     arrays = toy_families.random_model(family, layers=3, width=48).arrays()
     expands = [x.shape for name, x in arrays.items() if name.endswith("expand.kernel")]

@@ -11,7 +11,7 @@ from sklearn import metrics
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.table import open_table
+from beam_pipelines.core.reading.open_table import open_table
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer.families.config import LabelColumn

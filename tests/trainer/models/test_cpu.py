@@ -22,7 +22,7 @@ def output_and_gradients(kind, tuned, dtype="float32", tokens=(8, 128), use_bias
     x, up = tf.cast(random.normal(size=(2, *tokens, 256)), dtype)
 
     def run(x, up):
-        with tf.GradientTape() as tape, cpu.tuning(tuned):
+        with tf.GradientTape() as tape, cpu.fast_paths(tuned):
             tape.watch(x)
             y = layer(x)
         return y, *tape.gradient(y, [x, *(w.value for w in layer.weights().values())], up)
@@ -60,7 +60,7 @@ def test_the_tuned_loss_is_the_stock_cross_entropy(dtype, tolerance):
     logits, up = tf.cast(logits, dtype), tf.cast(random.random(labels.shape), tf.float32)
     exact = tf.cast(logits, tf.float32)
     logits = exact if IS_TPU_BUILD else logits
-    with tf.GradientTape(persistent=True) as tape, cpu.tuning(True):
+    with tf.GradientTape(persistent=True) as tape, cpu.fast_paths(True):
         tape.watch([logits, exact])
         losses, hits = losses_and_hits(tf.constant(labels), logits)
         stock = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, exact)

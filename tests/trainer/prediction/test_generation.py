@@ -20,9 +20,9 @@ from trainer.model_folder.pretrained import Pretrained
 from trainer.models.layers import CachedPast, Dropout
 from trainer.models.model import load_model
 from trainer.predict import PredictOptions, predict
-from trainer.prediction.generation.bart import Infiller
+from trainer.prediction.generation.bart import BartGenerator
 from trainer.prediction.generation.decoding import BeamSearch, IncrementalDecoder, Sampling
-from trainer.prediction.generation.gpt import Generation, Generator
+from trainer.prediction.generation.gpt import GenerationSettings, GptGenerator
 from trainer.prediction.options import ModelOptions
 from trainer.prediction.results import Continued
 from trainer.workflows.predicting import load_source
@@ -93,7 +93,7 @@ def test_a_prompt_and_its_sequel_may_both_pass_the_context(abc, monkeypatch, cap
 def test_an_emulated_bfloat16_is_pointed_out(gpt, monkeypatch, capsys, native):
     monkeypatch.setattr("trainer.prediction.generation.gpt.cpu_has_bfloat16", lambda: native)
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
-    Generator(gpt, LETTERS, Generation(Sampling(0), 8, precision="bfloat16"))
+    GptGenerator(gpt, LETTERS, GenerationSettings(Sampling(0), 8, precision="bfloat16"))
     assert ("--precision=float32" in capsys.readouterr().err) != native
 
 
@@ -112,14 +112,14 @@ def test_cached_generation_equals_reading_everything_again(gpt):
     ids = [7, 9, 8]
     for _ in range(8):
         ids.append(likeliest(toy_families.logits(gpt, [ids])[-1]))
-    result = Generator(gpt, LETTERS, Generation(Sampling(0), 8)).generate("ced")
+    result = GptGenerator(gpt, LETTERS, GenerationSettings(Sampling(0), 8)).generate("ced")
     assert result.outputs == [LETTERS.tokenizer.decode(ids[3:])]
     assert len(set(ids[3:])) > 1
 
 
 def test_bfloat16_rounds_the_logits_a_little_and_leaves_the_model_alone(gpt):
     ids, weights = [7, 9, 8], gpt.arrays()
-    generator = Generator(gpt, LETTERS, Generation(Sampling(0), 8, precision="bfloat16"))
+    generator = GptGenerator(gpt, LETTERS, GenerationSettings(Sampling(0), 8, precision="bfloat16"))
     exact = toy_families.logits(gpt, [ids])[-1]
     error = np.abs(generator.forward(tf.constant([ids]))[0][0] - exact).max()
     assert 1e-4 < error / exact.std() < 0.1
@@ -128,8 +128,8 @@ def test_bfloat16_rounds_the_logits_a_little_and_leaves_the_model_alone(gpt):
 
 def test_a_seed_decides_the_samples_and_text_is_shown_as_it_comes(gpt):
     def generate(seed, at_once):
-        pieces, settings = [], Generation(Sampling(3), 10, 4, at_once, seed)
-        result = Generator(gpt, LETTERS, settings).generate("ab", pieces.append)
+        pieces, settings = [], GenerationSettings(Sampling(3), 10, 4, at_once, seed)
+        result = GptGenerator(gpt, LETTERS, settings).generate("ab", pieces.append)
         assert "".join(pieces) == "\n---\n".join(f"ab{output}" for output in result.outputs)
         assert pieces[: len(result.outputs[0]) + 1] == ["ab", *result.outputs[0]]
         return result
@@ -235,11 +235,11 @@ def test_enough_beams_find_the_best_output(seed):
 def test_barts_cache_gives_the_logits_of_reading_everything_again():
     model, source, target = toy_families.random_model("bart"), [2, 7, 4, 9, 3], [3, 2, 7, 12, 8, 9]
     encoded = model.encode(tf.constant([source]), tf.ones((1, 5), tf.int32), Dropout())
-    cache, found = [], []
+    kv_cache, found = [], []
     for ids in map(tf.constant, ([target[:2]], [target[2:3]], [target[3:]])):
-        past = CachedPast(cache, ids.shape[1])
+        past = CachedPast(kv_cache, ids.shape[1])
         states = model.decode(ids, tf.ones_like(ids), past, encoded, Dropout())
-        cache, found = past.cache, [*found, *model.token_logits(states).numpy()[0]]
+        kv_cache, found = past.kv_cache, [*found, *model.token_logits(states).numpy()[0]]
     np.testing.assert_allclose(found, toy_families.logits(model, [target], [source]), atol=1e-4)
 
 
@@ -250,7 +250,7 @@ def bart(dataset, tmp_path_factory):
 
 def test_barts_greedy_decoding_of_a_batch_equals_reading_everything_again(bart):
     model, sources = load_model(bart), [[2, 7, 4, 6, 8, 8, 7, 3], [2, 12, 4, 3]]
-    outputs = Infiller(model, bart.preprocessing).tokens(sources, beams=1, most_tokens=None)
+    outputs = BartGenerator(model, bart.preprocessing).tokens(sources, beams=1, max_tokens=None)
     for source, output in zip(sources, outputs, strict=True):
         logits = toy_families.logits(model, [[END, START, *output]], [source])
         assert output == logits[1:-1].argmax(axis=1).tolist()

@@ -15,11 +15,11 @@ from tests.trainer.hub_models import downloaded
 from trainer.convert import ConvertOptions, convert
 from trainer.exchange.opening import open_pretrained
 from trainer.families import FAMILIES
-from trainer.families.config import differences
+from trainer.families.config import config_differences
 from trainer.models.model import load_model
-from trainer.prediction.generation.bart import Infiller
+from trainer.prediction.generation.bart import BartGenerator
 from trainer.prediction.generation.decoding import Sampling
-from trainer.prediction.generation.gpt import Generation, Generator
+from trainer.prediction.generation.gpt import GenerationSettings, GptGenerator
 from trainer.train import TrainOptions, train
 from trainer.training.start import read_config
 
@@ -55,7 +55,7 @@ def compare(peer_python, tmp_path_factory):
 
 
 def check_gpt(model, preprocessing, texts, theirs):
-    generator = Generator(model, preprocessing, Generation(Sampling(0), TOKENS))
+    generator = GptGenerator(model, preprocessing, GenerationSettings(Sampling(0), TOKENS))
     assert list(map(generator.encode, texts)) == theirs["ids"]
     for ids, (written,) in zip(theirs["ids"], theirs["written"], strict=True):
         new = [token for (token,) in generator.tokens(ids, [np.random.default_rng()])]
@@ -73,7 +73,7 @@ def decoded_logits(generator, ids):
 
 
 def check_bart(model, preprocessing, texts, theirs):
-    fill, sources = Infiller(model, preprocessing), theirs["ids"]
+    fill, sources = BartGenerator(model, preprocessing), theirs["ids"]
     assert list(map(fill.encode, texts)) == sources
     for index, beams in enumerate(BEAMS):
         written = [each[index][2:] for each in theirs["written"]]
@@ -92,7 +92,7 @@ def test_bart_base_is_the_same_here(compare):
     folder, source = downloaded("facebook/bart-base"), open_pretrained("facebook/bart-base")
     compare(source, folder, ["The train to [MASK] is late again.", "We ate [MASK] and then [MASK]"])
     preset = read_config("bart-base", source.config.vocab_size)
-    assert differences(preset, source.config, ["decoder_start_token_id"]) == []
+    assert config_differences(preset, source.config, ["decoder_start_token_id"]) == []
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.table import open_table
+from beam_pipelines.core.reading.open_table import open_table
 from beam_pipelines.core.tokenizers.building import from_wordpiece
 from beam_pipelines.errors import UserError
 from tests.trainer import toy_families, toys

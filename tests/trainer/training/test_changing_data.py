@@ -11,9 +11,9 @@ import pytest
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.compaction import compact
-from beam_pipelines.core.dataset.record_files import RecordWriter
+from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.removal.remove import remove
-from beam_pipelines.core.dataset.writer import Writer, addition
+from beam_pipelines.core.dataset.writer import Writer, make_add_commit
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.posts import Post
@@ -46,9 +46,9 @@ def add(writer, commits=1):
         posts = [Post(n, f"{number}-{n}", x) for n, x in enumerate(toys.posts(20, number), 1)]
         block = writer.cleaner.clean(next(to_blocks(("posts", post) for post in posts)))
         with writer.log.run() as run:
-            files = RecordWriter(writer.cleaner, run.output)
-            written = files.write_alone(block, writer.cleaner.fingerprints(block))
-            writer.add(run, addition(run, written), writer.dataset)
+            files = IncrementWriter(writer.cleaner, run.output)
+            written = files.write_single_block(block, writer.cleaner.fingerprints(block))
+            writer.add(run, make_add_commit(run, written), writer.dataset)
 
 
 def train_rows(writer):
@@ -116,9 +116,9 @@ def test_a_run_whose_dataset_is_replaced_saves_and_says_why(run, tmp_path, follo
     def overwrite():
         with writer.log.run() as files:
             block = writer.cleaner.clean(next(to_blocks([("posts", Post(1, "a", "pane gol"))])))
-            records = RecordWriter(writer.cleaner, files.output, eval_below=0)
-            written = records.write_alone(block, writer.cleaner.fingerprints(block))
-            writer.start(files, addition(files, written), PREPROCESSING)
+            records = IncrementWriter(writer.cleaner, files.output, eval_below=0)
+            written = records.write_single_block(block, writer.cleaner.fingerprints(block))
+            writer.start(files, make_add_commit(files, written), PREPROCESSING)
 
     with pytest.raises(UserError, match=r"^[^\n]*has been replaced.*saved at step (\d+)") as stop:
         run({7: overwrite}, follow=follow)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.tokenizers.trimming import original_ids, trimmed
+from beam_pipelines.core.tokenizers.trimming import original_ids, trim_vocabulary
 from beam_pipelines.errors import UserError
 from tests.trainer import toy_families, toys
 from trainer.exchange.export import exported_files
@@ -38,7 +38,7 @@ def published(tmp_path):
 
 def test_a_trimmed_model_scores_its_pieces_as_the_whole_one_does(published):
     whole = open_pretrained(str(published))
-    small = trimmed(toys.TOKENIZER, {"mare": 2, "golne": 1, "libro": 1}, 12)
+    small = trim_vocabulary(toys.TOKENIZER, {"mare": 2, "golne": 1, "libro": 1}, 12)
     cut = whole.with_preprocessing(replace(whole.preprocessing, tokenizer=small))
     rows, ids = original_ids(small, toys.TOKENIZER), small.encode(["libro golne mare"])[0]
     assert cut.config.vocab_size == len(rows) == 9

@@ -7,7 +7,7 @@ import pytest
 
 from tests.trainer import toy_families, toys
 from trainer import train
-from trainer.models.first_weights import first_embeddings
+from trainer.models.first_weights import bigram_embeddings
 from trainer.tasks.masked_lm import MaskedLm
 from trainer.workflows import pretraining
 
@@ -18,7 +18,7 @@ def test_first_embeddings_put_a_topics_words_together_and_leave_unseen_ones(size
     for ids in toys.TOKENIZER.encode(toys.posts(600)):
         rows.append([special.start, *ids, special.end, *[special.padding] * (12 - len(ids))])
     random = np.random.default_rng(0).normal(0, 0.02, (size, width)).astype(np.float32)
-    table = first_embeddings(np.array(rows), special, random)
+    table = bigram_embeddings(np.array(rows), special, random)
 
     words = table[[toys.PIECES.index(word) for word in toys.WORDS]]
     distances = np.linalg.norm(words[:, None] - words, axis=2)

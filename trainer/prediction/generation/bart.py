@@ -8,9 +8,8 @@ import tensorflow as tf
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import MASK
 from beam_pipelines.core.preprocessing import Preprocessing
-from trainer.models.bart import Bart, Source
-from trainer.models.layers import CachedPast, Dropout, KeysValues
-from trainer.models.module import Tensor
+from trainer.models.bart import Bart, EncoderOutput
+from trainer.models.layers import CachedPast, Dropout, KeysValues, Tensor
 from trainer.prediction.generation.decoding import (
     BeamSearch,
     forbidden_ids,
@@ -29,7 +28,7 @@ def encode_source(preprocessing: Preprocessing, text: str) -> list[int]:
     return preprocessing.encode([text])[0].tolist()
 
 
-class Infiller:
+class BartGenerator:
     """Generates by beam search with a key-value cache, for a batch of sources at once."""
 
     def __init__(self, model: Bart, preprocessing: Preprocessing) -> None:
@@ -59,13 +58,13 @@ class Infiller:
         return whole_characters(self._tokenizer.decode(ids))
 
     def tokens(
-        self, sources: Sequence[Sequence[int]], beams: int, most_tokens: int | None
+        self, sources: Sequence[Sequence[int]], beams: int, max_tokens: int | None
     ) -> list[list[int]]:
         """Returns each source's output: the ids that follow the start token."""
         special, config = self._tokenizer.special, self._model.config
         searches = []
         for ids in sources:
-            limit = min(most_tokens or len(ids) + _EXTRA_TOKENS, config.max_length - 1)
+            limit = min(max_tokens or len(ids) + _EXTRA_TOKENS, config.max_length - 1)
             searches.append(BeamSearch(beams, special.end, limit))
 
         # The batch has one row for each beam of each source.
@@ -88,7 +87,7 @@ class Infiller:
             parent_rows = tf.constant(np.hstack(parents))
             log_probs, kv_cache = self._step(next_ids, parent_rows, kv_cache, encoded)
 
-    def _run_encoder(self, sources: Sequence[Sequence[int]]) -> Source:
+    def _run_encoder(self, sources: Sequence[Sequence[int]]) -> EncoderOutput:
         lengths = np.array([len(ids) for ids in sources])
         is_token = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(is_token.shape, self._tokenizer.special.padding, np.int32)
@@ -96,16 +95,16 @@ class Infiller:
         return self._model.encode(tf.constant(ids), tf.cast(is_token, tf.int32), Dropout())
 
     def _decode_step(
-        self, ids: Tensor, parent_rows: Tensor, kv_cache: list[KeysValues], encoded: Source
+        self, ids: Tensor, parent_rows: Tensor, kv_cache: list[KeysValues], encoded: EncoderOutput
     ) -> tuple[Tensor, list[KeysValues]]:
         """Decodes one more token in each row, which continues its parent's row of the cache."""
         kv_cache = tf.nest.map_structure(lambda tensor: tf.gather(tensor, parent_rows), kv_cache)
         return self._run_decoder(ids[:, None], kv_cache, encoded)
 
     def _run_decoder(
-        self, ids: Tensor, kv_cache: list[KeysValues], encoded: Source
+        self, ids: Tensor, kv_cache: list[KeysValues], encoded: EncoderOutput
     ) -> tuple[Tensor, list[KeysValues]]:
         """Returns the next token's log probabilities, and the cache with `ids` added to it."""
         past = CachedPast(kv_cache, ids.shape[1])
         states = self._model.decode(ids, tf.ones_like(ids), past, encoded, Dropout())
-        return tf.nn.log_softmax(self._model.token_logits(states[:, -1])), past.cache
+        return tf.nn.log_softmax(self._model.token_logits(states[:, -1])), past.kv_cache

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 
 _LENGTH_AXIS_BY_RANK = {2: 1, 4: 2}  # Sequence ids have rank 2; keys and values have 4.
 _MAX_CHARACTERS_NAMED = 10

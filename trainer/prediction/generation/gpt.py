@@ -16,8 +16,7 @@ from beam_pipelines.core.base.console import say
 from beam_pipelines.core.preprocessing import Preprocessing
 from trainer.models.backend import cpu_has_bfloat16
 from trainer.models.gpt import Gpt
-from trainer.models.layers import CachedPast, Dense, Dropout, KeysValues
-from trainer.models.module import Module, Tensor
+from trainer.models.layers import CachedPast, Dense, Dropout, KeysValues, Module, Tensor
 from trainer.prediction.generation.decoding import (
     IncrementalDecoder,
     Sampling,
@@ -32,7 +31,7 @@ _KEPT_FRACTION = 0.75
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationSettings:
     """The settings of generation, which come from the flags of rondine-predict."""
 
     sampling: Sampling
@@ -50,10 +49,12 @@ class Samples(NamedTuple):
     truncated: bool  # True if the model read only the end of the prompt.
 
 
-class Generator:
+class GptGenerator:
     """Samples with a key-value cache, for several continuations of one prompt at once."""
 
-    def __init__(self, model: Gpt, preprocessing: Preprocessing, settings: Generation) -> None:
+    def __init__(
+        self, model: Gpt, preprocessing: Preprocessing, settings: GenerationSettings
+    ) -> None:
         self._model = model
         self._preprocessing = preprocessing
         self._settings = settings
@@ -75,7 +76,7 @@ class Generator:
         self._step = trace_step(lambda ids, kv_cache: self.forward(ids[:, None], kv_cache))
         self._rebuild_cache = tf.function(self.forward, autograph=False)
 
-    def with_settings(self, settings: Generation) -> Self:
+    def with_settings(self, settings: GenerationSettings) -> Self:
         """Returns a generator that shares this one's weights and graphs, and so its precision."""
         copied = copy.copy(self)
         copied._settings = settings
@@ -190,7 +191,7 @@ class Generator:
         past = CachedPast(kv_cache, ids.shape[1])
         states = self._model(ids, past, Dropout())[:, -1]
         mean_logit = tf.reduce_sum(states * self._mean_embedding, axis=1, keepdims=True)
-        return self._output_layer(states) + mean_logit, past.cache
+        return self._output_layer(states) + mean_logit, past.kv_cache
 
     def _first_token(self) -> int:
         """Returns what precedes a new text. A character model may never have seen an end token."""

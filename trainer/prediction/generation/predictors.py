@@ -11,7 +11,7 @@ from trainer.prediction.predictor import Predictions, Predictor
 from trainer.prediction.results import Continued, Result, Written
 
 if TYPE_CHECKING:
-    from trainer.prediction.generation.gpt import Generation
+    from trainer.prediction.generation.gpt import GenerationSettings
 
 
 class BartPredictor(Predictor):
@@ -24,11 +24,11 @@ class BartPredictor(Predictor):
 
     def _load(self) -> None:
         from trainer.models.model import load_model
-        from trainer.prediction.generation.bart import Infiller
+        from trainer.prediction.generation.bart import BartGenerator
 
         self.source.check_head()
         model: Any = load_model(self.source)
-        self._generator = Infiller(model, self.source.preprocessing)
+        self._generator = BartGenerator(model, self.source.preprocessing)
 
     def predict(self, texts: Sequence[str]) -> Predictions:
         predictions = self.blank_predictions(len(texts))
@@ -60,22 +60,24 @@ class GptPredictor(Predictor):
     answer_keys = ("outputs",)
     flags = ("max_new_tokens", "num_samples", "temperature", "top_k", "top_p", "precision")
     default_batch_size = GENERATION_BATCH_SIZE
-    is_generative = True
+    continues_text = True
     schema = pa.schema([("outputs", pa.list_(pa.string()))])
 
     def _load(self) -> None:
         from trainer.models.model import load_model
-        from trainer.prediction.generation.gpt import Generator
+        from trainer.prediction.generation.gpt import GptGenerator
 
         self.source.check_head()
         model: Any = load_model(self.source)
-        self._generator = Generator(model, self.source.preprocessing, self._settings(self.options))
+        self._generator = GptGenerator(
+            model, self.source.preprocessing, self._settings(self.options)
+        )
 
-    def _settings(self, options: ModelOptions) -> "Generation":
+    def _settings(self, options: ModelOptions) -> "GenerationSettings":
         from trainer.prediction.generation.decoding import Sampling
-        from trainer.prediction.generation.gpt import Generation
+        from trainer.prediction.generation.gpt import GenerationSettings
 
-        return Generation(
+        return GenerationSettings(
             sampling=Sampling(options.temperature, options.top_k, options.top_p),
             max_new_tokens=options.max_new_tokens or DEFAULT_NEW_TOKENS,
             samples=options.num_samples,

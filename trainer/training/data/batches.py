@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 from trainer.training.data.sources import no_autograph
 from trainer.training.devices import Devices
 from trainer.training.objective import ROW_WEIGHT, Batch, Objective, RowNoise

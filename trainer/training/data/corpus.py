@@ -16,10 +16,10 @@ from beam_pipelines.core.dataset.commits import MANIFEST, DamagedError, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.records.schema import FLOAT_FEATURES, RecordSettings
-from beam_pipelines.core.tokenizers.loading import import_tokenizer
+from beam_pipelines.core.tokenizers.loading import load_tokenizer
 from beam_pipelines.errors import UserError
 from trainer.model_folder.checkpoints import DataVersion
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 from trainer.training.backend_errors import READ_ERRORS, in_one_line
 from trainer.training.data.sources import EvalRows, FirstRows, Mixture, RecordFiles, TrainRows
 from trainer.training.objective import Batch
@@ -72,7 +72,7 @@ class CorpusPart:
             part.check(part.paths - self.paths)
             return part
 
-        return dataset.consistently(open_and_check)
+        return dataset.read_consistently(open_and_check)
 
     def check(self, paths: set[str], content: bool = False) -> None:
         """Raises if a record file is missing or damaged. Checking `content` takes a full read."""
@@ -207,7 +207,7 @@ def open_corpus(
     """Opens the values of --data and --eval_data, and refuses parts that cannot be mixed."""
     foreign = None
     if tokenizer:
-        foreign = Preprocessing.plain(import_tokenizer(tokenizer, mask_token))
+        foreign = Preprocessing.plain(load_tokenizer(tokenizer, mask_token))
     parts = [_open_part(name, foreign) for name in data]
     eval_parts = [_open_part(name, foreign) for name in eval_data]
     for other in [*parts[1:], *eval_parts]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from trainer.models.module import Tensor
+from trainer.models.layers import Tensor
 
 _FILES_AT_ONCE = 8
 _READ_BUFFER_BYTES = 4 << 20

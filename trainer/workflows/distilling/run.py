@@ -15,16 +15,15 @@ from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.errors import UserError
 from trainer.exchange.opening import open_pretrained
-from trainer.families.shape import DROPOUT_KEYS
+from trainer.families.options import DROPOUT_KEYS
+from trainer.families.weights import TOKEN_TABLE, Arrays
 from trainer.labels.history import Fingerprints, TrainingHistory
 from trainer.labels.splits import Splitter
 from trainer.labels.table import LabelledFiles, LabelledTable
 from trainer.model_folder.checkpoints import Details
 from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
-from trainer.model_folder.weights import TOKEN_TABLE, Arrays
-from trainer.models.model import build_model
-from trainer.models.module import Model
+from trainer.models.model import Model, build_model
 from trainer.tasks.classification import Classification
 from trainer.tasks.distillation import Distillation, SoftTargets, student_embeddings
 from trainer.training import loop
@@ -173,7 +172,9 @@ class _DistillingRun:
                 f"{sample.left_out:,} posts are left out: they copy rows to score on."
             )
         if start.pretrained:
-            replace(start.pretrained, preprocessing=start.preprocessing).check_spelling(posts.texts)
+            replace(start.pretrained, preprocessing=start.preprocessing).check_unknown_tokens(
+                posts.texts
+            )
         train = self._ask_teacher(posts, cache, "posts")
         first_weights = {} if start.resumed or start.pretrained else self._first_weights(train)
 

@@ -56,7 +56,7 @@ def choose_posts(
     """
     held = min(max(round(max_posts * _HELD_OUT_SHARE), _FEWEST_HELD_OUT), _MOST_HELD_OUT)
     wanted = {"train": max_posts, "eval": held}
-    texts = dataset.consistently(
+    texts = dataset.read_consistently(
         lambda latest: _first_texts(_ranked_posts(latest, cached_keys, teacher_saw), wanted)
     )
     train, held_out = (

@@ -22,9 +22,8 @@ from beam_pipelines.core.records.packing import PackedTexts
 from beam_pipelines.errors import UserError
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models import cpu
-from trainer.models.layers import Dropout
+from trainer.models.layers import Dropout, Tensor
 from trainer.models.model import load_model
-from trainer.models.module import Tensor
 from trainer.prediction.batching import Batcher, Runner, training_length
 from trainer.training.devices import Devices
 
@@ -52,11 +51,11 @@ class Teacher:
             raise UserError(
                 f"--teacher={source.name} is not a classifier. Make one with rondine-finetune."
             )
-        for candidate in (source, source.for_posts()):
+        for candidate in (source, source.with_light_profile()):
             if _normalize_alike(candidate.preprocessing, applied):
                 return cls(candidate, devices)
 
-        profile = source.for_posts().preprocessing.settings.profile
+        profile = source.with_light_profile().preprocessing.settings.profile
         if profile == applied.settings.profile:
             difference = f"{profile} profile has another letter case, language or lexicon"
         else:
@@ -79,7 +78,7 @@ class Teacher:
     def logits(self, ids: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields, batch by batch, the indices of some texts and their float32 [texts, classes]."""
         source = self.source
-        max_tokens = min(training_length(ids, source.config.max_length), source.most_tokens)
+        max_tokens = min(training_length(ids, source.config.max_length), source.max_tokens)
         for indices, logits in self._batcher.slot_outputs(ids, max_tokens):
             if not np.isfinite(logits).all():
                 raise UserError(f"The answers of {source.name} are not numbers: it is damaged.")
@@ -101,7 +100,7 @@ class _DistributedRunner(Runner):
             model: Any = load_model(source, devices.precision)
 
         def on_replica(texts: PackedTexts) -> Tensor:
-            with cpu.tuning(devices.tunes_for_cpu):
+            with cpu.fast_paths(devices.tunes_for_cpu):
                 return model.class_logits(texts, Dropout())
 
         if devices.xla:

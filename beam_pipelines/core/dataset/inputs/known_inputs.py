@@ -12,9 +12,9 @@ from beam_pipelines.core.dataset.inputs.resuming import FileReader
 from beam_pipelines.core.dataset.sources import FileProgress, SourceEntry, parse_entry
 from beam_pipelines.core.reading import content, streams
 from beam_pipelines.core.reading.content import Extent
-from beam_pipelines.core.reading.find_files import side_by_side
+from beam_pipelines.core.reading.find_files import map_files
 from beam_pipelines.core.reading.input_file import InputFile
-from beam_pipelines.core.reading.listing import Skipped
+from beam_pipelines.core.reading.listing import SkippedFile
 from beam_pipelines.core.reading.posts import FormatError, ReadSettings
 from beam_pipelines.errors import UserError
 
@@ -86,7 +86,7 @@ class KnownInputs:
             self._last_seen[name] = file
         return progress.to_entry()
 
-    def note_skipped(self, skipped: Iterable[Skipped]) -> list[FileProgress]:
+    def note_skipped(self, skipped: Iterable[SkippedFile]) -> list[FileProgress]:
         """Indexes the skipped files that no commit has named yet, and returns those."""
         new = []
         for name, reason in skipped:
@@ -105,21 +105,21 @@ class KnownInputs:
 
     def plan_all(
         self, files: Sequence[InputFile]
-    ) -> tuple[list[FileReader], list[Skipped], list[SourceEntry]]:
+    ) -> tuple[list[FileReader], list[SkippedFile], list[SourceEntry]]:
         """Plans files that are read together, of which some may be copies of others.
 
         Returns a reader for each file with new records, the files that are skipped, and the entries
         to commit for those.
         """
         untouched = dict(zip(files, map(self.is_untouched, files), strict=True))
-        skipped = [Skipped(file.name, READ_BEFORE) for file in untouched if untouched[file]]
+        skipped = [SkippedFile(file.name, READ_BEFORE) for file in untouched if untouched[file]]
         new = [file for file in untouched if not untouched[file]]
         head_counts = Counter(head for file in new for head in file.heads)
         shared_heads = {
             file.heads[-1] for file in new if file.heads and head_counts[file.heads[-1]] > 1
         }
         alike = [file for file in new if shared_heads.intersection(file.heads)]
-        extents = dict(zip(alike, side_by_side(InputFile.measure, alike), strict=True))
+        extents = dict(zip(alike, map_files(InputFile.measure, alike), strict=True))
         readers, entries = {}, []
         # The longest come first, so that a shorter copy is seen to be the start of another.
         for file in sorted(new, key=lambda file: -extents.get(file, Extent()).size):
@@ -129,7 +129,7 @@ class KnownInputs:
                 self._planned.add(planned.progress.path)
                 self.note(planned.progress, file)
             else:
-                skipped.append(Skipped(file.name, planned.skipped or READ_BEFORE))
+                skipped.append(SkippedFile(file.name, planned.skipped or READ_BEFORE))
                 entries.append(self.note(planned, file))
         return [readers[file] for file in new if file in readers], skipped, entries
 
@@ -172,7 +172,11 @@ class KnownInputs:
         if not (old and old.heads == file.heads and 0 < old.extent.size < file.size):
             return None
         with file.open() as opened:
-            whole = None if streams.compression_of(opened) else content.extended(opened, old.extent)
+            whole = (
+                None
+                if streams.compression_of(opened)
+                else content.extent_after_growth(opened, old.extent)
+            )
         return (old, old.extent, whole) if whole else None
 
     def _longest_known_prefix(

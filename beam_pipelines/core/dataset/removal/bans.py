@@ -18,14 +18,14 @@ import pyarrow.compute as pc
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.base.hashing import mix
+from beam_pipelines.core.base.hashing import splitmix64
 from beam_pipelines.core.cleaning import Cleaner, comparable_texts
 from beam_pipelines.core.dataset import post_files
 from beam_pipelines.core.dataset.commits import Shard
 from beam_pipelines.core.dataset.post_files import author_keys, id_keys
 from beam_pipelines.core.dataset.rebuilding import Drops
 from beam_pipelines.core.dedup import retweets
-from beam_pipelines.core.dedup.fingerprint import fingerprint, keys_of_beginnings
+from beam_pipelines.core.dedup.fingerprint import fingerprint, prefix_keys
 from beam_pipelines.core.dedup.rule import Verdict
 
 _NO_KEYS = np.zeros(0, np.uint64)
@@ -48,7 +48,7 @@ class BanKind(enum.IntEnum):
 
     def of(self, keys: np.ndarray) -> np.ndarray:
         """Returns the ban of this kind for each key of a text or an id."""
-        return mix(keys + np.uint64(self.value))
+        return splitmix64(keys + np.uint64(self.value))
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class _TextBans(NamedTuple):
 
     def with_ids(self, ids: np.ndarray) -> np.ndarray:
         """Returns the bans of each text together with its post's id."""
-        return mix(self.exact + ids)
+        return splitmix64(self.exact + ids)
 
     def of_retweets(self, chosen: np.ndarray) -> np.ndarray:
         return np.concatenate([self.retweets[chosen], self.cut_retweets[chosen]])
@@ -247,7 +247,7 @@ class BanSearch:
             is_banned = self.bans.contain(bans.retweets)
             is_banned |= self.bans.contain(bans.cut_retweets) & is_cut
             # A comment may follow the quoted text, so each prefix of a part is tried too.
-            prefixes = keys_of_beginnings(parts)
+            prefixes = prefix_keys(parts)
             is_prefix_banned = self.bans.contain(BanKind.RETWEET.of(prefixes.values))
             is_banned[prefixes.owners[is_prefix_banned]] = True
             is_retweet[rows[part_rows[is_banned]]] = True

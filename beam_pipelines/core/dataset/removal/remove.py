@@ -14,7 +14,7 @@ from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import new_tag
 from beam_pipelines.core.dataset.rebuilding import Drops, replace_increments
 from beam_pipelines.core.dataset.removal.bans import BanSearch, reference_bans
-from beam_pipelines.core.dataset.report.report import write_views
+from beam_pipelines.core.dataset.report.report import write_report_files
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import FileProgress
 from beam_pipelines.core.dataset.writer import Writer
@@ -50,7 +50,7 @@ def remove(writer: Writer, ids: Sequence[str], authors: Sequence[str]) -> Remova
     given = zip([*ids, *authors], [*by_id.tolist(), *by_author.tolist()], strict=True)
     removal.absent = [*dict.fromkeys(name for name, ban in given if ban not in removal.matched)]
     if authors:
-        removal.without_author = writer.dataset.consistently(_count_without_author)
+        removal.without_author = writer.dataset.read_consistently(_count_without_author)
     return removal
 
 
@@ -58,7 +58,7 @@ def apply_due(writer: Writer) -> Removal:
     """Applies the deletion notices, bans and test sets that have been committed but not applied."""
     log, removal = writer.log, Removal()
     while log.refresh().due:
-        with log.unless_overtaken():
+        with log.suppress_if_rebuilt():
             _apply_once(writer, removal)
     return removal
 
@@ -71,7 +71,7 @@ def remove_half_written(writer: Writer, progress: FileProgress, planned_on: Data
     """
     log = writer.log
     while True:
-        with log.unless_overtaken():
+        with log.suppress_if_rebuilt():
             # Another writer may have added the whole post, under the same id.
             admission.check_sources([progress.to_entry()], planned_on, log.refresh())
             _drop_last_post(writer, progress)
@@ -122,7 +122,7 @@ def _apply_once(writer: Writer, removal: Removal) -> None:
         removal.posts -= change.kept
         paths = (shard.path for each in group for shard in each.shards)
         removal.rejects += sum(len(drops.rejects.get(path, ())) for path in paths)
-    write_views(log)
+    write_report_files(log)
     # A compaction may have moved the posts meanwhile, but then `replace_increments` has failed.
     log.commit(Commit(operation="note", tag=new_tag(), settles=settles))
 

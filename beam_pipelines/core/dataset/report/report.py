@@ -114,7 +114,7 @@ class Report:
         ]
 
 
-def write_views(log: Log) -> None:
+def write_report_files(log: Log) -> None:
     """Writes report.html and .huggingface.yaml for the dataset's latest commit.
 
     If posts are removed meanwhile, it writes them again, since the report quotes some posts.
@@ -122,8 +122,8 @@ def write_views(log: Log) -> None:
     while True:
         dataset = log.refresh()
         is_written = False
-        with log.unless_overtaken(), log.run() as run:
-            contents = {REPORT: Report.of(dataset).html(), SPLITS: splits(dataset)}
+        with log.suppress_if_rebuilt(), log.run() as run:
+            contents = {REPORT: Report.of(dataset).html(), SPLITS: splits_yaml(dataset)}
             for name, content in contents.items():
                 # A draft goes in the run's own folder, so a kill leaves no file that is on no list.
                 run.work.write(name, content)
@@ -133,7 +133,7 @@ def write_views(log: Log) -> None:
             return
 
 
-def splits(dataset: Dataset) -> bytes:
+def splits_yaml(dataset: Dataset) -> bytes:
     """Returns the YAML that tells Hugging Face's `load_dataset` which files are in which split.
 
     A split that has no file is left out, because `load_dataset` would refuse it.

@@ -25,7 +25,7 @@ MAX_LENGTH = 1024  # In tokens. Longer posts share the last bin.
 
 _SAMPLE_COUNT = 12
 _QUOTED_CHARACTERS = 400
-_REMEMBERED = 20_000  # Beyond this many hashtags, authors or clusters, the rarest are left out.
+_MAX_ENTRIES = 20_000  # Beyond this many hashtags, authors or clusters, the rarest are left out.
 _MAX_HASHTAG_CHARACTERS = 100
 _HASHTAG = re.compile(rb"<hashtag> ([^<]+) </hashtag>")
 
@@ -147,6 +147,6 @@ def _add_histograms(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 def _without_rarest(counts: dict[str, Any]) -> dict[str, Any]:
     """Keeps the largest counts or clusters, if there are too many to store."""
-    if len(counts) <= _REMEMBERED:
+    if len(counts) <= _MAX_ENTRIES:
         return dict(counts)
-    return dict(sorted(counts.items(), key=itemgetter(1), reverse=True)[:_REMEMBERED])
+    return dict(sorted(counts.items(), key=itemgetter(1), reverse=True)[:_MAX_ENTRIES])

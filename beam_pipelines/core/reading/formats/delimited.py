@@ -26,7 +26,7 @@ from beam_pipelines.core.reading.posts import (
     ReadSettings,
     Reject,
     is_decoded,
-    showable,
+    replace_undecodable,
     too_large,
     undecodable,
 )
@@ -85,7 +85,9 @@ def split_rows(
             if oversized:
                 yield too_large(feed.position, raw)
             else:
-                yield Reject(feed.position, "unreadable", showable(feed.raw()), _BAD_QUOTES)
+                yield Reject(
+                    feed.position, "unreadable", replace_undecodable(feed.raw()), _BAD_QUOTES
+                )
             continue
         if not is_decoded("".join(values)):
             values = [value.replace(_STRAY_RETURN, "\r") for value in values]

@@ -14,7 +14,7 @@ from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
     FormatError,
     ReadSettings,
-    showable,
+    replace_undecodable,
 )
 
 Kind = Literal[
@@ -107,7 +107,7 @@ def _find_newline(head: str, is_table: bool) -> str:
 
 def _whole_lines(head: str, newline: str, is_whole: bool) -> list[str]:
     """Returns the lines of a file's start, without a last one that may be cut off."""
-    lines = showable(head).split(newline)
+    lines = replace_undecodable(head).split(newline)
     return lines if is_whole or len(lines) <= 2 else lines[:-1]
 
 

@@ -9,9 +9,10 @@ from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.cells import as_id
 from beam_pipelines.core.reading.columns import Columns
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
+from beam_pipelines.core.reading.formats.rows import row_to_post
 from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
-    SURPRISES,
+    SHAPE_ERRORS,
     FormatError,
     Post,
     Reject,
@@ -20,7 +21,6 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
-from beam_pipelines.core.reading.rows import row_to_post
 
 # Unlike quicker parsers, it takes half a surrogate pair, NaN and a raw tab, as real files have.
 DECODER = json.JSONDecoder(strict=False)
@@ -45,7 +45,7 @@ def read_json_lines(
         try:
             is_sound = len(line) <= MAX_RECORD_CHARACTERS and (line.isascii() or line.encode())
             record, end = parse(line, 0) if is_sound else (None, 0)
-        except (StopIteration, *SURPRISES):
+        except (StopIteration, *SHAPE_ERRORS):
             record = None
         if type(record) is not dict or line[end:].strip():
             yield from read_json(line, position, reader, encoding)
@@ -80,7 +80,7 @@ def _read_plain(
     try:
         post = row_to_post(position, [*record.values()], columns, reader.clock)
         "".join([value for value in post if type(value) is str]).encode()  # Half an emoji fails.
-    except SURPRISES:
+    except SHAPE_ERRORS:
         return reader.read(record, position)
     return [post]
 

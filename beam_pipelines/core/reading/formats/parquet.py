@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.cells import as_text
 from beam_pipelines.core.reading.columns import Header, find_columns, has_text_column, unique_names
+from beam_pipelines.core.reading.formats.rows import row_to_post
 from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
     Fields,
@@ -21,14 +22,15 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
-from beam_pipelines.core.reading.rows import row_to_post
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 
 _BATCH_BYTES = 1 << 24
 _CELL_ROWS_AT_ONCE = 512
 
 
-def read_parquet(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
+def read_parquet(
+    file: BinaryIO, settings: ReadSettings, clock: TimeReader
+) -> Iterator[Post | Reject]:
     with _opened(file) as parquet_file:
         yield from _read_records(parquet_file, settings, clock)
 
@@ -96,7 +98,7 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
 
 
 def _read_records(
-    parquet_file: Any, settings: ReadSettings, clock: Clock
+    parquet_file: Any, settings: ReadSettings, clock: TimeReader
 ) -> Iterator[Post | Reject]:
     from pyarrow import types
 

@@ -22,21 +22,21 @@ from beam_pipelines.core.reading.columns import (
     plain_name,
     text_rank,
 )
+from beam_pipelines.core.reading.formats.rows import row_to_post
 from beam_pipelines.core.reading.platforms.common import Payload, PlatformReader
 from beam_pipelines.core.reading.posts import (
     NO_FIELD,
-    SURPRISES,
+    SHAPE_ERRORS,
     Fields,
     FormatError,
     Post,
     ReadSettings,
     Reject,
     is_decoded,
-    showable,
+    replace_undecodable,
     without_surrogates,
 )
-from beam_pipelines.core.reading.rows import row_to_post
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 
 # APIs and exports put a post, or a list of them, under these keys.
 _PAGE_KEYS = frozenset({"data", "tweets", "statuses", "posts", "results"})
@@ -55,7 +55,7 @@ class PayloadReader:
     """
 
     def __init__(
-        self, settings: ReadSettings, clock: Clock, platform: PlatformReader | None = None
+        self, settings: ReadSettings, clock: TimeReader, platform: PlatformReader | None = None
     ) -> None:
         self.fields = fields = settings.fields
         self.clock, self._platform, self._whole_rows = clock, platform, settings.whole_rows
@@ -78,7 +78,7 @@ class PayloadReader:
             if isinstance(value, str) and not self.fields.are_labels:
                 value = {self.fields.text or "text": value}
             return [_without_surrogates_in(record) for record in self._read(value, position, 0)]
-        except SURPRISES as error:
+        except SHAPE_ERRORS as error:
             problem = f"a record of an unexpected shape ({type(error).__name__})"
             return [Reject(position, "unreadable", _raw_json(value), problem)]
 
@@ -258,7 +258,7 @@ def _value_at(payload: Payload, field: str) -> Any:
 def _as_text_cell(value: object, name: str) -> str:
     if isinstance(value, dict | list):
         raise FormatError(
-            f"{showable(name)!r} holds a list or an object, not text; save one object "
+            f"{replace_undecodable(name)!r} holds a list or an object, not text; save one object "
             "for each post, or name a key inside it, as in --text_field=outer.inner"
         )
     return as_text(value)
@@ -278,6 +278,6 @@ def _without_surrogates_in(record: Any) -> Any:
 
 def _raw_json(value: object) -> str:
     try:
-        return showable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+        return replace_undecodable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
     except RecursionError:
         return "(nested too deeply to show)"

@@ -30,6 +30,7 @@ from beam_pipelines.core.reading.columns import (
     unclear_text_column,
     unique_names,
 )
+from beam_pipelines.core.reading.formats.rows import row_to_post
 from beam_pipelines.core.reading.posts import (
     NO_FIELD,
     Fields,
@@ -37,10 +38,9 @@ from beam_pipelines.core.reading.posts import (
     Post,
     ReadSettings,
     Reject,
-    showable,
+    replace_undecodable,
 )
-from beam_pipelines.core.reading.rows import row_to_post
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 
 SAMPLE_ROWS = 200
 _CHARACTERS_PER_SAMPLE_ROW = 5000  # A longer row counts for several in the sample.
@@ -74,7 +74,7 @@ class _Layout(NamedTuple):
 
 
 def read_table_rows(
-    rows: Iterator[Cells | Reject], settings: ReadSettings, clock: Clock, is_grid: bool = False
+    rows: Iterator[Cells | Reject], settings: ReadSettings, clock: TimeReader, is_grid: bool = False
 ) -> Iterator[Post | Reject]:
     """Yields the record of each row.
 
@@ -192,7 +192,7 @@ def _first_post_above(
 def _rows_to_posts(
     rows: Iterable[Cells | Reject],
     layout: _Layout,
-    clock: Clock,
+    clock: TimeReader,
     is_grid: bool,
     names: list[str] | None,
 ) -> Iterator[Post | Reject]:
@@ -226,7 +226,9 @@ def _rows_to_posts(
 def _column_names(header: Cells | None, width: int) -> list[str]:
     """Returns a unique name for each column. One without a name has its number, from 1."""
     given = enumerate(header.values if header else [""] * width, 1)
-    return unique_names([showable(name) if name.strip() else str(number) for number, name in given])
+    return unique_names(
+        [replace_undecodable(name) if name.strip() else str(number) for number, name in given]
+    )
 
 
 def _is_late_header(values: Sequence[str], text: int, wordless: frozenset[int]) -> bool:

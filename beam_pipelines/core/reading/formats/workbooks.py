@@ -25,8 +25,8 @@ from beam_pipelines.core.reading.formats.tables import (
     take_sample,
 )
 from beam_pipelines.core.reading.posts import (
+    SHAPE_ERRORS,
     SKIPPED_SHEET,
-    SURPRISES,
     Fields,
     FormatError,
     Post,
@@ -34,17 +34,26 @@ from beam_pipelines.core.reading.posts import (
     Reject,
     without_surrogates,
 )
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 
 WORKBOOK = "xl/workbook.xml"
 
 _MAX_SHARED_TEXT_BYTES = 1_000_000_000  # The format keeps its texts in one list, held in memory.
 _MAX_INDEX_BYTES = 50_000_000  # This bounds the lists of sheets and of styles.
 _MAX_ROWS, _MAX_COLUMNS = 1_048_576, 16_384  # These are Excel's own limits.
-_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, RuntimeError, *SURPRISES)
+_DAMAGE_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    SyntaxError,
+    RuntimeError,
+    *SHAPE_ERRORS,
+)
 
 
-def read_workbook(file: BinaryIO, settings: ReadSettings, clock: Clock) -> Iterator[Post | Reject]:
+def read_workbook(
+    file: BinaryIO, settings: ReadSettings, clock: TimeReader
+) -> Iterator[Post | Reject]:
     """Yields the records of the visible sheets. Row numbers run on from sheet to sheet."""
     with _reporting_damage():
         book = _Workbook(zipfile.ZipFile(file))

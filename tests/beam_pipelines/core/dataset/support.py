@@ -20,9 +20,9 @@ from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.log import Log, new_tag
-from beam_pipelines.core.dataset.record_files import RecordWriter
-from beam_pipelines.core.dataset.writer import Writer, addition
+from beam_pipelines.core.dataset.writer import Writer, make_add_commit
 from beam_pipelines.core.lexicons import build_lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
@@ -84,9 +84,9 @@ def start(folder, records, source=None, variant=0, overwrite=False, **choices):
         chosen = preprocessing(variant)
         cleaner = Cleaner(chosen.settings, run.work, settings(**choices), new_tag())
         clean, key = cleaner.clean(block(records)), AuthorKey.load()
-        writer = RecordWriter(cleaner, run.output, key)
-        written = writer.write_alone(clean, cleaner.fingerprints(clean))
-        commit = addition(run, written, [source] if source else [], key)
+        writer = IncrementWriter(cleaner, run.output, key)
+        written = writer.write_single_block(clean, cleaner.fingerprints(clean))
+        commit = make_add_commit(run, written, [source] if source else [], key)
         Writer(log, cleaner).start(run, commit, chosen)
     return log.dataset
 

@@ -25,11 +25,11 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset import compaction, log
 from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
-from beam_pipelines.core.dataset.record_files import RecordWriter
 from beam_pipelines.core.dataset.removal import remove as removal
 from beam_pipelines.core.dataset.verifying import find_faults
-from beam_pipelines.core.dataset.writer import addition
+from beam_pipelines.core.dataset.writer import make_add_commit
 from beam_pipelines.core.dedup import verdicts
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.dataset import support
@@ -128,11 +128,11 @@ class Writers(RuleBasedStateMachine):
             self.maybe_added.add(file)
             block = writer.cleaner.clean(support.block(posts_of(file)))
             prints = writer.cleaner.fingerprints(block)
-            found = verdicts.judge(prints, finder.index, planned_on.settings.dedup)
+            found = verdicts.find_duplicates(prints, finder.index, planned_on.settings.dedup)
         with writer.log.run(f"append {file}") as run:
-            files = RecordWriter(writer.cleaner, run.output)
-            written = files.write_alone(verdicts.apply(block, prints, found), prints)
-            writer.add(run, addition(run, written, [source(file)]), planned_on)
+            files = IncrementWriter(writer.cleaner, run.output)
+            written = files.write_single_block(verdicts.apply(block, prints, found), prints)
+            writer.add(run, make_add_commit(run, written, [source(file)]), planned_on)
         self.added[planned_on.id].add(file)
 
     def stream(self, file):

@@ -14,11 +14,11 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset import authors, compaction
 from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.increment_files import WriteResult
 from beam_pipelines.core.dataset.log import Conflict, new_tag
-from beam_pipelines.core.dataset.record_files import WriteResult
 from beam_pipelines.core.dataset.removal import remove as removal
 from beam_pipelines.core.dataset.verifying import find_faults
-from beam_pipelines.core.dataset.writer import Writer, addition
+from beam_pipelines.core.dataset.writer import Writer, make_add_commit
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.posts import ReadSettings, Reject
 from beam_pipelines.core.reading.read_posts import read_message
@@ -308,7 +308,7 @@ def test_a_run_that_outstays_a_removal_is_cancelled(folder, impatient):
         run.work.write("raw/block", SECRET.encode())
         removal.remove(support.opened(folder), [ID], [])
         assert_gone(folder, others=[1, 2, 3, 5, 6])
-        writer.add(run, addition(run, WriteResult()), writer.dataset)
+        writer.add(run, make_add_commit(run, WriteResult()), writer.dataset)
 
 
 def test_no_author_passes_the_limit_across_commits_and_the_earliest_stay(folder):

@@ -9,8 +9,8 @@ from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dedup import fingerprint, rule, verdicts
-from beam_pipelines.core.dedup.index import Index
-from beam_pipelines.core.dedup.partitions import DedupSteps, read_judged
+from beam_pipelines.core.dedup.index import FingerprintIndex
+from beam_pipelines.core.dedup.partitions import DedupSteps, read_deduplicated
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.core.reading.raw_blocks import to_blocks
@@ -34,12 +34,12 @@ def stored(cleaner, posts, is_test_set=False):
 
 
 def by_stream(cleaner, posts, held=None, excluded=False):
-    index = Index(":memory:", cleaner.settings.dedup)
+    index = FingerprintIndex(":memory:", cleaner.settings.dedup)
     if held:
-        index.hold("held", held, excluded)
+        index.add_posts("held", held, excluded)
     block = cleaner.clean(raw_block(posts))
     fingerprints = cleaner.fingerprints(block)
-    found = verdicts.judge(fingerprints, index, cleaner.settings.dedup)
+    found = verdicts.find_duplicates(fingerprints, index, cleaner.settings.dedup)
     index.close()
     return verdicts.apply(block, fingerprints, found)
 
@@ -62,7 +62,7 @@ def by_prepare(cleaner, posts, held=None, excluded=False):
             rows = list(map(first, indices))
             for step in steps:
                 rows = [step(*each) for each in _shuffled(rows)]
-        return pa.concat_tables(read_judged(store, index) for index in range(2))
+        return pa.concat_tables(read_deduplicated(store, index) for index in range(2))
 
 
 def drops(block):

@@ -48,7 +48,7 @@ words = st.lists(st.sampled_from("abc"), min_size=8, max_size=14)
 @given(words, words)
 def test_similarity_is_jaccard_on_word_bigrams(one, other):
     posts = fingerprint([" ".join(one), " ".join(other)])
-    posts = rule.ranked(posts, rule.Priority.ORIGINAL, np.zeros(2, np.uint64))
+    posts = rule.with_ranks(posts, rule.Priority.ORIGINAL, np.zeros(2, np.uint64))
     ours, theirs = set(pairwise(one)), set(pairwise(other))
     expected = len(ours & theirs) / len(ours | theirs) >= 0.7
     pair = rule.Pairs(np.array([0]), np.array([1]))

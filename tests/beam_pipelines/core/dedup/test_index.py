@@ -11,7 +11,7 @@ def test_a_scan_finds_the_oldest_and_newest_post_with_each_band(seed, count, siz
     rng = np.random.default_rng(seed)
     values = rng.integers(2**32, size=400, dtype=np.uint32)
     bands = rng.choice(values, (count, BANDS))
-    entries = np.empty(sum(sizes), index.ROW)
+    entries = np.empty(sum(sizes), index.BANDS_ENTRY)
     entries["number"] = np.arange(1, len(entries) + 1)
     entries["bands"] = rng.choice(values, (len(entries), BANDS))
     scan = [chunk.tobytes() for chunk in np.split(entries, np.cumsum(sizes, dtype=int))]
@@ -20,5 +20,5 @@ def test_a_scan_finds_the_oldest_and_newest_post_with_each_band(seed, count, siz
     for (row, _), band in np.ndenumerate(bands):
         numbers = entries["number"][(entries["bands"] == band).any(axis=1)].tolist()
         expected.update((row, number) for number in numbers[:1] + numbers[-1:])
-    pairs = index.sharing_a_band(bands, [scan])
+    pairs = index.scan_for_candidates(bands, [scan])
     assert list(zip(*pairs, strict=True)) == sorted(expected)

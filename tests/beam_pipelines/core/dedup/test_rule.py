@@ -143,7 +143,7 @@ def test_which_copy_stays_in_either_order(deduplicate, better, worse):
     posts += [{"id": "a", "text": LONG, "author": "bea"} | worse]
     for order in (posts, posts[::-1]):
         block = deduplicate(cleaner(), [Post(n, **post) for n, post in enumerate(order)])
-        assert blocks.kept(block)["author"].to_pylist() == ["ada"]
+        assert blocks.kept_records(block)["author"].to_pylist() == ["ada"]
 
 
 def test_a_rank_has_the_documented_bits():
@@ -151,7 +151,7 @@ def test_a_rank_has_the_documented_bits():
     priorities = np.array([rule.Priority.ORIGINAL, rule.Priority.RETWEET])
     hashes = np.array([0, 2**64 - 1], np.uint64)
     created_at = pa.chunked_array([[5, None]], pa.int64())
-    dated, undated = rule.ranked(posts, priorities, hashes, created_at)["rank"].to_pylist()
+    dated, undated = rule.with_ranks(posts, priorities, hashes, created_at)["rank"].to_pylist()
     assert f"{dated:064b}" == "010" + "0" + "0" + f"{2**58 + 5:059b}"
     assert f"{undated:064b}" == "100" + "1" + "1" + "1" * 59
 

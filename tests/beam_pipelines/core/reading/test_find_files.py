@@ -7,8 +7,8 @@ import pytest
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
-from beam_pipelines.core.reading.find_files import describe, find_files
-from beam_pipelines.core.reading.listing import DATASET_FOLDERS, Skipped
+from beam_pipelines.core.reading.find_files import describe_skipped, find_files
+from beam_pipelines.core.reading.listing import DATASET_FOLDERS, SkippedFile
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.reading.input_files import Collection, posts_in, write, zip_of
 
@@ -90,9 +90,9 @@ def test_an_input_with_nothing_to_read_says_what_it_holds(tmp_path):
         find_files(str(tmp_path))
     with pytest.raises(UserError, match=r"matches no file\.$"):
         find_files(str(tmp_path / "no/*.csv"))
-    assert describe([Skipped("a\x1b[2J", "hidden")]).isprintable()
-    copies = [Skipped("b", "a copy: a"), Skipped("d", "a copy: c")]
-    assert describe(copies) == "Passed over 2: b, d (a copy)."
+    assert describe_skipped([SkippedFile("a\x1b[2J", "hidden")]).isprintable()
+    copies = [SkippedFile("b", "a copy: a"), SkippedFile("d", "a copy: c")]
+    assert describe_skipped(copies) == "Passed over 2: b, d (a copy)."
 
 
 def test_every_data_folder_of_a_dataset_is_known():

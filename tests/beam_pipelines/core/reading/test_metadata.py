@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_pipelines.core.reading.posts import Fields, Post, Reject
-from beam_pipelines.core.reading.raw_blocks import RAW, to_blocks
+from beam_pipelines.core.reading.raw_blocks import RAW_SCHEMA, to_blocks
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.reading.support import (
     json_lines,
@@ -154,7 +154,7 @@ def test_whole_rows():
 def test_a_block_holds_every_field():
     post = Post(1, "1", "ciao", "it", THEN, "9", "ada", "0", ("x",), "r_escapes")
     (block,) = to_blocks([("f", post), ("f", Reject(2, "delete_notice", "", "why", None, "9"))])
-    empty = dict.fromkeys(RAW.names) | {"file": "f", "author": "9"}
+    empty = dict.fromkeys(RAW_SCHEMA.names) | {"file": "f", "author": "9"}
     assert block.to_pylist() == [
         empty
         | {"id": "1", "position": 1, "raw": "ciao", "language": "it", "detail": "r_escapes"}

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_pipelines.core.reading.find_files import find_files
+from beam_pipelines.core.reading.open_table import open_table
 from beam_pipelines.core.reading.posts import NO_SUCH_COLUMN, Fields, InputError, ReadSettings
 from beam_pipelines.core.reading.raw_blocks import post_ids, to_blocks
-from beam_pipelines.core.reading.table import open_table
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.reading.input_files import zip_of

@@ -18,8 +18,8 @@ from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS, from_wordpiece
-from beam_pipelines.core.tokenizers.loading import import_tokenizer
-from beam_pipelines.core.tokenizers.trimming import original_ids, trimmed
+from beam_pipelines.core.tokenizers.loading import load_tokenizer
+from beam_pipelines.core.tokenizers.trimming import original_ids, trim_vocabulary
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.tokenizers.published import write_tokenizer
 from tests.conftest import ROOT
@@ -31,7 +31,7 @@ COUNTS = Counter(" ".join(CORPUS).split())
 
 @pytest.fixture(scope="module", params=["bert", "roberta", "xlm-roberta"])
 def published(request, tmp_path_factory):
-    return import_tokenizer(write_tokenizer(tmp_path_factory.mktemp("model"), request.param))
+    return load_tokenizer(write_tokenizer(tmp_path_factory.mktemp("model"), request.param))
 
 
 def spelt(tokenizer, text):
@@ -53,12 +53,12 @@ def test_the_settings_beside_a_vocabulary_decide_case_and_accents(settings, piec
     (tmp_path / file).write_bytes(from_wordpiece(words, lowercase=True).files[file])
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     for name in (tmp_path, tmp_path / file):
-        assert spelt(import_tokenizer(str(name)), "Perché è") == pieces
+        assert spelt(load_tokenizer(str(name)), "Perché è") == pieces
 
 
 @pytest.mark.parametrize(("kind", "shift", "start"), [("xlm-roberta", 1, 0), ("camembert", 4, 5)])
 def test_fairseq_shifts_the_ids_of_its_sentencepiece_model(kind, shift, start, tmp_path):
-    tokenizer = import_tokenizer(write_tokenizer(tmp_path, kind))
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, kind))
     own = sentencepiece.SentencePieceProcessor(str(tmp_path / "sentencepiece.bpe.model"))
     assert (tokenizer.encode(CORPUS[:1])[0] - shift).tolist() == own.encode(CORPUS[0])
     special = tokenizer.special
@@ -69,17 +69,17 @@ def test_tokens_that_were_added_or_renamed_are_honoured(tmp_path):
     write_tokenizer(tmp_path, "roberta")
     (tmp_path / "added_tokens.json").write_text('{"[HIDDEN]": 901, "@user": 900}')
     (tmp_path / "special_tokens_map.json").write_text('{"pad_token": {"content": "</s>"}}')
-    tokenizer = import_tokenizer(str(tmp_path))
+    tokenizer = load_tokenizer(str(tmp_path))
     assert tokenizer.encode(["@user"])[0].tolist() == [900]
     assert tokenizer.special.padding == 2
 
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertweetTokenizer"}')
     with pytest.raises(UserError, match="needs the code of transformers' BertweetTokenizer"):
-        import_tokenizer(str(tmp_path))
+        load_tokenizer(str(tmp_path))
 
 
 def test_trimming_keeps_how_the_corpus_is_cut_and_still_spells_other_text(published):
-    small = trimmed(published, COUNTS, 650)
+    small = trim_vocabulary(published, COUNTS, 650)
     assert small.vocab_size <= 650 < published.vocab_size
     assert set(small.pieces) < set(published.pieces)
     rows = original_ids(small, published)
@@ -92,7 +92,7 @@ def test_trimming_keeps_how_the_corpus_is_cut_and_still_spells_other_text(publis
 
 @given(st.integers(270, 500), st.sampled_from(CORPUS))
 def test_a_tight_limit_holds_and_loses_no_text(published, most, text):
-    small = trimmed(published, COUNTS, most)
+    small = trim_vocabulary(published, COUNTS, most)
     assert small.vocab_size <= most
     assert small.decode(small.encode([text])[0]) == published.decode(published.encode([text])[0])
 
@@ -101,7 +101,7 @@ def test_a_limit_that_cannot_spell_the_posts_is_refused(published):
     with pytest.raises(
         UserError, match=r"--vocab_size=20 cannot spell these posts\. Give at least"
     ):
-        trimmed(published, COUNTS, 20)
+        trim_vocabulary(published, COUNTS, 20)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "vocab.txt", "counts_1grams.txt"])

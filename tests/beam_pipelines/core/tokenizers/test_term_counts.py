@@ -11,10 +11,10 @@ from beam_pipelines.core.preprocessing import make_normalizer
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
 from beam_pipelines.core.tokenizers.term_counts import (
     WordCounts,
-    commonest,
     count_lexicon_terms,
     count_words,
     merge_post_keys,
+    most_common_terms,
 )
 from tests.posts import SAMPLE, made_up
 
@@ -36,14 +36,14 @@ def in_blocks(texts, size):
 
 def lexicon_terms(raws, block=50, language="it"):
     tables = [t for each in in_blocks(raws, block) for t in count_lexicon_terms(each, language)]
-    return dict(commonest(pa.concat_tables(tables), 10_000, shared_only=True))
+    return dict(most_common_terms(pa.concat_tables(tables), 10_000, shared_only=True))
 
 
 def learn(raws, profile="social"):
     settings = NormalizerSettings(profile, lowercase=profile == "social")
     texts = make_normalizer(settings, Lexicon()).many(raws)
     table = pa.concat_tables(map(count_words, in_blocks(texts, 50)))
-    words = WordCounts(commonest(table, 10_000, shared_only=False))
+    words = WordCounts(most_common_terms(table, 10_000, shared_only=False))
     return learn_tokenizer(words, 8000, 0, settings.placeholders, words.rare)
 
 

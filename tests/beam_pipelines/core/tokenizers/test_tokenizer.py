@@ -15,7 +15,7 @@ from beam_pipelines.core.normalizers.patterns import PLACEHOLDERS
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS, from_alphabet
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
-from beam_pipelines.core.tokenizers.loading import import_tokenizer
+from beam_pipelines.core.tokenizers.loading import load_tokenizer
 from beam_pipelines.core.tokenizers.tokenizer import encodes_words_independently
 from beam_pipelines.errors import UserError
 from tests.posts import SAMPLE, WORDS
@@ -119,7 +119,7 @@ def test_only_a_mask_in_a_prompt_becomes_the_mask(tokenizer, lexicon):
 
 def imported_from(path, content):
     path.write_bytes(content)
-    return import_tokenizer(str(path))
+    return load_tokenizer(str(path))
 
 
 def foreign_sentencepiece(kind):

@@ -6,8 +6,8 @@ import pyarrow as pa
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.post_files import RunFiles
-from beam_pipelines.core.dataset.record_files import RecordWriter
 from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.core.reading.read_posts import read_message
 from tests.beam_pipelines.streaming.support import start
@@ -39,7 +39,7 @@ def test_every_message_is_kept_or_rejected(site, messages):
     records = [("message", record) for each in read for record in each]
     raw = pa.concat_tables(to_blocks(records))
     block, output = target.cleaner.clean(raw), RunFiles(target.cleaner.preprocessing, "0123abcd")
-    writer = RecordWriter(target.cleaner, output, target.author_key)
-    increment = writer.write_alone(block, target.cleaner.fingerprints(block))
+    writer = IncrementWriter(target.cleaner, output, target.author_key)
+    increment = writer.write_single_block(block, target.cleaner.fingerprints(block))
     rows = (shard.rows for shard in increment.shards if shard.kind in ("corpus", "rejects"))
     assert sum(rows) == increment.counts.read == len(records)

@@ -20,7 +20,7 @@ from beam_pipelines.core.reading.posts import (
     not_public,
     post_from_tuple,
 )
-from beam_pipelines.core.reading.times import Clock
+from beam_pipelines.core.reading.times import TimeReader
 
 _REDDIT_REMOVED = ("[removed]", "[deleted]", "[ Removed by Reddit ]", "[deleted by user]")
 # The fields of MetadataColumns from `time` to `locked`. A slice is the quickest way to them.
@@ -30,7 +30,7 @@ _OPTIONAL_COLUMNS = slice(
 
 
 def row_to_post(
-    position: int, values: Sequence[Any], columns: Columns, clock: Clock
+    position: int, values: Sequence[Any], columns: Columns, clock: TimeReader
 ) -> Post | Reject:
     """Returns a row's post. Its text cells must be strings, and the rest may be anything."""
     text_at, short_text_at, id_at, language_at, metadata = columns
@@ -48,7 +48,7 @@ def row_to_post(
 
 
 def _with_metadata(
-    post: Post, values: Sequence[Any], metadata: MetadataColumns, clock: Clock
+    post: Post, values: Sequence[Any], metadata: MetadataColumns, clock: TimeReader
 ) -> Post | Reject:
     """Adds the time, the author and the kept cells, or rejects a private or removed post."""
     indexes: Any = metadata[_OPTIONAL_COLUMNS]

@@ -14,7 +14,7 @@ from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.reading import column_types
 from beam_pipelines.core.reading.columns import Header
-from beam_pipelines.core.reading.find_files import describe, find_files
+from beam_pipelines.core.reading.find_files import describe_skipped, find_files
 from beam_pipelines.core.reading.formats.parquet import ParquetCells, parquet_schema
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import (
@@ -87,7 +87,7 @@ def open_table(
     if isinstance(source, str):
         found = find_files(source, flag)
         if found.skipped:
-            say(describe(found.skipped))
+            say(describe_skipped(found.skipped))
         inputs, typed_as = tuple(found.files), source
     else:
         inputs = tuple(source)
@@ -199,7 +199,7 @@ class Table:
     def _paths(self) -> dict[str, str]:
         """Maps each file's path to the path that the user would type."""
         as_typed = os.path.relpath if self.has_relative_paths else str
-        return {file.path: as_typed(file.shown) for file in self.files}
+        return {file.path: as_typed(file.display_path) for file in self.files}
 
     def _row(self, file: InputFile, record: Post | Reject) -> Row:
         id, path = post_id(file.name, record), self._paths[file.path]

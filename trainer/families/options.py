@@ -9,10 +9,10 @@ from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
 from trainer.families import FAMILIES, family_of
 from trainer.families.config import ModelConfig
-from trainer.families.family import Kind
+from trainer.families.family import ModelKind
 
 # A GPT takes these config keys from its data, so they need not match those of --model.
-DECIDED_BY_DATA = ("n_positions", "add_bos_token")
+KEYS_SET_BY_DATA = ("n_positions", "add_bos_token")
 DROPOUT_KEYS = tuple(
     dict.fromkeys(key for family in FAMILIES.values() for key in family.config.dropout_keys())
 )
@@ -35,7 +35,7 @@ _INNER_WIDTH_KEYS = ("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim", 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape(Options):
+class ArchitectureOptions(Options):
     layers: int | None = option(
         "Layers, instead of --model's. A BART has this many on each side.", None, minimum=1
     )
@@ -70,7 +70,7 @@ class Shape(Options):
         keys = [key for _, key, _ in self._overrides()]
         return [*keys, *_INNER_WIDTH_KEYS] if self.width else keys
 
-    def fit_new(self, config: ModelConfig) -> ModelConfig:
+    def apply_to_new(self, config: ModelConfig) -> ModelConfig:
         """Returns the config of a new model, changed as the flags say."""
         changes = {key: value for _, key, value in self._overrides() if hasattr(config, key)}
         for key in _INNER_WIDTH_KEYS:
@@ -88,7 +88,7 @@ class Shape(Options):
         except ValueError as error:
             raise UserError(f"--width and --heads do not suit a {config.title}: {error}.") from None
 
-    def fit_trained(self, config: ModelConfig, name: str) -> ModelConfig:
+    def apply_to_trained(self, config: ModelConfig, name: str) -> ModelConfig:
         """Returns the config of the trained model `name`, with --dropout applied.
 
         Its weights fix everything else, so a flag that disagrees is refused. The exception is a
@@ -115,7 +115,7 @@ class Shape(Options):
 
 
 def check_flags_apply(
-    options: Options, flags_by_kind: Mapping[Kind, Collection[str]], config: ModelConfig
+    options: Options, flags_by_kind: Mapping[ModelKind, Collection[str]], config: ModelConfig
 ) -> None:
     """Refuses a flag that was given but does nothing for this kind of model.
 

@@ -48,7 +48,7 @@ class WriteResult:
 
 
 @dataclass(frozen=True)
-class RecordWriter:
+class IncrementWriter:
     """Holds what a worker needs to write an increment. The tokenizer is loaded from files."""
 
     cleaner: Cleaner
@@ -60,9 +60,9 @@ class RecordWriter:
     first_shard: int = 0  # The number of the first record file that `write_shard` writes.
     is_from_files: bool = True  # False for messages, of which the source keeps no copy.
 
-    def write_alone(self, block: pa.Table, fingerprints: pa.Table) -> WriteResult:
+    def write_single_block(self, block: pa.Table, fingerprints: pa.Table) -> WriteResult:
         """Writes every file of an increment that consists of one deduplicated block."""
-        characters = int(encoding.text_lengths(blocks.kept(block)).sum())
+        characters = int(encoding.text_lengths(blocks.kept_records(block)).sum())
         train_characters = round(characters * (1 - self.cleaner.settings.eval_fraction))
         result, segments = self.write_block(0, block, fingerprints, train_characters)
         return WriteResult.total([result, *self.write_shards(segments)])
@@ -78,7 +78,7 @@ class RecordWriter:
         block, ids = encoder.tokenize(post_files.with_hashed_names(block, self.author_key))
         if fingerprints is not None:
             fingerprints = encoding.fingerprints_of_kept(block, fingerprints)
-        posts = encoder.split(blocks.kept(block), fingerprints, train_characters)
+        posts = encoder.split(blocks.kept_records(block), fingerprints, train_characters)
 
         corpus = post_files.to_corpus(posts, self.cleaner.settings)
         corpus_result, segments = self.write_corpus(number, corpus, fingerprints, ids)
