@@ -21,7 +21,7 @@ from beam_pipelines.errors import UserError
 FORMAT_VERSION = 2  # Version 1 had no checksums and no `light` profile.
 PREPROCESSING_FOLDER = "preprocessing"
 
-SETTINGS = f"{PREPROCESSING_FOLDER}/settings.json"
+PREPROCESSING_SETTINGS = f"{PREPROCESSING_FOLDER}/settings.json"
 _RESTORE = "Restore it from a copy, or from a model or dataset that shares it."
 _PLAIN = NormalizerSettings("none", "none", lowercase=False)
 
@@ -49,9 +49,11 @@ class Preprocessing:
     @classmethod
     def read(cls, folder: Folder) -> Self:
         """Reads that of a dataset or model folder, and verifies the checksums of its files."""
-        if not folder.exists(SETTINGS):
-            raise UserError(f"{folder.path} is no dataset or model folder: it lacks {SETTINGS}.")
-        stored = read_versioned(folder, SETTINGS, FORMAT_VERSION)
+        if not folder.exists(PREPROCESSING_SETTINGS):
+            raise UserError(
+                f"{folder.path} is no dataset or model folder: it lacks {PREPROCESSING_SETTINGS}."
+            )
+        stored = read_versioned(folder, PREPROCESSING_SETTINGS, FORMAT_VERSION)
 
         try:
             listed = stored["files"]
@@ -60,7 +62,9 @@ class Preprocessing:
             settings = NormalizerSettings(**stored["normalizer"])
             ceiling = stored["vocab_ceiling"]
         except (KeyError, TypeError, ValueError):
-            raise UserError(f"{folder.join(SETTINGS)} is damaged. {_RESTORE}") from None
+            raise UserError(
+                f"{folder.join(PREPROCESSING_SETTINGS)} is damaged. {_RESTORE}"
+            ) from None
 
         def read(names: Sequence[str]) -> dict[str, bytes]:
             present = (name for name in names if name in checksums)
@@ -83,7 +87,7 @@ class Preprocessing:
             "files": {name: checksum_of(parts[name]) for name in sorted(parts)},
         }
         named = {f"{PREPROCESSING_FOLDER}/{name}": content for name, content in parts.items()}
-        return {**named, SETTINGS: to_json(settings)}
+        return {**named, PREPROCESSING_SETTINGS: to_json(settings)}
 
     @cached_property
     def normalize(self) -> Normalizer:
@@ -115,7 +119,9 @@ def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalize
 
 def may_hold_single_posts(folder: Folder) -> bool:
     """True if the preprocessing has format 1, which stored a word however few posts had it."""
-    return bool(read_versioned(folder, SETTINGS, FORMAT_VERSION)["format_version"] == 1)
+    return bool(
+        read_versioned(folder, PREPROCESSING_SETTINGS, FORMAT_VERSION)["format_version"] == 1
+    )
 
 
 def _read_verified(folder: Folder, name: str, checksum: str | None) -> bytes:

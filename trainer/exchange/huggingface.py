@@ -10,11 +10,13 @@ import numpy as np
 import orjson
 import safetensors
 
-from beam_pipelines.core import preprocessing as preprocessing_files
 from beam_pipelines.core.base import hub
 from beam_pipelines.core.base.files import Folder, absolute
 from beam_pipelines.core.base.json_files import read_json
-from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.preprocessing import (
+    PREPROCESSING_FOLDER,
+    Preprocessing,
+)
 from beam_pipelines.core.tokenizers.loading import SMALL_FILES, load_tokenizer_in
 from beam_pipelines.errors import UserError
 from trainer.exchange.importing import import_model
@@ -64,7 +66,7 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     inferred = {"started_from": origin, "label_columns": _label_columns(values)}
     config = parse_config(orjson.dumps(inferred | values), f"{name}/{CONFIG}")
     family = family_of(config)
-    if folder.names(preprocessing_files.PREPROCESSING_FOLDER):  # Rondine exported it.
+    if folder.names(PREPROCESSING_FOLDER):  # Rondine exported it.
         preprocessing = Preprocessing.read(folder)
     else:
         preprocessing = Preprocessing.plain(load_tokenizer_in(folder))

@@ -11,12 +11,15 @@ from typing import Any
 
 import orjson
 
-from beam_pipelines.core import preprocessing as preprocessing_files
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder, checksum_of
 from beam_pipelines.core.base.json_files import read_json, read_versioned, to_json
 from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES
-from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.preprocessing import (
+    PREPROCESSING_FOLDER,
+    PREPROCESSING_SETTINGS,
+    Preprocessing,
+)
 from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES
 from beam_pipelines.errors import UserError
 from trainer.families.config import ModelConfig, TrainingDefaults
@@ -62,7 +65,7 @@ class ModelFolder(Folder):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """The normalizer and tokenizer that the model was trained with. A change is refused."""
-        name = preprocessing_files.SETTINGS
+        name = PREPROCESSING_SETTINGS
         expected = self._read_stored_config().get(_PREPROCESSING_CHECKSUM)
         if expected and not (self.exists(name) and checksum_of(self.read(name)) == expected):
             raise UserError(
@@ -85,7 +88,7 @@ class ModelFolder(Folder):
         """Returns the latest checkpoint, or None if a new run can begin here and lose nothing."""
         if not self.exists(CONFIG):
             written_by_a_run = (
-                preprocessing_files.PREPROCESSING_FOLDER,
+                PREPROCESSING_FOLDER,
                 METRICS,
                 checkpoints.FOLDER,
             )
@@ -125,9 +128,7 @@ class ModelFolder(Folder):
     def begin(self, config: ModelConfig, preprocessing: Preprocessing) -> None:
         """Writes the config and the preprocessing of a new run."""
         if self.exists(CONFIG):  # An earlier attempt never reached a checkpoint.
-            (self / preprocessing_files.PREPROCESSING_FOLDER).delete(
-                [*LEXICON_FILES, *TOKENIZER_FILES]
-            )
+            (self / PREPROCESSING_FOLDER).delete([*LEXICON_FILES, *TOKENIZER_FILES])
         for name, content in _config_and_preprocessing_files(config, preprocessing).items():
             self.write(name, content, durable=True)
 
@@ -226,7 +227,7 @@ def _config_and_preprocessing_files(
 ) -> dict[str, bytes]:
     """The config comes first, since it marks the folder as a model's."""
     files = preprocessing.files
-    checksum = checksum_of(files[preprocessing_files.SETTINGS])
+    checksum = checksum_of(files[PREPROCESSING_SETTINGS])
     stored = {
         "format_version": FORMAT_VERSION,
         **config.to_json(),

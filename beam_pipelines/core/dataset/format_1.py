@@ -191,9 +191,9 @@ class LegacyInputs:
         entry = self._entries.get(file.display_path)
         if entry and "records" not in entry:
             raise UserError(
-                f"{file.display_path}: it has changed since an earlier release read it, and this dataset "
-                "drops no duplicates, so its old posts would be added again. Put the new ones in "
-                "a file of their own."
+                f"{file.display_path}: it has changed since an earlier release read it, and this "
+                "dataset drops no duplicates, so its old posts would be added again. Put the new "
+                "ones in a file of their own."
             )
 
 

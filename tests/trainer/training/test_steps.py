@@ -102,8 +102,8 @@ def test_the_update_does_not_depend_on_how_the_batch_is_split(
 
 
 def test_the_cpu_shortcuts_hold_across_replicas(objective, plain_update, monkeypatch):
-    monkeypatch.setattr(cpu, "_FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(cpu, "_PAGE", CONFIG.intermediate_size)
+    monkeypatch.setattr(cpu, "_MIN_ELEMENTS", 0)
+    monkeypatch.setattr(cpu, "_FLOATS_IN_A_PAGE", CONFIG.intermediate_size)
     weights, _, losses = update(objective, two_replicas(tunes_for_cpu=True))
     assert losses == pytest.approx(plain_update[2], abs=1e-5)
     for name, expected in plain_update[0].items():

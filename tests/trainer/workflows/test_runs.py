@@ -137,7 +137,7 @@ def test_a_second_trainer_is_refused_while_the_first_runs(
         raise InterruptedError
 
     monkeypatch.setattr(lease, "_SECONDS_BETWEEN_RENEWALS", 0.05)
-    monkeypatch.setattr(lease, "_RENEWALS_MISSED_BY_THE_DEAD", 1000)
+    monkeypatch.setattr(lease, "_MISSED_RENEWALS_TO_EXPIRE", 1000)
     monkeypatch.setattr(loop._Run, "loop", start_another)
     with pytest.raises(InterruptedError):
         toys.train(folder, **flags)

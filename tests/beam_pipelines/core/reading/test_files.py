@@ -8,10 +8,10 @@ import sys
 import pytest
 from backports import zstd
 
+from beam_pipelines.core.reading.file_names import is_data_file
 from beam_pipelines.core.reading.posts import MAX_RECORD_CHARACTERS, Post, ReadSettings
 from beam_pipelines.core.reading.read_posts import (
     check_unreadable,
-    is_data_file,
     is_splittable,
     read_posts,
 )
