@@ -49,8 +49,8 @@ def measure(server: FakeBucket) -> str:
     server.meddle, planned = at_once, server.downloaded
     for task in tasks:
         gcs._start_of.cache_clear()  # As on a worker, which has nothing of the launcher's.
-        for reading in task.readings:
-            sum(1 for _ in reading.records(task.byte_range))
+        for reader in task.readers:
+            sum(1 for _ in reader.records(task.byte_range))
     return (
         f"{size / len(server.objects) / 1000:,.1f} kB: planned in {seconds:.1f} s, "
         f"{cpu:.1f} CPU s, "
