@@ -41,8 +41,10 @@ def parse(*flags):
 )
 def test_refusals(sample_dataset, tmp_path, flags, message):
     flags = [flag.format(sample=sample_dataset.folder) for flag in flags.split()]
+    if not flags[0].startswith("--output="):
+        flags.insert(0, f"--output={tmp_path}/data")
     with pytest.raises(UserError, match=message):
-        prepare(parse(f"--input={SAMPLE_PATH}", f"--output={tmp_path}/data", *flags))
+        prepare(parse(f"--input={SAMPLE_PATH}", *flags))
     assert not (tmp_path / "data").exists()
 
 

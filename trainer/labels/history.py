@@ -1,7 +1,6 @@
 """What a run has read, kept in its folder as fingerprints: hashes, and never the texts."""
 
 import io
-import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -65,7 +64,7 @@ class Fingerprints:
 class TrainingHistory:
     """The texts that a model has seen, so that none of them is later taken for a fair test."""
 
-    file: str  # The training file's name.
+    file: str  # The names of the training files, without their folders.
     digest: str
     # These index that file's labelled rows.
     trained_rows: np.ndarray
@@ -104,7 +103,7 @@ class TrainingHistory:
     def files(self) -> dict[str, bytes]:
         """The file that `read` reads, by its name in the model folder."""
         arrays: dict[str, Any] = {
-            "name": os.path.basename(self.file),
+            "name": self.file,
             "digest": self.digest,
             "trained_rows": self.trained_rows,
             "held_rows": self.held_rows,

@@ -124,7 +124,7 @@ class Splitter:
     ) -> TrainingHistory:
         assert self.train is not None
         history = TrainingHistory(
-            file=self.train.name,
+            file=self.train.base_name,
             digest=self.train.digest,
             trained_rows=trained_rows,
             held_rows=held_rows,

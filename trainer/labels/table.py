@@ -1,8 +1,9 @@
 """Reads tables of labelled texts, and numbers their labels."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -18,13 +19,14 @@ from trainer.labels.classes import canonical_form, clean_label, find_classes, is
 NO_LABEL = -1  # The class id of an empty cell.
 
 _MOST_MISSING_MARKERS_SHOWN = 5
+_BETWEEN_PATHS = " + "
 
 
 @dataclass(frozen=True)
 class LabelledTable:
     """The rows of a table that have a text and at least one label, in memory."""
 
-    name: str
+    paths: tuple[str, ...]  # What its flag named, as the user typed it.
     positions: list[int]
     texts: list[str]
     labels: list[tuple[str, ...]]  # [texts][columns]. An empty label is unknown.
@@ -32,8 +34,11 @@ class LabelledTable:
     files: list[str] | None = None  # Each row's file, if the table has several.
 
     @classmethod
-    def read(cls, name: str, table: Table, columns: Sequence[str], as_text: bool = False) -> Self:
+    def read(
+        cls, paths: Sequence[str], table: Table, columns: Sequence[str], as_text: bool = False
+    ) -> Self:
         """With `as_text`, each label keeps its spelling, for a model that is to write it."""
+        name = _BETWEEN_PATHS.join(paths)
         skipped: Counter[str] = Counter()
         missing_markers: Counter[str] = Counter()
         first_detail = None
@@ -75,11 +80,26 @@ class LabelledTable:
         ]
         has_several_files = len(table.files) > 1
         return cls(
-            name, positions, texts, labels, tuple(notes), files if has_several_files else None
+            tuple(paths),
+            positions,
+            texts,
+            labels,
+            tuple(notes),
+            files if has_several_files else None,
         )
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    @property
+    def name(self) -> str:
+        """What messages call the table."""
+        return _BETWEEN_PATHS.join(self.paths)
+
+    @property
+    def base_name(self) -> str:
+        """Its name without folders, which is what a model stores, since it may be published."""
+        return _BETWEEN_PATHS.join(map(os.path.basename, self.paths))
 
     @property
     def digest(self) -> str:
@@ -120,7 +140,7 @@ class LabelledTable:
 
     def take(self, rows: np.ndarray) -> "LabelledTable":
         return LabelledTable(
-            self.name,
+            self.paths,
             positions=[self.positions[row] for row in rows],
             texts=[self.texts[row] for row in rows],
             labels=[self.labels[row] for row in rows],
@@ -137,17 +157,21 @@ class LabelledFiles:
 
     def __init__(
         self,
-        paths: Mapping[str, str | None],
+        paths: Mapping[str, Sequence[str] | str | None],
         text_field: str | None,
         label_field: Sequence[str],
         encoding: str,
     ) -> None:
         self.text_field, self.label_field = text_field, label_field
-        self._paths = {role: path for role, path in paths.items() if path}
+        self._paths = {
+            role: (named,) if isinstance(named, str) else tuple(dict.fromkeys(named))
+            for role, named in paths.items()
+            if named
+        }
         settings = ReadSettings(Fields(text_field), encoding)
         self.tables = {
-            role: open_table(path, settings, flag=f"--{role}_file")
-            for role, path in self._paths.items()
+            role: _open_as_one(named, settings, flag=f"--{role}_file")
+            for role, named in self._paths.items()
         }
 
     def label_names(self, known: Sequence[LabelColumn]) -> list[str]:
@@ -182,3 +206,10 @@ class LabelledFiles:
                 raise
             message = f"{error}\nGive the column of the labels as --label_field."
             raise UserError(message, code=error.code, flag=error.flag) from None
+
+
+def _open_as_one(paths: Sequence[str], settings: ReadSettings, flag: str) -> Table:
+    """Opens the files of all the paths as one table. A file that two of them name is read once."""
+    tables = [open_table(path, settings, flag=flag) for path in paths]
+    files = {file.path: file for table in tables for file in table.files}
+    return replace(tables[0], files=tuple(files.values()))

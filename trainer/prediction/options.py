@@ -1,5 +1,6 @@
 """The flags of rondine-predict. Importing them loads no heavy library."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,7 +53,7 @@ class ModelOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class _FileOptions(Options):
     model_dir: str = option("A model folder, local or gs://, or a Hugging Face folder or hub name.")
-    text: str | None = option("One text.", None)
+    text: Sequence[str] = option("A text. Repeat it for several.", ())
     input: str | None = option(
         "A file, folder or glob of posts, in any format that rondine-prepare reads, or a dataset.",
         None,
@@ -80,12 +81,14 @@ class PredictOptions(ModelOptions, _FileOptions):
     """
 
     def __post_init__(self) -> None:
-        if not isinstance(self.text, str | None):
+        texts = () if self.text is None else self.text
+        if not (isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts)):
             raise UserError(
-                "`text` takes one string. For many, call trainer.predict.load(folder)(texts)."
+                "`text` takes a string or a list of them. For a column, call "
+                "trainer.predict.load(folder)(texts)."
             )
         super().__post_init__()
-        if (self.text is None) == (self.input is None):
+        if bool(self.text) == (self.input is not None):
             raise UserError("Give either --text or --input.")
         if self.output is not None and (self.json or self.input is None):
             raise UserError("--output goes with --input, and without --json.")

@@ -219,13 +219,13 @@ class TrainOptions(RunOptions, ArchitectureOptions, _PretrainingOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class _FinetuningOptions(Options):
-    train_file: str | None = option(
-        "A table of texts and labels, in a format that rondine-prepare reads. It is required, but "
-        "for --eval_only.",
-        None,
+    train_file: Sequence[str] = option(
+        "A table of texts and labels, in a format that rondine-prepare reads. Repeat it to learn "
+        "from several. It is required, but for --eval_only.",
+        (),
     )
     eval_file: str | None = option(
-        "The same, to choose the best checkpoint on (default: a tenth of each class).", None
+        "One such table, to choose the best checkpoint on (default: a tenth of each class).", None
     )
     test_file: str | None = option("The same, to score that checkpoint on, once.", None)
     text_field: str | None = option("The column or key that holds the text.", None)
@@ -298,6 +298,8 @@ class FinetuneOptions(RunOptions, _FinetuningOptions):
         super().__post_init__()
         if len(set(self.label_field)) < len(self.label_field):
             raise UserError("Give --label_field once for each label column.")
+        if "" in (self.train_file or ()):
+            raise UserError("--train_file is empty. Name a table of texts and labels.")
         if not (self.train_file or self.eval_only):
             raise UserError("--train_file is required: a table of texts and labels.")
         if not (self.train_file or self.eval_file or self.test_file):

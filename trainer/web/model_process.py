@@ -178,7 +178,7 @@ def _predict(options: PredictOptions, pipe: Connection) -> Result:
         return pipe.poll()
 
     model = _load_once(options.model_dir, num_beams=options.num_beams)
-    text = options.text or ""
+    (text,) = options.text
     if isinstance(model.predictor, GptPredictor):
         return model.predictor.stream(text, options, on_step=send_step)
     model.predictor.check_text(text)

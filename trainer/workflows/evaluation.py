@@ -1,6 +1,5 @@
 """Scores a trained model as it will be used, prints the scores, and stores them in scores.json."""
 
-import os
 import time
 from dataclasses import asdict, replace
 from typing import Any
@@ -32,8 +31,7 @@ def score_model(source: Pretrained, scorer: Scorer, split: Split) -> Outcome:
     scores = new_scores(step)
     confusion = None
     if split.history:
-        name, rows = os.path.basename(split.history.file), len(split.history.trained_rows)
-        scores["train"] = {"file": name, "rows": rows}
+        scores["train"] = {"file": split.history.file, "rows": len(split.history.trained_rows)}
     for role, eval_set in split.eval_sets.items():
         table_metrics, columns = scorer(eval_set.table)
         say(describe_rows(role, eval_set, step))
@@ -45,7 +43,7 @@ def score_model(source: Pretrained, scorer: Scorer, split: Split) -> Outcome:
             say(describe_mean(table_metrics, columns))
 
         scores[role] = {
-            "file": os.path.basename(eval_set.table.name),
+            "file": eval_set.table.base_name,
             "rows": len(eval_set.table),
             "held_out": eval_set.is_held_out,
             "chose_checkpoint": eval_set.chose_checkpoint,

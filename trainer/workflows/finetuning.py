@@ -1,6 +1,5 @@
 """Fine-tunes a model on a labelled table, and scores it: the body of rondine-finetune."""
 
-import os
 import shlex
 from dataclasses import replace
 
@@ -160,9 +159,9 @@ def _train(
         max_seq_length=options.length_for(start.config),
         texts_in_an_update=texts_in_an_update,
         recipe={flag: getattr(options, flag) for flag in _RECIPE_FLAGS},
-        train_file=os.path.basename(train.name),
+        train_file=train.base_name,
         train_texts=len(train),
-        eval_file=os.path.basename(held_out.name),
+        eval_file=held_out.base_name,
         eval_texts=len(held_out),
     )
     return loop.fit(replace(plan, details=details, files=history.files), task)

@@ -1,4 +1,4 @@
-"""Runs a trained model on one text or on the rows of a table: the body of rondine-predict."""
+"""Runs a trained model on some texts or on the rows of a table: the body of rondine-predict."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -137,9 +137,10 @@ class _Answer(NamedTuple):
 
 
 def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answer]:
-    if options.text is not None:
+    if options.text:
         model = load_folder(options.model_dir, options, on_text)
-        yield _Answer(model.predictor, model.predict_one(options.text), is_post=True)
+        for text in options.text:
+            yield _Answer(model.predictor, model.predict_one(text), is_post=True)
         return
     model, table = _load_for_input(options, on_text)
     for batch, predictions in labelling.predict_rows(model, table):

@@ -24,11 +24,11 @@ from beam_pipelines.errors import UserError
 OptionsT = TypeVar("OptionsT", bound="Options")
 
 
-_DEFINE = {
-    str: flags.DEFINE_string,
-    int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    bool: flags.DEFINE_boolean,
+_PARSERS: dict[type, flags.ArgumentParser] = {
+    str: flags.ArgumentParser(),
+    int: flags.IntegerParser(),
+    float: flags.FloatParser(),
+    bool: flags.BooleanParser(),
 }
 
 
@@ -63,17 +63,23 @@ class Options:
 
 def parse(kind: type[OptionsT], argv: Sequence[str], *, rest: str | None = None) -> OptionsT:
     """Reads `argv`. Unknown flags are errors, unless `rest` names the field that takes them."""
-    values = _define(kind)
-    try:
-        _, *unknown = values(["", *_find_recipes(argv)], known_only=rest is not None)
-    except flags.Error as error:
-        raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
+    known_only = rest is not None
+    values, unknown = _read_flags(kind, _with_flag_files(argv, _find_recipe), known_only)
     if unknown and rest is None:
         raise UserError(f"Unexpected argument {unknown[0]!r}. Write flags as --name=value.")
-    given = {name: values[name].value for name in values if values[name].present}
-    for field, _ in _flag_fields(kind):
-        if field.default is dataclasses.MISSING and field.name not in given:
-            raise UserError(f"--{field.name} is required. {field.metadata['help']}")
+    # With its flag files empty, the same command line gives only what the user typed.
+    typed, _ = _read_flags(kind, _with_flag_files(argv, lambda _: os.devnull), known_only)
+    given: dict[str, Any] = {}
+    for field, hint in _flag_fields(kind):
+        name = field.name
+        if name not in values:
+            if field.default is dataclasses.MISSING:
+                raise UserError(f"--{name} is required. {field.metadata['help']}")
+        elif typing.get_origin(hint) is Sequence:
+            given[name] = values[name]
+        else:
+            given[name] = values[name][-1]
+            _check_not_overridden(name, typed.get(name, []), given[name])
     return kind(**given, **({rest: tuple(unknown)} if rest else {}))
 
 
@@ -129,33 +135,61 @@ def _check(field: dataclasses.Field, kind: Any, value: Any) -> None:
         raise UserError(f"--{field.name} is empty. {field.metadata['help']}")
 
 
-def _define(kind: type[Options]) -> flags.FlagValues:
+def _read_flags(
+    kind: type[Options], argv: Sequence[str], known_only: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns a list of all the values of each flag that is given, and the other arguments."""
     values = flags.FlagValues()
     for field, hint in _flag_fields(kind):
-        default = None if field.default in (dataclasses.MISSING, ()) else field.default
-        text = field.metadata["help"]
+        parser: flags.ArgumentParser
         if typing.get_origin(hint) is Literal:
-            flags.DEFINE_enum(field.name, default, typing.get_args(hint), text, values)
-        elif typing.get_origin(hint) is Sequence:
-            flags.DEFINE_multi_string(field.name, default, text, values)
+            parser = flags.EnumParser(typing.get_args(hint))
         else:
-            _DEFINE[hint](field.name, default, text, flag_values=values)
-    return values
+            parser = _PARSERS[str if typing.get_origin(hint) is Sequence else hint]
+        serializer: flags.ArgumentSerializer = flags.ArgumentSerializer()
+        flags.DEFINE_multi(parser, serializer, field.name, None, "", values, boolean=hint is bool)
+    try:
+        _, *unknown = values(["", *argv], known_only=known_only)
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
+    return {name: values[name].value for name in values if values[name].present}, unknown
 
 
-def _find_recipes(argv: Sequence[str]) -> list[str]:
-    """Lets --flagfile name a packaged recipe, which has no handy path once installed."""
-    recipes = resources.files("configs") / "recipes"
-    found = []
+def _check_not_overridden(name: str, typed: Sequence[object], last: object) -> None:
+    """Refuses to drop a value that the user typed. Only a flag file's value may be overridden."""
+    distinct = list(dict.fromkeys(map(str, typed)))
+    if len(distinct) > 1:
+        raise UserError(
+            f"--{name} takes one value, and is given both {distinct[0]} and {distinct[1]}. "
+            "Leave one out.",
+            flag=name,
+        )
+    if distinct and distinct[0] != str(last):
+        raise UserError(
+            f"--{name}={distinct[0]} comes before a flag file that has --{name}={last}. "
+            "To override the file, put --flagfile first.",
+            flag=name,
+        )
+
+
+def _with_flag_files(argv: Sequence[str], path_for: Callable[[str], str]) -> list[str]:
+    """Returns the arguments, with `path_for` of its value in place of each --flagfile's value."""
+    spellings = ("--flagfile", "-flagfile")
+    changed = []
     for before, argument in zip(["", *argv], argv, strict=False):
-        prefix = "--flagfile=" if argument.startswith("--flagfile=") else ""
-        if prefix or before == "--flagfile":
-            name = argument.removeprefix(prefix)
-            recipe = recipes / f"{name.removesuffix('.flags')}.flags"
-            if not os.path.exists(name) and recipe.is_file():
-                argument = f"{prefix}{recipe}"
-        found.append(argument)
-    return found
+        flag, equals, value = argument.partition("=")
+        if before in spellings:
+            argument = path_for(argument)
+        elif equals and flag in spellings:
+            argument = f"{flag}={path_for(value)}"
+        changed.append(argument)
+    return changed
+
+
+def _find_recipe(name: str) -> str:
+    """Lets --flagfile name a packaged recipe, which has no handy path once installed."""
+    recipe = resources.files("configs") / "recipes" / f"{name.removesuffix('.flags')}.flags"
+    return str(recipe) if not os.path.exists(name) and recipe.is_file() else name
 
 
 def _help(kind: type[Options]) -> str:

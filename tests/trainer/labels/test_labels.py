@@ -37,11 +37,11 @@ def read(tmp_path, labels):
 
 
 def read_file(path, columns):
-    return LabelledTable.read(str(path), open_table(str(path)), columns)
+    return LabelledTable.read([str(path)], open_table(str(path)), columns)
 
 
 def table(texts, labels, name="train.csv"):
-    return LabelledTable(name, list(range(len(texts))), texts, [(label,) for label in labels])
+    return LabelledTable((name,), list(range(len(texts))), texts, [(label,) for label in labels])
 
 
 def splitter(train, **files):

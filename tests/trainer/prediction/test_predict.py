@@ -78,7 +78,7 @@ def test_a_post_cannot_drive_the_terminal(trained, capsys):
         ({"text": "pasta"}, "nothing to fill"),
         ({"text": "pasta pane " * 50 + "[MASK]"}, "103 tokens, and the model reads at most 64"),
         ({"input": "no/such/*.csv"}, "matches no file"),
-        ({"text": ["a", "b"]}, r"trainer\.predict\.load"),
+        ({"text": np.array(["a", "b"])}, r"trainer\.predict\.load"),
         ({"text": "a", "output": "a.csv"}, "goes with --input"),
         ({}, "either --text or --input"),
         ({"text": "[MASK]", "model_dir": "no/such/model"}, "no/such/model is not a model folder"),
@@ -143,3 +143,10 @@ def test_a_mask_in_a_hashtag_stays_in_it(raw, read):
     tokenizer = from_wordpiece([*toys.PIECES, "<hashtag>", "</hashtag>"])
     ids = Preprocessing(NormalizerSettings(), Lexicon(), tokenizer).encode_with_masks(raw)
     assert " ".join(tokenizer.pieces[index] for index in ids) == read
+
+
+def test_each_of_several_texts_is_answered(classifier, capsys):
+    flags = ["--text=gol palla", "--text=pasta pane", "--json"]
+    assert toys.run(command, f"--model_dir={classifier.model_dir}", *flags) == 0
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [each["label"]["topic"] for each in printed] == ["gol", "pasta"]

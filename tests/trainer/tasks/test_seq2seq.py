@@ -66,7 +66,7 @@ def test_the_two_columns_are_found_and_targets_keep_their_spelling(tmp_path, nam
     (tmp_path / name).write_text(content)
     opened = open_table(str(tmp_path / name))
     source, target = find_pair_columns(opened, *(flags or (None, None)))
-    table = LabelledTable.read(name, opened.with_text_column(source), [target], as_text=True)
+    table = LabelledTable.read([name], opened.with_text_column(source), [target], as_text=True)
     assert (table.texts, table.labels) == (["gol di testa", "pane e pasta"], [("1.0",), ("2  b",)])
 
 
@@ -94,7 +94,7 @@ def test_targets_are_not_normalized_and_must_be_spelt():
     def targets(pieces):
         tokenizer = from_wordpiece([*toys.PIECES, "<number>", *pieces])
         social = Preprocessing(NormalizerSettings(), Lexicon(), tokenizer)
-        table = LabelledTable("t.csv", [2, 3], ["gol", "sole"], [("0",), ("1",)])
+        table = LabelledTable(("t.csv",), [2, 3], ["gol", "sole"], [("0",), ("1",)])
         config = read_config("bart-tiny", tokenizer.vocab_size)
         (row,) = Seq2Seq(table, table, config, social, None).train.arrays["target"]
         return set(tokenizer.decode(row).split()) - {"[CLS]", "[SEP]"}
@@ -107,7 +107,7 @@ def test_targets_are_not_normalized_and_must_be_spelt():
 def test_each_source_stays_with_its_target_and_long_ones_are_cut():
     posts = toys.posts(60, longest=20)
     table = LabelledTable(
-        "t", list(range(60)), posts, [(" ".join(x.split()[::-3]),) for x in posts]
+        ("t",), list(range(60)), posts, [(" ".join(x.split()[::-3]),) for x in posts]
     )
     preprocessing = Preprocessing.plain(toys.TOKENIZER)
     objective = Seq2Seq(table, table, read_config("bart-tiny", 26), preprocessing, max_tokens=16)

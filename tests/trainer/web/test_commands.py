@@ -17,7 +17,7 @@ AWKWARD = ["--flagfile=x", "--help", "$(touch x) `y` ; z", 'it\'s "so"\n\\', " "
 @given(st.sampled_from(AWKWARD) | st.text(st.characters(codec="utf-8", min_codepoint=1)))
 def test_a_text_reaches_the_command_as_it_was_typed(text):
     command = build_command("rondine-predict", {"model_dir": "m", "text": text})
-    assert parse_command(PredictOptions, command).text == text
+    assert parse_command(PredictOptions, command).text == (text,)
 
 
 @pytest.mark.parametrize("home", ["", "elsewhere"])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.options import cli
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer import predict as predict_command
@@ -237,3 +238,16 @@ def test_packing_keeps_every_text_whole_and_apart(texts, most):
 def test_training_rows_grow_only_if_many_texts_are_long(long_texts, expected):
     ids = Sequences.from_lists([[7] * 20] * 200 + [[7] * 300] * long_texts)
     assert training_length(ids, positions=512) == expected
+
+
+def test_every_training_file_is_learnt_from_once(classifier, tmp_path):
+    rows = toys.labelled(120, seed=5)
+    first = toys.write_table(tmp_path / "a.csv", [row for row in rows if row["food"]])
+    second = tmp_path / "b.jsonl"
+    second.write_text("".join(f"{json.dumps(row)}\n" for row in rows if not row["food"]))
+    flags = [f"--init_checkpoint={classifier.init_checkpoint}", f"--model_dir={tmp_path}/m"]
+    flags += [f"--train_file={path}" for path in (first, second, first)]
+    options = cli.parse(FinetuneOptions, [*flags, "--label_field=food", "--num_train_steps=1"])
+    scores = finetune(options).details["scores"]
+    assert scores["train"]["rows"] + scores["eval"]["rows"] == len(rows)
+    assert scores["train"]["file"] == "a.csv + b.jsonl"

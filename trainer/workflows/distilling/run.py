@@ -228,7 +228,7 @@ class _DistillingRun:
         if self._student_history:  # The dataset may have changed since the run began.
             trained = trained.union(self._student_history.trained)
         history = TrainingHistory(
-            file=self._dataset.folder.path,
+            file=os.path.basename(self._dataset.folder.path),
             digest="",
             trained_rows=np.arange(len(sample.train.texts)),
             held_rows=np.arange(0),
