@@ -62,15 +62,19 @@ def score_columns(
 
 
 def macro_f1(confusion: Sequence[Sequence[int]] | np.ndarray) -> float:
-    """Returns the mean F1 of the classes that occur or are predicted, as in scikit-learn."""
+    """Returns the mean F1 of the classes that some row truly has.
+
+    Predicting any other class already costs the true one its recall. To count a zero for it too
+    would let one mistake take a whole class's share off the score.
+    """
     scores = _f1_by_class(np.asarray(confusion))
     return float(np.mean(scores[~np.isnan(scores)]))
 
 
 def _f1_by_class(confusion: np.ndarray) -> np.ndarray:
-    """Returns [classes], with NaN for a class that neither occurs nor is predicted."""
-    with np.errstate(invalid="ignore"):
-        return 2 * confusion.diagonal() / (confusion.sum(axis=0) + confusion.sum(axis=1))
+    """Returns [classes], with NaN for a class that no row truly has."""
+    rows, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
+    return 2 * confusion.diagonal() / np.where(rows > 0, rows + predicted, np.nan)
 
 
 def _score_column(

@@ -187,7 +187,8 @@ def test_the_measures_are_scikit_learns(pairs):
     truths, guesses = np.array([*pairs, (NO_LABEL, 1)]).T[:, :, None]
     score = score_columns([COLUMN], truths, guesses, None)["label"]
     pair = truths[:-1, 0], guesses[:-1, 0]
-    assert score.macro_f1 == pytest.approx(metrics.f1_score(*pair, average="macro"))
+    expected_f1 = metrics.f1_score(*pair, labels=np.unique(pair[0]), average="macro")
+    assert score.macro_f1 == pytest.approx(expected_f1)
     assert score.accuracy == pytest.approx(metrics.accuracy_score(*pair))
     assert score.confusion == metrics.confusion_matrix(*pair, labels=range(3)).tolist()
     for n, each in enumerate(score.classes.values()):
@@ -209,6 +210,15 @@ def test_the_interval_and_the_verdict_follow_from_the_rows(rival_mistakes, verdi
     assert score.interval == pytest.approx((0.8 - margin, 0.8 + margin), abs=0.006)
     described = describe_column("label", score, 400, in_full=True)
     assert verdict in described and "Not scored, as no row has it: 'c'" in described
+
+
+def test_a_class_that_no_row_has_is_not_scored_even_if_it_is_predicted():
+    truths = np.array([0] * 10 + [1] * 10)[:, None]
+    guesses = np.array([0] * 10 + [1] * 9 + [2])[:, None]
+    score = score_columns([COLUMN], truths, guesses, guesses)["label"]
+    assert score.macro_f1 == score.baseline.macro_f1 == pytest.approx((1 + 18 / 19) / 2)
+    assert 0.85 < score.interval[0] < score.macro_f1 < score.interval[1]
+    assert "Not scored, as no row has it: 'c'" in describe_column("label", score, 20, in_full=False)
 
 
 def test_the_baseline_learns_each_column_from_the_rows_that_have_it():

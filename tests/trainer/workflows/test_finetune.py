@@ -32,7 +32,7 @@ DEV, TEST = toys.labelled(101, seed=1, noise=0.1), toys.labelled(30, seed=2, noi
 def macro_f1(truths, guesses):
     """By the definition, from precision and recall."""
     scores = []
-    for label in {*truths, *guesses}:
+    for label in set(truths):
         hits = sum(a == b == label for a, b in zip(truths, guesses, strict=True))
         shares = [hits / max(each.count(label), 1) for each in (guesses, truths)]
         scores.append(statistics.harmonic_mean(shares))
