@@ -5,15 +5,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from difflib import SequenceMatcher
 
 from beam_pipelines.errors import UserError
 
 _MOST_CLASSES = 1000
 _MOST_GRADES = 11  # A scale with fractions and more steps than this is a score.
-# A few labels of one row each are typing errors, if some other class is well established. Many such
-# labels are a long tail of real classes.
+# A few labels of one row each may be typing errors, if some other class is well established. Many
+# such labels are a long tail of real classes.
 _MOST_TYPING_ERRORS = 5
 _ROWS_OF_AN_ESTABLISHED_CLASS = 5
+_SHORTEST_WORD = 3  # Shorter labels, such as A+ and A-, differ by one character on purpose.
+_SHORTEST_LONG_WORD = 7  # Shorter real words often differ only at the start, as sad and bad do.
+_LEAST_SIMILARITY = 0.8  # By difflib's ratio, this is two slips in ten letters.
 
 # How R, pandas, databases and spreadsheets write a missing value or an error.
 _MISSING = re.compile(r"(?i)#?n[/.]?a\.?|<na>|nan|null|\\n|#[\w/.]+[!?]|#n/d|#nv|err:\d+")
@@ -90,12 +94,38 @@ def find_classes(
         raise UserError(f"{where} needs at least two different labels, and has {classes}.")
     singletons = [label for label in classes if rows[label] == 1]
     has_established_class = max(rows.values()) >= _ROWS_OF_AN_ESTABLISHED_CLASS
-    if 0 < len(singletons) <= _MOST_TYPING_ERRORS and has_established_class:
-        raise UserError(
-            f"{where} has a class of one row: {', '.join(map(cell, singletons))}. It cannot be "
-            "both learnt and scored. Correct the cell, empty it, or add rows of that class."
-        )
+    if len(singletons) <= _MOST_TYPING_ERRORS and has_established_class:
+        for label in singletons:
+            alike = [other for other in classes if rows[other] > 1 and _look_alike(label, other)]
+            if len(alike) == 1:  # A label that is like several is one of a series, as `group c` is.
+                raise UserError(
+                    f"{where} has a class of one row, {cell(label)}, which looks like a "
+                    f"misspelling of {alike[0]!r}. Correct the cell. If it is a class of its own, "
+                    "rename it or add a row of it."
+                )
     return tuple(classes)
+
+
+def _look_alike(one: str, other: str) -> bool:
+    """True if one label may be the other, mistyped or cut short. Other digits make other labels."""
+    short, long = sorted((one.casefold(), other.casefold()), key=len)
+    if len(long) < _SHORTEST_WORD or re.findall(r"\d", short) != re.findall(r"\d", long):
+        return False
+    start = _shared_length(short, long)
+    end = _shared_length(short[start:][::-1], long[start:][::-1])
+    in_short, in_long = (label[start : len(label) - end] for label in (short, long))
+    is_swap = len(in_long) == 2 and in_short == in_long[::-1]
+    is_one_slip = len(in_long) == 1
+    if not start:
+        return is_swap or (is_one_slip and len(long) >= _SHORTEST_LONG_WORD)
+    is_cut_short = start == len(short) >= _SHORTEST_WORD
+    is_similar = SequenceMatcher(None, short, long).ratio() >= _LEAST_SIMILARITY
+    return is_swap or is_one_slip or is_cut_short or is_similar
+
+
+def _shared_length(short: str, long: str) -> int:
+    """Returns how many characters both have in common at their start."""
+    return next((index for index, letter in enumerate(short) if letter != long[index]), len(short))
 
 
 def _is_plainly_same_number(one: str, other: str) -> bool:

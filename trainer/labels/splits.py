@@ -14,6 +14,7 @@ from trainer.labels.history import Fingerprints, TrainingHistory
 from trainer.labels.table import NO_LABEL, LabelledTable
 
 _HELD_OUT_SHARE = 0.1
+_MOST_CELLS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Splitter:
 
         is_held_out = np.zeros(len(rows), bool)
         if "eval" not in self.eval_files:
+            self._note_classes_of_one_row(train)
             if self.columns:
                 class_ids = train.take(rows).class_ids(self.columns)
             else:  # Labels that are free text are split as if they were all of one class.
@@ -183,6 +185,20 @@ class Splitter:
                 raise UserError(
                     f"Every row of {train.name} with {column.name} {column.classes[absent[0]]!r} "
                     "is also among the rows to score on, so that class cannot be learnt."
+                )
+
+    def _note_classes_of_one_row(self, train: LabelledTable) -> None:
+        """Names their cells, since such a label may be a stray remark and no class."""
+        for column, ids in zip(self.columns, train.class_ids(self.columns).T, strict=True):
+            _, first_rows, counts = np.unique(ids, return_index=True, return_counts=True)
+            rows = [row for row in first_rows[counts == 1] if ids[row] != NO_LABEL]
+            cells = [f"{column.classes[ids[row]]!r} ({train.location(row)})" for row in rows]
+            if len(cells) > _MOST_CELLS_NAMED:
+                cells[_MOST_CELLS_NAMED:] = [f"and {len(cells) - _MOST_CELLS_NAMED:,} more"]
+            if cells:
+                self.notes.append(
+                    f"Classes of {column.name} with one row, which is learnt and not held out: "
+                    f"{', '.join(cells)}."
                 )
 
     def _fingerprints(self, table: LabelledTable) -> Fingerprints:

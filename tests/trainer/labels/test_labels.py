@@ -99,7 +99,7 @@ def test_equal_numbers_are_one_class_and_other_labels_stay(tmp_path, labels, cla
         (["ｐｏｓ"] * 2, r"'ｐｏｓ' \(.*t\.csv:12\)"),
         (["Pos"] * 2, "both 'Pos' and 'pos'"),
         (["1", "1,000"] * 2, "both '1' and '1,000'"),
-        (["neutral"], r"a class of one row: 'neutral' \(.*t\.csv:12\)"),
+        (["pso"], r"a class of one row, 'pso' \(.*t\.csv:12\), .* misspelling of 'pos'"),
         (["pos,neg"] * 2, "give each label a column"),
         (["joy|fear", "fear|joy"] * 2, "give each label a column"),
         (["[1, 0, 0]"] * 2, "give each label a column"),
@@ -110,6 +110,29 @@ def test_equal_numbers_are_one_class_and_other_labels_stay(tmp_path, labels, cla
 def test_what_is_no_class_is_refused(tmp_path, more, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, ["pos", "neg"] * 5 + more).columns(["label"])
+
+
+@pytest.mark.parametrize("typo", ["postive", "ositive", "negitiv", "neg", "jyo", "joi", "joyy"])
+def test_a_label_of_one_row_that_is_like_another_is_refused(tmp_path, typo):
+    with pytest.raises(UserError, match=f"'{typo}' .* misspelling"):
+        read(tmp_path, ["positive", "negative", "joy"] * 5 + [typo]).columns(["label"])
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare"),
+    [
+        (["pos", "neg"], "neutral"),
+        (["sad", "glad"], "mad"),
+        (["relevant", "spam"], "irrelevant"),
+        (["1", "100"], "101"),
+        (["group a", "group b"], "group c"),
+    ],
+)
+def test_a_real_class_of_one_row_is_learnt_and_not_held_out(tmp_path, usual, rare):
+    dividing = splitter(read(tmp_path, usual * 10 + [rare]))
+    split = dividing.for_new_run()
+    assert (rare,) in split.train.labels and (rare,) not in split.eval_sets["eval"].table.labels
+    assert f"'{rare}' ({tmp_path}/t.csv:22)" in dividing.notes[0]
 
 
 def test_the_fasttext_format_has_labels(tmp_path):
