@@ -131,6 +131,8 @@ class MetadataColumns(NamedTuple):
     time_of_day: int | None = None  # It is set where `time` may be only a date.
     title: int | None = None  # A Reddit submission's title, which is part of its text.
     audience: int | None = None  # It says who may see the post.
+    edited: int | None = None  # It says when, or only whether, the post was edited.
+    edit_history: int | None = None  # It lists the ids of all the versions of a tweet.
     locked: int | None = None  # It says whether the account is protected.
     time_name: str = ""  # The plain name of the `time` column.
     # These say which tool wrote the table, where its texts need a repair.
@@ -263,6 +265,11 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
     is_date_only = time_name in ("date", "data", "fecha")
     # Without a screen name beside it, `protected` is as likely to be a label.
     lock_names = (*_LOCK_NAMES, "protected") if "screenname" in plain else _LOCK_NAMES
+    # An edit replaces the post with its id, so only a platform's table can tell of one. The ids of
+    # any other table may be mere row numbers.
+    edited_names = ["timestampedited", "editedtimestamp"]  # These two are Discord's.
+    if "spoilertext" in plain:  # Only Mastodon has this column.
+        edited_names.append("editedat")
     metadata = MetadataColumns(
         keep=keep,
         time=time,
@@ -274,6 +281,8 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
         if is_reddit and fields.text is None and not is_comment
         else None,
         audience=first_present(*_AUDIENCE_NAMES),
+        edited=first_present(*edited_names),
+        edit_history=first_present("edithistorytweetids", "edithistorypostids"),
         locked=first_present(*lock_names),
         time_name=time_name,
         is_reddit=is_reddit,

@@ -12,6 +12,7 @@ TextUnit = Literal["line", "paragraph", "file"]
 NO_FIELD = "none"  # In `Fields`, this says that no time or no author is wanted.
 
 _DATE_ORDERS = {":dmy": True, ":mdy": False}
+_DIGESTED_FIELDS = 11  # A Post had so many fields when digests were first stored.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -57,8 +58,8 @@ class ReadSettings:
     text_unit: TextUnit = "line"  # What one record of a plain text file is.
     keep_line_breaks: bool = False
     whole_rows: bool = False  # If True, `record` is filled in, and empty texts are records too.
-    # These of `fields` come from a dataset's earlier runs, and not from a flag. In a file that
-    # lacks one of them, the usual names apply.
+    # Which of "text", "time" and "author" the dataset named in an earlier run, and no flag names
+    # now. A file that lacks such a column is read by the usual names, and is not refused.
     remembered: tuple[str, ...] = ()
 
     @property
@@ -81,6 +82,11 @@ class Post(NamedTuple):
     fields: tuple[str, ...] | None = None  # The values of `Fields.keep`.
     repair: str | None = None  # Which tool's escapes were undone in the text.
     record: dict[str, Any] | None = None  # Its row's cells by name, or its JSON object.
+    # When this version was written, in microseconds since 1970. It is None for a first version.
+    # Of the posts with one id, the version with the highest value counts. So it is set only
+    # where no other post can have that id.
+    edited_at: int | None = None
+    replaces: tuple[str, ...] | None = None  # Earlier versions' ids, where an edit gets a new id.
 
 
 class Reject(NamedTuple):
@@ -200,7 +206,7 @@ def text_to_digest(record: Post | Reject) -> str:
     if record.text:
         return record.text
     if isinstance(record, Post):
-        return repr(record[1:])
+        return repr(record[1:_DIGESTED_FIELDS])
     return repr((record.reason, "", record.detail, record.id, record.author, record.record))
 
 

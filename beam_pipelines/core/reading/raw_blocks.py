@@ -24,6 +24,8 @@ RAW_SCHEMA = pa.schema(
         "handle": pa.string(),
         "repost_of": pa.string(),
         "fields": pa.list_(pa.string()),
+        "edited_at": pa.timestamp("us", "UTC"),
+        "replaces": pa.list_(pa.string()),
     }
 )
 _MAX_BLOCK_RECORDS = 8192

@@ -67,7 +67,7 @@ def read_json_lines(
             and text[0] != "b"
         ):
             yield post_from_tuple(
-                (position, id, text, None, None, None, None, None, None, None, None)
+                (position, id, text, None, None, None, None, None, None, None, None, None, None)
             )
         else:
             yield from _read_plain(record, position, columns, reader)

@@ -268,7 +268,7 @@ def _without_surrogates_in(record: Any) -> Any:
     """Returns a record, or a value of one, without the half emoji JSON can spell."""
     if type(record) is tuple:
         return tuple(map(without_surrogates, record))
-    is_post = type(record) is Post and record.fields is None
+    is_post = type(record) is Post and record.fields is None and record.replaces is None
     if is_post and is_decoded("".join([value for value in record if type(value) is str])):
         return record  # This holds for nearly every post, and is quicker than building it again.
     if isinstance(record, tuple):

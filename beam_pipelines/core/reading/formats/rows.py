@@ -1,5 +1,6 @@
 """Makes a post from the cells of a table's row, or from the values of a plain JSON object."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from beam_pipelines.core.reading.cells import (
     undo_escapes,
 )
 from beam_pipelines.core.reading.columns import Columns, MetadataColumns
-from beam_pipelines.core.reading.platforms.common import html_to_text
+from beam_pipelines.core.reading.platforms.common import edit_time, html_to_text
+from beam_pipelines.core.reading.platforms.twitter import with_edit_history
 from beam_pipelines.core.reading.posts import (
     Post,
     Reject,
@@ -23,6 +25,7 @@ from beam_pipelines.core.reading.posts import (
 from beam_pipelines.core.reading.times import TimeReader
 
 _REDDIT_REMOVED = ("[removed]", "[deleted]", "[ Removed by Reddit ]", "[deleted by user]")
+_NOT_EDITED = ("", "false", "0", "0.0", "na", "n/a", "nan", "nat", "none", "null")
 # The fields of MetadataColumns from `time` to `locked`. A slice is the quickest way to them.
 _OPTIONAL_COLUMNS = slice(
     MetadataColumns._fields.index("time"), MetadataColumns._fields.index("locked") + 1
@@ -42,7 +45,7 @@ def row_to_post(
     id = None if id_at is None else as_id(values[id_at])
     language = None if language_at is None else as_language(values[language_at])
     post = post_from_tuple(
-        (position, id, text, language, None, None, None, None, None, repair, None)
+        (position, id, text, language, None, None, None, None, None, repair, None, None, None)
     )
     return post if metadata is None else _with_metadata(post, values, metadata, clock)
 
@@ -52,7 +55,7 @@ def _with_metadata(
 ) -> Post | Reject:
     """Adds the time, the author and the kept cells, or rejects a private or removed post."""
     indexes: Any = metadata[_OPTIONAL_COLUMNS]
-    time, author, handle, repost_of, time_of_day, title, audience, locked = [
+    time, author, handle, repost_of, time_of_day, title, audience, edited, edit_history, locked = [
         None if index is None else values[index] for index in indexes
     ]
     account = as_account(author, handle)
@@ -78,7 +81,7 @@ def _with_metadata(
             return Reject(post.position, "delete_notice", parts[-1])
     if ":" in as_text(time_of_day) and (date := as_text(time).removesuffix(" 00:00:00")):
         time = time if ":" in date else f"{date} {time_of_day}"
-    return Post(  # Keywords would slow every row down.
+    post = Post(  # Keywords would slow every row down.
         post.position,
         post.id,
         text,
@@ -90,3 +93,8 @@ def _with_metadata(
         tuple(as_text(values[index]) for index in metadata.keep) if metadata.keep else None,
         repair,
     )
+    if edited and as_text(edited).strip().lower() not in _NOT_EDITED:
+        return post._replace(edited_at=edit_time(edited, post.created_at))
+    if edit_history and "," in (history := as_text(edit_history)):
+        return with_edit_history(post, re.findall(r"\d+", history))
+    return post

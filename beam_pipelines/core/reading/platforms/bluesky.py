@@ -52,10 +52,15 @@ def _event(event: Payload, commit: Payload) -> Extracted:
         if commit.get("operation") == "delete":
             return delete_notice(uri)
         if record := child(commit, "record"):
-            time = first_value(record, "createdAt") or first_value(event, "time_us", "time")
-            source = {**record, **event}
+            event_time = first_value(event, "time_us", "time")
             return make_post(
-                source, uri, _text(record), time, as_account(did), language=record.get("langs")
+                {**record, **event},
+                uri,
+                _text(record),
+                first_value(record, "createdAt") or event_time,
+                as_account(did),
+                language=record.get("langs"),
+                edited=commit.get("operation") == "update" and (event_time or True),
             )
     return not_a_post(event)
 

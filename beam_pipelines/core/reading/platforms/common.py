@@ -29,22 +29,33 @@ def make_post(
     language: object = None,
     repost_of: object = None,
     repair: str | None = None,
+    edited: object = None,
 ) -> Extracted:
-    """Returns a post made from a payload's raw values, or `PRIVATE` if its account is private."""
+    """Returns a post made from a payload's raw values, or `PRIVATE` if its account is private.
+
+    `edited` is the time of the last edit, or True for an edit at an unknown time.
+    """
     if account.is_private:
         return PRIVATE
+    created_at = parse_platform_time(time)
     post = Post(
         position=0,  # The caller knows it.
         id=as_id(id),
         text=text,
         language=as_language(language),
-        created_at=parse_platform_time(time),
+        created_at=created_at,
         author=account.author,
         handle=account.handle,
         repost_of=as_reference(repost_of),
         repair=repair,
+        edited_at=edit_time(edited, created_at) if edited else None,
     )
     return post, source
+
+
+def edit_time(edited: object, created_at: int | None) -> int:
+    """Returns an edited post's `edited_at`. An edit with no time comes just after the post."""
+    return parse_platform_time(edited) or (created_at or 0) + 1
 
 
 def not_a_post(source: Payload | None = None) -> Extracted:

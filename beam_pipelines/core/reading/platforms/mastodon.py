@@ -42,7 +42,11 @@ def _event(event: Payload) -> Extracted:
     if event["event"] == "delete":
         return delete_notice(body)
     if event["event"] in ("update", "status.update"):
-        return None, json.loads(body, strict=False) if isinstance(body, str) else body
+        status = json.loads(body, strict=False) if isinstance(body, str) else body
+        # Despite its name, an `update` is a new post.
+        if event["event"] == "status.update" and not status.get("edited_at"):
+            return None, {**status, "edited_at": True}
+        return None, status
     return PRIVATE if event["event"] == "conversation" else not_a_post()
 
 
@@ -60,7 +64,14 @@ def _status(status: Payload) -> Extracted:
     id, time = status.get("id"), status.get("created_at")
     language = (boosted or status).get("language")
     return make_post(
-        status, id, text, time, account, language=language, repost_of=boosted.get("id")
+        status,
+        id,
+        text,
+        time,
+        account,
+        language=language,
+        repost_of=boosted.get("id"),
+        edited=None if boosted else status.get("edited_at"),
     )
 
 
@@ -92,7 +103,10 @@ def _note(note: Payload, activity: Payload) -> Extracted:
     account = Account(actor or None, address and f"{address[2]}@{address[1]}")
     time = note.get("published") or activity.get("published")
     text, languages = html_to_text(first_string(note, "content")), list(child(note, "contentMap"))
-    return make_post(note, note.get("id"), text, time, account, language=languages)
+    edited = note.get("updated")
+    if activity.get("type") == "Update":
+        edited = edited or activity.get("published") or True
+    return make_post(note, note.get("id"), text, time, account, language=languages, edited=edited)
 
 
 def _address(value: object) -> str:

@@ -89,6 +89,6 @@ def _youtube_comment(comment: Payload) -> Extracted:
     )
     channel = child(snippet, "authorChannelId").get("value")
     account = as_account(channel, snippet.get("authorDisplayName"))
-    return make_post(
-        {**snippet, **comment}, comment.get("id"), text, snippet.get("publishedAt"), account
-    )
+    time, updated = snippet.get("publishedAt"), snippet.get("updatedAt")
+    edited = updated if updated != time else None
+    return make_post({**snippet, **comment}, comment.get("id"), text, time, account, edited=edited)

@@ -55,7 +55,10 @@ def _message(message: Payload, id_prefix: str) -> Extracted:
     id = as_id(message.get("id"))
     account = as_account(message.get("from_id"), message.get("from"))
     time = first_value(message, "date_unixtime", "date")  # `date` is in the exporter's own zone.
-    return make_post(message, id and id_prefix + id, "".join(map(_text, parts)), time, account)
+    # An edit replaces every post with its id, and other chats use the same bare numbers.
+    edited = first_value(message, "edited_unixtime", "edited") if id_prefix else None
+    text = "".join(map(_text, parts))
+    return make_post(message, id and id_prefix + id, text, time, account, edited=edited)
 
 
 def _text(part: object) -> str:

@@ -1,7 +1,7 @@
 """Reads Twitter and X: API v1.1 and v2, the web page's objects, snscrape and compliance events."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from beam_pipelines.core.reading.cells import as_account, as_id
 from beam_pipelines.core.reading.platforms.common import (
@@ -11,11 +11,13 @@ from beam_pipelines.core.reading.platforms.common import (
     child,
     children,
     delete_notice,
+    edit_time,
     first_string,
     first_value,
     make_post,
     not_a_post,
 )
+from beam_pipelines.core.reading.posts import Post, Reject
 
 _TWEET_KEYS = (
     {"id_str", "extended_tweet", "retweeted_status"}  # API v1.1 and the account archive
@@ -26,15 +28,22 @@ _TWEET_KEYS = (
 _MESSAGE_KEYS = {"direct_message", "message_create", "dm_conversation_id", "sender_screen_name"}
 _WITHHELD_KEYS = {"status_withheld", "withheld", "drop"}
 _NOTICE_KEYS = (
-    {"limit", "scrub_geo", "disconnect", "warning", "errors", "meta", "undrop", "tweet_edit"}
+    {"limit", "scrub_geo", "disconnect", "warning", "errors", "meta", "undrop"}
     | {"user_withheld", "user_undelete", "user_protect", "user_unprotect", "user_suspend"}
     | {"user_unsuspend", "user_profile_modification"}
+)
+# These keys hold the list of a tweet's versions, or an object on the way to it.
+_VERSION_KEYS = (
+    *("edit_history_tweet_ids", "edit_history_post_ids"),  # API v2
+    *("edit_history", "ext_edit_control", "edit_control"),  # API v1.1 and the web page
+    *("initial", "edit", "edit_control_initial", "edit_tweet_ids"),
+    *("edit_info", "editControlInitial", "editTweetIds"),  # The account archive
 )
 KEYS = {
     *_TWEET_KEYS,
     *_MESSAGE_KEYS,
     *(_WITHHELD_KEYS | _NOTICE_KEYS),
-    *("delete", "user_delete", "action", "tweet_count", "includes", "legacy"),
+    *("delete", "user_delete", "tweet_edit", "action", "tweet_count", "includes", "legacy"),
 }
 
 
@@ -47,12 +56,37 @@ def read(payload: Payload) -> list[Extracted]:
             return [_tweet(tweet, tweets, users) or (None, tweet) for tweet in data]
     if any(map(payload.get, _MESSAGE_KEYS)):
         return [PRIVATE]
+    if edit := child(payload, "tweet_edit"):  # This compliance event has ids, and no text.
+        return [delete_notice(id) for id in _version_ids(edit)[:-1]] or [not_a_post(payload)]
     if "full_text" in child(payload, "legacy"):
         extracted = _tweet(_from_web_page(payload), {}, {})
     else:
         extracted = None if _TWEET_KEYS.isdisjoint(payload) else _tweet(payload, {}, {})
     extracted = extracted or _notice(payload)
     return [extracted] if extracted else []
+
+
+def with_edit_history(post: Post, version_ids: Sequence[str]) -> Post | Reject:
+    """Marks the last version of an edited tweet, and turns an earlier one into a deletion notice.
+
+    Each version has an id of its own. `version_ids` lists them, oldest first.
+    """
+    if len(version_ids) < 2 or post.id not in version_ids:
+        return post
+    if post.id != version_ids[-1]:
+        return Reject(post.position, "delete_notice", "", id=post.id)
+    earlier = tuple(id for id in version_ids if id != post.id)
+    return post._replace(edited_at=edit_time(None, post.created_at), replaces=earlier)
+
+
+def _version_ids(holder: Payload) -> list[str]:
+    """Returns the ids of a tweet's versions, oldest first, wherever its API puts them."""
+    for value in filter(None, map(holder.get, _VERSION_KEYS)):
+        if isinstance(value, list):
+            return [id for id in map(as_id, value) if id]
+        if isinstance(value, dict) and (ids := _version_ids(value)):
+            return ids
+    return []
 
 
 def _notice(payload: Payload) -> Extracted | None:
@@ -99,9 +133,12 @@ def _tweet(
     )
     time = first_value(tweet, "created_at", "date", "timestamp_ms")
     repost_of = first_value(original, "id_str", "id")
-    return make_post(
+    record, source = make_post(
         tweet, id, text, time, account, language=tweet.get("lang"), repost_of=repost_of
     )
+    if isinstance(record, Post):
+        record = with_edit_history(record, _version_ids(tweet))
+    return record, source if isinstance(record, Post) else {}
 
 
 def _user(tweet: Payload, users: Mapping[str, Payload]) -> Payload:
@@ -128,6 +165,7 @@ def _from_web_page(result: Payload) -> Payload:
         **tweet,
         "user": user and {**parts, "id_str": user.get("rest_id")},
         "note_tweet": child(result, "note_tweet", "note_tweet_results", "result"),
+        "edit_control": result.get("edit_control"),
         "retweeted_status": original and _from_web_page(original),
     }
 
