@@ -5,6 +5,8 @@ OUT ?= out/demo
 SAMPLE = $(OUT)/sample
 STEPS ?= $(if $(INPUT),400,150)
 TEXT ?= Buongiorno a [MASK]!
+# A flag cannot be given twice, so the demo's own gives way to one in FLAGS or in its flag file.
+VOCAB_SIZE = $(if $(findstring --vocab_size,$(FLAGS))$(findstring --flagfile,$(FLAGS)),,--vocab_size=4000)
 # $(call quoted,text) is one shell word, whatever the text holds.
 quoted = '$(subst ','\'',$(1))'
 
@@ -26,7 +28,7 @@ ifndef INPUT
 	@$(BIN)/python -m configs.samples.write_demo $(call quoted,$(SAMPLE))
 endif
 	$(BIN)/rondine-prepare --input=$(call quoted,$(or $(INPUT),$(SAMPLE)/posts.csv)) --output=$(call quoted,$(OUT)/data) \
-		--overwrite --vocab_size=4000 $(if $(INPUT),,--exclude=$(call quoted,$(SAMPLE)/test.csv)) $(FLAGS)
+		--overwrite $(VOCAB_SIZE) $(if $(INPUT),,--exclude=$(call quoted,$(SAMPLE)/test.csv)) $(FLAGS)
 	$(BIN)/rondine-train --data=$(call quoted,$(OUT)/data) --model=bert-tiny --model_dir=$(call quoted,$(OUT)/model) --num_train_steps=$(STEPS)
 	$(BIN)/rondine-predict --model_dir=$(call quoted,$(OUT)/model) --text=$(call quoted,$(TEXT))
 ifndef INPUT

@@ -52,14 +52,15 @@ def prepared(posts: list[dict], folder: Path) -> Path:
 def _compare_training(name: str, data: Path, arguments: argparse.Namespace) -> None:
     model, steps = data.with_name(name), arguments.steps
     flags = [f"--data={data}", f"--model_dir={model}", f"--train_batch_size={_ROWS}"]
-    flags += [f"--num_train_steps={steps}", "--max_eval_rows=1", *_MODELS[name]]
+    flags += ["--max_eval_rows=1", *_MODELS[name]]
 
-    def run(*more: str) -> list[dict]:
+    def run(length: int, *more: str) -> list[dict]:
         shutil.rmtree(model, ignore_errors=True)
-        harness.measure(harness.python("trainer.train", *flags, *more), log=data.with_name("log"))
+        command = harness.python("trainer.train", *flags, f"--num_train_steps={length}", *more)
+        harness.measure(command, log=data.with_name("log"))
         return list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines()))
 
-    run("--num_train_steps=1")  # It writes the config that the peer is given.
+    run(1)  # It writes the config that the peer is given.
     sources, targets = noised_posts(data, "train")  # The peer is given its noise ready-made.
     task = {"config": json.loads((model / "config.json").read_text()), "steps": steps}
     if name == "GPT":
@@ -69,7 +70,7 @@ def _compare_training(name: str, data: Path, arguments: argparse.Namespace) -> N
         task |= {"sources": sources, "targets": targets, "posts_in_a_batch": size}
     print(f"{name} training")
     peer = partial(_peer, data.parent, task)
-    race.race(lambda flag: speed(run(flag)), peer, arguments.precision, arguments.quick)
+    race.race(lambda flag: speed(run(steps, flag)), peer, arguments.precision, arguments.quick)
 
 
 def noised_posts(data: Path, split: str) -> tuple[list[list[int]], list[list[int]]]:

@@ -24,6 +24,7 @@ MODULES = {
     [
         ([], ["prepare", "train", "predict", "finetune", "predict"]),
         (["INPUT=l'anno scorso"], ["prepare", "train", "predict"]),
+        (["INPUT=l'anno scorso", "FLAGS=--vocab_size=8000"], ["prepare", "train", "predict"]),
     ],
 )
 def test_the_commands_parse(given, steps):
