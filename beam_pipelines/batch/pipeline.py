@@ -284,7 +284,7 @@ def _write_records(
 
     def files_done() -> int:
         names = run.folder.names("corpus") + run.folder.names("train")
-        return sum(f"/{run.tag}-" in name and "-eval" not in name for name in names)
+        return sum(run.tag in name and "-eval" not in name for name in names)
 
     with stage_progress("Writing records", files_done, len(tasks) + writer.train_shards):
         transform = records.WriteRecords(writer, workspace.scratch, len(tasks))

@@ -40,7 +40,7 @@ def open_input(pattern: str, text_field: str | None, encoding: str) -> Labelling
     dataset = _dataset_at(pattern)
     if dataset and files.absolute(pattern) in (dataset.folder.path, dataset.folder.join("corpus")):
         dataset.check()
-        paths = [dataset.folder.join(shard.path) for shard in dataset.shards("corpus")]
+        paths = list(map(dataset.locate, dataset.shards("corpus")))
         shards = [file for path in paths for file in find_files(path).files]
         table = open_table(shards, settings, typed_as=pattern)
     else:

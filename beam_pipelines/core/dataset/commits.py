@@ -6,27 +6,30 @@ docs/log.md specifies the files.
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
 import google_crc32c
 import msgspec
 import orjson
+import pyarrow as pa
 
 from beam_pipelines.core.base.files import Folder, checksum_of, file_checksum
 from beam_pipelines.core.base.json_files import parse_versioned, to_json
+from beam_pipelines.core.dataset.publishing import is_published, name_before_commit
 from beam_pipelines.core.dataset.sources import SourceEntry
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
 
 ValueT = TypeVar("ValueT")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 COMMITS = "commits"
 CHECKPOINTS = f"{COMMITS}/checkpoints"
 WORK = "_work"
+ADDED_IN = "added_in"  # The column of the corpus that holds the commit which added a post.
 
 Operation = Literal["start", "add", "rebuild", "note"]
 
@@ -46,6 +49,8 @@ class Shard:
     checksum: str  # "crc32c:" and eight hex digits, the checksum that GCS keeps too.
     rows: int = 0
     tokens: int = 0  # In a record file, the number of tokens that are not padding.
+    # For a file of posts, the commit that first listed it. Reading the log fills this in.
+    commit: int | None = None
 
     def __post_init__(self) -> None:
         check_path(self.path)
@@ -57,6 +62,14 @@ class Shard:
     @property
     def kind(self) -> str:
         return self.path.partition("/")[0]
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """The names to try, in order, to find a file that may be published at any moment."""
+        if not is_published(self.path):
+            return (self.path,)
+        as_it_moves = (name_before_commit(self.path), self.path)
+        return as_it_moves if self.commit is None else (self.path, *as_it_moves)
 
 
 @dataclass(frozen=True)
@@ -104,24 +117,41 @@ class DatasetHeader:
     files: tuple[Shard, ...]  # The files with fixed names: the preprocessing and the schema.
 
 
+@dataclass(frozen=True)
+class Amendment:
+    """A change to single files of an earlier increment, which keeps its number and its others."""
+
+    increment: int
+    removes: tuple[str, ...] = ()  # The paths of the files that leave it.
+    shards: tuple[Shard, ...] = ()  # The files that join it.
+    counts: Counts = field(default_factory=Counts)  # What is added to its counts.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Commit:
     """One entry of the log: the files that it adds, and those that it replaces."""
 
+    format_version: int = FORMAT_VERSION
     number: int = 0
     operation: Operation
     tag: str  # A writer recognizes its own commit by this.
     dataset: str = ""  # The dataset's id.
     header: DatasetHeader | None = None
-    counts: Counts = field(default_factory=Counts)  # What it adds to the dataset's counts.
+    counts: Counts = field(default_factory=Counts)  # What it adds, apart from its amendments.
     consumed: tuple[SourceEntry, ...] = ()
     streamed_at: float | None = None  # A stream's horizon counts from this time.
     copy_rule: int = 0  # The version of the rule that made its fingerprints.
     author_key: str | None = None  # A digest of the key that hashed its authors.
     replaces: tuple[int, ...] = ()  # The numbers of the increments that it replaces.
+    amendments: tuple[Amendment, ...] = ()
+    withdraws: tuple[str, ...] = ()  # In a start, the published files of the dataset before it.
     cancels: tuple[str, ...] = ()  # The tags of runs that may no longer commit.
     settles: int | None = None  # The removals that were due at this commit are done.
     shards: tuple[Shard, ...] = ()
+
+    def __post_init__(self) -> None:
+        for path in self.withdraws:
+            check_path(path)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
@@ -180,7 +210,7 @@ def parse_checksummed_json(path: str, content: bytes) -> dict[str, Any]:
 def write_shard(folder: Folder, name: str, parts: Iterable[tuple[bytes, int, int]]) -> Shard:
     """Writes a dataset's file from parts, each of which is (bytes, rows, tokens)."""
     size = checksum = rows = tokens = 0
-    with folder.create(name, durable=True) as file:
+    with folder.create(name_before_commit(name), durable=True) as file:
         for content, part_rows, part_tokens in parts:
             file.write(content)
             checksum = google_crc32c.extend(checksum, content)
@@ -190,8 +220,7 @@ def write_shard(folder: Folder, name: str, parts: Iterable[tuple[bytes, int, int
 
 def read_shard(folder: Folder, shard: Shard) -> bytes:
     """Returns a file's content, or raises DamagedError if it is missing or has changed."""
-    with _missing_as_damaged(folder, shard):
-        content = folder.read(shard.path)
+    content = _at_first_place(folder, shard, folder.read)
     _check_checksum(folder, shard, checksum_of(content))
     return content
 
@@ -201,16 +230,29 @@ def check_shard(folder: Folder, shard: Shard) -> None:
 
     A bucket knows each checksum, so nothing is downloaded from it.
     """
-    with _missing_as_damaged(folder, shard):
-        _check_checksum(folder, shard, file_checksum(folder.join(shard.path)))
+    checksum = _at_first_place(folder, shard, lambda name: file_checksum(folder.join(name)))
+    _check_checksum(folder, shard, checksum)
 
 
-@contextlib.contextmanager
-def _missing_as_damaged(folder: Folder, shard: Shard) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise DamagedError(f"{folder.join(shard.path)} is missing.") from None
+def with_added_in(posts: pa.Table, shard: Shard) -> pa.Table:
+    """Returns the posts of a corpus file, each with the number of the commit that added it.
+
+    A file is written before its commit has a number, so new posts have a null there, and files of
+    older formats lack the column. Posts must pass through here before they are written again.
+    """
+    commit = pa.scalar(shard.commit, pa.int64())
+    if ADDED_IN not in posts.column_names:
+        return posts.append_column(ADDED_IN, pa.repeat(commit, len(posts)))
+    index = posts.schema.get_field_index(ADDED_IN)
+    return posts.set_column(index, ADDED_IN, posts[ADDED_IN].fill_null(commit))
+
+
+def _at_first_place(folder: Folder, shard: Shard, read: Callable[[str], ValueT]) -> ValueT:
+    """Returns `read(name)` for the name that a file has now, or raises DamagedError."""
+    for name in shard.places:
+        with contextlib.suppress(FileNotFoundError):
+            return read(name)
+    raise DamagedError(f"{folder.join(shard.path)} is missing.")
 
 
 def _check_checksum(folder: Folder, shard: Shard, checksum: str) -> None:

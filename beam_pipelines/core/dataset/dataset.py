@@ -12,8 +12,10 @@ from beam_pipelines.core.dataset import format_1
 from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
     COMMITS,
+    FORMAT_VERSION,
     MANIFEST,
     WORK,
+    Amendment,
     Commit,
     Counts,
     DamagedError,
@@ -27,6 +29,7 @@ from beam_pipelines.core.dataset.commits import (
     to_checksummed_json,
 )
 from beam_pipelines.core.dataset.post_files import is_exclusion
+from beam_pipelines.core.dataset.publishing import Publication, is_published
 from beam_pipelines.core.dataset.sources import SourceEntry, name_of
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
@@ -45,7 +48,7 @@ class ReplacedError(UserError):
 
 @dataclass(frozen=True)
 class Increment:
-    """The files that one commit added, and the counts of the records in them."""
+    """The files that one commit added, as later commits have amended them, and their counts."""
 
     number: int  # The number of that commit.
     shards: tuple[Shard, ...]
@@ -58,8 +61,21 @@ class Increment:
     def is_rebuilt(self) -> bool:
         return self.arrived < self.number
 
+    @property
+    def paths(self) -> set[str]:
+        return {shard.path for shard in self.shards}
+
     def of_kind(self, kind: str) -> list[Shard]:
         return [shard for shard in self.shards if shard.kind == kind]
+
+    def amended(self, amendment: Amendment, commit: int) -> Self:
+        removed = set(amendment.removes)
+        kept = (shard for shard in self.shards if shard.path not in removed)
+        return replace(
+            self,
+            shards=(*kept, *_listed_by(commit, amendment.shards)),
+            counts=Counts.total([self.counts, amendment.counts]),
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,7 @@ class Dataset:
     header: DatasetHeader
     started: int  # The number of the commit that is its manifest.
     commit: int  # The number of the latest commit that has been applied.
+    version: int = FORMAT_VERSION  # The format of its start, and so of its data files.
     increments: tuple[Increment, ...] = ()
     sources: dict[str, SourceEntry] = field(default_factory=dict)  # The latest entry of each.
     rows_added: int = 0  # Training rows, not counting those that a rebuild wrote again.
@@ -80,6 +97,8 @@ class Dataset:
     author_key: str | None = None
     tags: tuple[str, ...] = ()  # The tags of the latest commits.
     cancelled: tuple[str, ...] = ()  # The tags of the runs that may no longer commit.
+    # What the latest commit changes in corpus/ and copies/. Only this one can be unfinished.
+    publication: Publication = field(default_factory=Publication)
     # The manifest's size and times when this was read, which show whether it has been replaced.
     stamp: FileInfo | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
     # The folder in which the manifest and the header's files wait to be moved into place.
@@ -175,6 +194,11 @@ class Dataset:
                 return read_shard(self.staged, shard)
         return read_shard(self.folder, shard)
 
+    def locate(self, shard: Shard) -> str:
+        """Returns the whole path at which a file lies now, for a reader that needs a path."""
+        name = next(filter(self.folder.exists, shard.places), shard.path)
+        return self.folder.join(name)
+
     def preprocessing(self) -> Preprocessing:
         """Loads the preprocessing, after checking its files against their checksums."""
         contents = {shard.path: self.read_shard(shard) for shard in self.header.files}
@@ -233,7 +257,7 @@ class Dataset:
             content = folder.read(MANIFEST)
             if format_1.is_legacy_manifest(content):
                 commit, log = format_1.as_one_commit(folder, content, faults)
-                return replace(cls._started_by(folder, commit), legacy_log=log)
+                return replace(cls._started_by(folder, commit), version=1, legacy_log=log)
             return cls._started_by(folder, _parse_commit(folder.join(MANIFEST), content))
         except FileNotFoundError:
             return None
@@ -241,15 +265,15 @@ class Dataset:
     @classmethod
     def _started_by(cls, folder: Folder, commit: Commit) -> Self:
         assert commit.header
-        return cls(folder, commit.dataset, commit.header, started=commit.number, commit=0)._apply(
-            [commit]
-        )
+        empty = cls(folder, commit.dataset, commit.header, started=commit.number, commit=0)
+        return replace(empty._apply([commit]), version=commit.format_version)
 
     def _at_last_checkpoint(self, listed: set[int]) -> Self:
         """Skips to the last checkpoint, unless it is unusable or would hide a missing commit."""
         last = max(numbers_in(self.folder, CHECKPOINTS), default=0)
         if last > self.commit and listed.issuperset(range(self.commit + 1, last + 1)):
-            with contextlib.suppress(UserError, FileNotFoundError):
+            # A checkpoint of an older format lacks some keys.
+            with contextlib.suppress(UserError, FileNotFoundError, KeyError):
                 stored = self._from_checkpoint(self.folder, numbered_name(CHECKPOINTS, last))
                 return stored if (stored.id, stored.started) == (self.id, self.started) else self
         return self
@@ -263,17 +287,14 @@ class Dataset:
             # A replaced increment is absent only where `read` has passed over a commit.
             replaced = [increments.pop(each) for each in commit.replaces if each in increments]
             if commit.shards or replaced or commit.counts.read:
-                increments[commit.number] = Increment(
-                    number=commit.number,
-                    shards=commit.shards,
-                    counts=Counts.total([commit.counts, *(old.counts for old in replaced)]),
-                    arrived=max((old.arrived for old in replaced), default=commit.number),
-                    streamed_at=commit.streamed_at,
-                    copy_rule=commit.copy_rule,
-                )
-            if commit.operation == "rebuild":
+                increments[commit.number] = _new_increment(commit, replaced)
+            for amendment in commit.amendments:
+                if old := increments.get(amendment.increment):
+                    increments[old.number] = old.amended(amendment, commit.number)
+            state["publication"] = _publication_of(commit, replaced)
+            if commit.operation == "rebuild" or commit.amendments:
                 state["rebuilt_at"] = commit.number
-            else:
+            if commit.operation != "rebuild":
                 state["rows_added"] += sum(s.rows for s in commit.shards if s.kind == "train")
                 due |= dict.fromkeys(_removals_made_due(commit), commit.number)
             if commit.settles is not None:
@@ -290,14 +311,16 @@ class Dataset:
 
 def check_sizes(folder: Folder, shards: Sequence[Shard]) -> None:
     """Raises DamagedError if a file is missing or has another size than is listed."""
-    if folder.is_local:
-        size_of: Callable[[str], int | None] = folder.size
-    else:  # A listing gives a thousand sizes for one request.
+    listed: dict[str, int] = {}
+    if not folder.is_local:  # A listing gives a thousand sizes for one request.
         kinds = {shard.kind for shard in shards}
-        listed = (file for kind in kinds for file in files.match(folder.join(kind)))
-        size_of = {file.path.removeprefix(f"{folder.path}/"): file.size for file in listed}.get
+        found = (file for kind in kinds for file in files.match(folder.join(kind)))
+        listed = {file.path.removeprefix(f"{folder.path}/"): file.size for file in found}
     for shard in shards:
-        if (size := size_of(shard.path)) != shard.size:
+        size = listed.get(shard.path)
+        if size is None:
+            size = next((each for each in map(folder.size, shard.places) if each is not None), None)
+        if size != shard.size:
             fault = "missing" if size is None else f"damaged: {size:,} bytes, not {shard.size:,}"
             raise DamagedError(f"{folder.join(shard.path)} is {fault}.")
 
@@ -320,6 +343,40 @@ def _checkpoint_fields() -> dict[str, Any]:
     return {
         each.name: each.type for each in fields(Dataset) if each.metadata != _NOT_IN_CHECKPOINTS
     }
+
+
+def _new_increment(commit: Commit, replaced: Sequence[Increment]) -> Increment:
+    """Returns the increment that a commit makes of its files, in place of those `replaced`."""
+    arrived = max((old.arrived for old in replaced), default=commit.number)
+    # Format 2 did not note when each post was added. This is the latest that it can have been.
+    listed_by = commit.number if commit.format_version > 2 else arrived
+    return Increment(
+        number=commit.number,
+        shards=_listed_by(listed_by, commit.shards),
+        counts=Counts.total([commit.counts, *(old.counts for old in replaced)]),
+        arrived=arrived,
+        streamed_at=commit.streamed_at,
+        copy_rule=commit.copy_rule,
+    )
+
+
+def _listed_by(commit: int, shards: Iterable[Shard]) -> tuple[Shard, ...]:
+    """Notes the commit in each file of posts that no earlier commit has listed."""
+    return tuple(
+        replace(shard, commit=commit)
+        if shard.commit is None and is_published(shard.path)
+        else shard
+        for shard in shards
+    )
+
+
+def _publication_of(commit: Commit, replaced: Sequence[Increment]) -> Publication:
+    removed = [*commit.withdraws, *(path for old in replaced for path in old.paths)]
+    listed = list(commit.shards)
+    for amendment in commit.amendments:
+        removed += amendment.removes
+        listed += amendment.shards
+    return Publication.of(removed, (shard.path for shard in listed))
 
 
 def _removals_made_due(commit: Commit) -> Iterator[str]:

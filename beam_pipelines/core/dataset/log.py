@@ -23,6 +23,7 @@ from beam_pipelines.core.dataset.commits import (
 )
 from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
+from beam_pipelines.core.dataset.publishing import is_published
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.errors import UserError
 
@@ -45,6 +46,7 @@ class Log:
     def __init__(self, folder: Folder, dataset: Dataset | None, owner: str = "") -> None:
         """`dataset` is what the caller has read in the folder, if there is one."""
         self.folder, self.owner, self._dataset = folder, owner, dataset
+        self._published: tuple[str, int] | None = None  # A dataset's id, and one of its commits.
 
     @property
     def dataset(self) -> Dataset:
@@ -105,11 +107,18 @@ class Log:
     def try_commit(self, commit: Commit, *runs: Run) -> bool:
         """Tries to commit under the next number. Returns False if another writer took it.
 
-        `dataset` then includes that writer's commit.
+        `dataset` then includes that writer's commit. Raises Conflict if the files that the commit
+        would replace are no longer those that the dataset has.
         """
         before = self._dataset
         if before and any(run.tag in before.cancelled for run in runs):
             raise Conflict(f"Another process has cancelled this write to {self.folder.path}.")
+        if before:
+            self._check_replaced(commit, runs)
+            # Each commit is published before the next is made, so they cannot overtake each other.
+            self._publish(before)
+        if commit.amendments:
+            runs[0].declare_replaced(path for each in commit.amendments for path in each.removes)
         commit = replace(commit, number=before.commit + 1 if before else 0)
         if not commit.dataset:
             commit = replace(commit, dataset=self.dataset.id)
@@ -123,6 +132,8 @@ class Log:
         if exists_error and self.dataset.commit < commit.number:
             raise exists_error  # The name is taken by something that is no commit.
         is_committed = commit.tag in self.dataset.tags
+        if is_committed:
+            self._publish(self.dataset)
         if not (is_committed or exists_error):
             # A concurrent --overwrite freed this number, so the write succeeded but is obsolete.
             self._delete_superseded(self.dataset)
@@ -133,13 +144,10 @@ class Log:
     def commit(self, commit: Commit, *runs: Run) -> None:
         """Commits under the first free number, whatever other writers have added meanwhile.
 
-        Raises Conflict if an increment that the commit replaces is already gone.
+        Raises Conflict if another writer has changed what the commit replaces.
         """
-        while True:
-            if not {each.number for each in self.dataset.increments}.issuperset(commit.replaces):
-                raise Conflict(f"Another process has just rewritten {self.folder.path}.")
-            if self.try_commit(commit, *runs):
-                return
+        while not self.try_commit(commit, *runs):
+            pass
 
     def try_start(
         self,
@@ -159,7 +167,9 @@ class Log:
             run.work.write(f"install/{name}", content, durable=True)
         if old:
             unlisted = old.legacy_log.leftovers() if old.legacy_log else []
-            run.declare_replaced({*old.paths, *unlisted} - {MANIFEST, *keep_files})
+            replaced = {*old.paths, *unlisted} - {MANIFEST, *keep_files}
+            run.declare_replaced(replaced)
+            commit = replace(commit, withdraws=tuple(sorted(filter(is_published, replaced))))
         if self.try_commit(commit, *runs):
             return True
         if not old or (self.dataset.id, self.dataset.started) != (old.id, old.started):
@@ -212,6 +222,7 @@ class Log:
         # A start may have been killed before it deleted the commits that it supersedes.
         current = self._current_dataset() if self._dataset else None
         if current:
+            self._publish(current)
             self._delete_superseded(current)
         return bool(dead or to_cancel)
 
@@ -220,9 +231,33 @@ class Log:
         if run.in_doubt:
             return
         current = self._current_dataset()
+        if current:  # The run may have been killed right after its commit.
+            self._publish(current)
         is_finished = bool(current and _has_files_of(current, run))
         needs_paths = run.retiring or not is_finished
         run.clean_up(current.paths if current and needs_paths else (), is_finished)
+
+    def _check_replaced(self, commit: Commit, runs: Collection[Run]) -> None:
+        """Raises Conflict unless what a commit replaces is still as its runs found it."""
+        if not (commit.replaces or commit.amendments):
+            return
+        increments = {each.number: each for each in self.dataset.increments}
+        amended = [each.increment for each in commit.amendments]
+        is_intact = increments.keys() >= {*commit.replaces, *amended} and all(
+            increments[each.increment].paths.issuperset(each.removes) for each in commit.amendments
+        )
+        if is_intact and commit.replaces:  # An amendment may have changed one of these meanwhile.
+            declared = {path for run in runs for path in run.retiring}
+            declared.difference_update(*(each.removes for each in commit.amendments))
+            is_intact = declared == {path for n in commit.replaces for path in increments[n].paths}
+        if not is_intact:
+            raise Conflict(f"Another process has just rewritten {self.folder.path}.")
+
+    def _publish(self, dataset: Dataset) -> None:
+        """Shows the latest commit in corpus/ and copies/, whoever made it."""
+        if self._published != (dataset.id, dataset.commit):
+            dataset.publication.carry_out(self.folder)
+            self._published = dataset.id, dataset.commit
 
     def _foreign_data_files(self) -> list[str]:
         """Returns the files in the data folders that belong to no run.
@@ -321,6 +356,7 @@ def new_tag() -> str:
 
 
 def _has_files_of(dataset: Dataset, run: Run) -> bool:
-    """True if the dataset's latest increment was written by this run."""
-    shards = dataset.increments[-1].shards if dataset.increments else ()
-    return any(f"/{run.tag}-" in shard.path for shard in shards)
+    """True if the dataset's latest increment was written by this run, and is as it was written."""
+    if not dataset.increments or dataset.rebuilt_at > dataset.increments[-1].number:
+        return False
+    return any(f"/{run.tag}-" in shard.path for shard in dataset.increments[-1].shards)

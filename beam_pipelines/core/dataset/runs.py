@@ -15,6 +15,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.json_files import read_versioned, to_json
 from beam_pipelines.core.dataset.commits import FORMAT_VERSION, WORK, check_path
 from beam_pipelines.core.dataset.post_files import RunFiles
+from beam_pipelines.core.dataset.publishing import is_published, name_before_commit
 from beam_pipelines.errors import UserError
 
 _RUN_FILE = "run.json"
@@ -89,9 +90,9 @@ class Run:
         A run that `is_finished` has committed every file that it wrote.
         """
         written = [] if is_finished else self.output.names(self.blocks)
-        self.folder.delete_with_drafts(
-            [name for name in [*written, *self.retiring] if name not in live]
-        )
+        unwanted = [name for name in [*written, *self.retiring] if name not in live]
+        hidden = map(name_before_commit, filter(is_published, unwanted))
+        self.folder.delete_with_drafts([*hidden, *unwanted])
         if self.is_resumable:
             self.is_resumable = False
             with contextlib.suppress(OSError):  # A full disk must not stop the deleting.

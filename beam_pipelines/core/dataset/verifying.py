@@ -46,7 +46,7 @@ def _is_unchanged(dataset: Dataset) -> bool:
 
 def _file_fault(dataset: Dataset, shard: Shard) -> str | None:
     try:
-        if dataset.staged:
+        if dataset.staged and shard in dataset.header.files:
             dataset.read_shard(shard)
         else:
             check_shard(dataset.folder, shard)

@@ -55,13 +55,15 @@ def commits(folder):
 
 def live_names(folder, kind=""):
     """For each increment that no later commit has replaced, its files of one kind."""
-    log = commits(folder)
-    replaced = {number for commit in log for number in commit["replaces"]}
-    return [
-        [shard["path"] for shard in commit["shards"] if shard["path"].startswith(kind)]
-        for commit in log
-        if commit["number"] not in replaced
-    ]
+    names = {}
+    for commit in commits(folder):
+        names[commit["number"]] = [shard["path"] for shard in commit["shards"]]
+        for number in commit["replaces"]:
+            del names[number]
+        for amendment in commit["amendments"]:
+            kept = [n for n in names[amendment["increment"]] if n not in amendment["removes"]]
+            names[amendment["increment"]] = kept + [shard["path"] for shard in amendment["shards"]]
+    return [[name for name in each if name.startswith(kind)] for each in names.values()]
 
 
 def named_files(folder, kind=""):
@@ -69,11 +71,19 @@ def named_files(folder, kind=""):
 
 
 def total_read(folder):
-    return sum(commit["counts"]["read"] for commit in commits(folder))
+    changes = (each for commit in commits(folder) for each in [commit, *commit["amendments"]])
+    return sum(change["counts"]["read"] for change in changes)
+
+
+def _read_published(folder, name):
+    """A file of posts has a hidden name until just after its commit."""
+    with contextlib.suppress(FileNotFoundError):
+        return Folder(str(folder)).read(name.replace("/", "/.") + ".pending")
+    return Folder(str(folder)).read(name)
 
 
 def _rows(folder, names):
-    contents = (pa.BufferReader(Folder(str(folder)).read(name)) for name in names)
+    contents = (pa.BufferReader(_read_published(folder, name)) for name in names)
     return [row for content in contents for row in pq.ParquetFile(content).read().to_pylist()]
 
 

@@ -94,7 +94,16 @@ def start(folder, records, source=None, variant=0, overwrite=False, **choices):
 def corpus(folder):
     """As the dataset lists it."""
     dataset = Dataset.read(folder)
-    tables = (pq.read_table(io.BytesIO(folder.read(s.path))) for s in dataset.shards("corpus"))
+    tables = (pq.read_table(io.BytesIO(dataset.read_shard(s))) for s in dataset.shards("corpus"))
+    return [row for table in tables for row in table.to_pylist()]
+
+
+def seen_in(folder, subfolder="corpus"):
+    """The rows that a user gets who reads the folder whole, and knows nothing of the log."""
+    names = [name for name in folder.names(subfolder) if not name.startswith(f"{subfolder}/.")]
+    if folder.is_local:
+        return pq.read_table(folder.join(subfolder)).to_pylist() if names else []
+    tables = (pq.read_table(io.BytesIO(folder.read(name))) for name in names)
     return [row for table in tables for row in table.to_pylist()]
 
 

@@ -27,6 +27,7 @@ from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
+from beam_pipelines.core.dataset.publishing import PUBLISHED_FOLDERS, name_before_commit
 from beam_pipelines.core.dataset.removal import remove as removal
 from beam_pipelines.core.dataset.verifying import find_faults
 from beam_pipelines.core.dataset.writer import make_add_commit
@@ -37,7 +38,7 @@ from tests.beam_pipelines.core.dataset import support
 KILLS = int(os.environ.get("RONDINE_KILLS", 0))
 FILES = 12
 # Named as a careless pattern would match them.
-FOREIGN = [f"{kind}/0123456789abcdef-00000.parquet" for kind in DATA_FOLDERS]
+FOREIGN = [name_before_commit(f"{kind}/0123456789abcdef-00000.parquet") for kind in DATA_FOLDERS]
 FOREIGN += ["commits/000000001.txt", "commits/checkpoints/mine.json", "preprocessing/clean.py"]
 EARLY_FOREIGN = ["_work/thesis/chapter.tex", "_work/0123456789abcdef/notes", "report-2025.html"]
 
@@ -86,7 +87,9 @@ class Writers(RuleBasedStateMachine):
             return self.chance.choice(moments) if self.chance.random() < share else None
 
         def rival():
+            self.interruptions.run(self.users_see_only_what_is_committed)
             self.interruptions.run(lambda: self.attempt(*second), moment(0.3))
+            self.interruptions.run(self.users_see_only_what_is_committed)
 
         rival_at = moment(races)
         is_dead = self.interruptions.run(
@@ -187,11 +190,32 @@ class Writers(RuleBasedStateMachine):
         assert not self.removed & set(found)
         assert support.in_records(folder) == Counter(row["text"] for row in rows)
 
+    @invariant()
+    def users_see_only_what_is_committed(self):
+        """They see files of the latest commit, or of the one before until it is published."""
+        folder = self.folder
+        names = (name for subfolder in PUBLISHED_FOLDERS for name in folder.names(subfolder))
+        visible = {name for name in names if "/." not in name}
+        if not Dataset.exists(folder):
+            assert not visible
+            return
+        dataset = Dataset.read(folder)
+        change = dataset.publication
+        earlier = dataset.paths.difference(change.added).union(change.withdrawn)
+        assert visible <= dataset.paths or visible <= earlier
+        seen = Counter(row["id"] for row in support.seen_in(folder))
+        if change.is_carried_out(folder):
+            assert seen == Counter(support.ids(folder))
+        elif visible <= dataset.paths:
+            assert seen <= Counter(support.ids(folder))
+
     def teardown(self):
         """Once every run is known to be dead, nothing is left of any."""
         if self.id and not sys.exc_info()[1]:
             support.opened(self.folder).log.sweep(cancel_if=lambda run: True)
             self.nothing_is_lost_doubled_or_wrongly_deleted()
+            assert Dataset.read(self.folder).publication.is_carried_out(self.folder)
+            self.users_see_only_what_is_committed()
             left = support.unlisted(self.folder) - set(self.foreign)
             assert not {name for name in left if not name.startswith("commits/checkpoints/")}
 

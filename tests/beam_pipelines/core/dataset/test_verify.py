@@ -73,8 +73,8 @@ def test_a_writer_makes_the_cheap_checks(data, folder, name):
 
 def test_a_newer_format_is_refused_by_name(data, folder):
     content = json.loads((data / "manifest.json").read_text())
-    (data / "manifest.json").write_text(json.dumps(content | {"format_version": 3}))
-    with pytest.raises(UserError, match=r"manifest\.json has format version 3.*Upgrade"):
+    (data / "manifest.json").write_text(json.dumps(content | {"format_version": 4}))
+    with pytest.raises(UserError, match=r"manifest\.json has format version 4.*Upgrade"):
         Dataset.read(folder)
 
 
