@@ -38,7 +38,7 @@ class FakeBucket(ThreadingHTTPServer):
         old = self.objects.get((bucket, name))
         generation = old[1]["generation"] if old else "0"
         if query.get("ifGenerationMatch", generation) != generation:
-            return error(412, "At least one of the pre-conditions you specified did not hold.")
+            return _CONDITION_NOT_MET
         metadata = {
             "bucket": bucket,
             "name": name,
@@ -70,7 +70,7 @@ class FakeBucket(ThreadingHTTPServer):
         if len(rest) > 2:  # …/copyTo/b/BUCKET/o/NAME
             return self.put(rest[4], rest[6], content, query)
         if query.get("ifGenerationMatch") not in (None, metadata["generation"]):
-            return error(412, "At least one of the pre-conditions you specified did not hold.")
+            return _CONDITION_NOT_MET
         if method == "DELETE":
             del self.objects[bucket, rest[1]]
             return 204, b"", {}
@@ -114,8 +114,14 @@ class FakeBucket(ThreadingHTTPServer):
         return self.put(bucket, described["name"], bytes(content), query, described.get("metadata"))
 
 
-def error(status, message):
-    return status, {"error": {"code": status, "message": message}}, {}
+def error(status, message, reason=None):
+    details = {"errors": [{"reason": reason, "message": message}]} if reason else {}
+    return status, {"error": {"code": status, "message": message, **details}}, {}
+
+
+_CONDITION_NOT_MET = error(
+    412, "At least one of the pre-conditions you specified did not hold.", "conditionNotMet"
+)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -25,6 +25,8 @@ from beam_pipelines.errors import UserError
 # A local file is written under such a name, and then renamed.
 _DRAFT = re.compile(r"(^|/)\.([^/]+)\.[0-9a-f]{8}\.partial$")
 _LOCK_ATTEMPTS = 10
+# What `link` says on a file system that has no hard links, such as Google Drive or exFAT.
+_NO_HARD_LINKS = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _WILDCARD = re.compile(r"[*?[]")
 _COMPONENT_WITH_WILDCARD = re.compile(r"/[^/]*[*?[][^/]*")
 
@@ -360,6 +362,19 @@ class Folder:
         finally:
             os.close(descriptor)
 
+    def is_locked(self) -> bool:
+        """True if a live process holds this folder's `lock`. A bucket has no locks."""
+        if not self.is_local:
+            return False
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
 
 def _try_lock(path: str) -> int | None:
     """Returns a locked descriptor, or None if the last holder has just removed the folder."""
@@ -391,12 +406,37 @@ def _create_locally(path: str, *, durable: bool, only_new: bool) -> Iterator[Bin
                     file.flush()
                     os.fsync(file.fileno())
             if only_new:
-                os.link(draft, path)  # Unlike a rename, this fails if the name is taken.
+                _name_if_free(draft, path)
             else:
                 os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):  # It is gone, or could never be made.
             os.unlink(draft)
+
+
+def _name_if_free(draft: str, path: str) -> None:
+    """Gives a draft its name, or raises FileExistsError if that is taken.
+
+    A hard link does so in one step, even between machines that share a disk. Where there are no
+    hard links, writers take turns under a lock.
+    """
+    try:
+        os.link(draft, path)
+        return
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+    folder, name = os.path.split(path)
+    lock_path = f"{folder}/.{name}.00000000.partial"  # After a kill, it goes as any draft does.
+    with open(lock_path, "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        is_taken = os.path.lexists(path)
+        if not is_taken:
+            os.replace(draft, path)
+    with contextlib.suppress(FileNotFoundError):  # The name is taken now, so no lock is needed.
+        os.unlink(lock_path)
+    if is_taken:
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ START_BYTES = 4096  # A reader that asks for no more causes no reading ahead.
 
 _REQUESTS_AT_ONCE = 64
 _SMALLEST_READ, _LARGEST_READ = 256 << 10, 8 << 20
+# Each chunk of an upload must be sent within a minute, which this allows from 1.2 Mbit/s up.
+_UPLOAD_CHUNK_BYTES = 8 << 20
 _CACHED_STARTS = 8192
 _BYTES_IN_MEMORY = 32 << 20  # This is for one object. The rest waits on the disk.
 _IMPERSONATION_VARIABLE = "RONDINE_IMPERSONATE"  # Local workers inherit the environment.
@@ -106,9 +108,12 @@ def delete_generation(path: str, generation: int) -> None:
 
 
 def move(path: str, new_path: str) -> None:
+    from google.cloud.storage.retry import DEFAULT_RETRY
+
     with _as_os_errors(path):
         source, target = _blob(path), _blob(new_path)
-        source.bucket.copy_blob(source, target.bucket, target.name)
+        # The client does not retry a copy by itself. Here, making it twice does no harm.
+        source.bucket.copy_blob(source, target.bucket, target.name, retry=DEFAULT_RETRY)
     delete([path])
 
 
@@ -155,6 +160,7 @@ def _upload(path: str, file: Any, generation: int | None) -> None:
     """Uploads a file. With a `generation`, the object must still have it; 0 means it is absent."""
     with _as_os_errors(path):  # There may be no credentials.
         blob, size = _blob(path), file.seek(0, io.SEEK_END)
+    blob.chunk_size = _UPLOAD_CHUNK_BYTES
     if generation is not None:
         blob.metadata = {"upload": uuid.uuid4().hex}
     try:
@@ -328,5 +334,10 @@ def _as_os_errors(path: str) -> Iterator[None]:
             number = _ERRNO_BY_STATUS.get(response.status_code, number)
             message = response.text or message
             with contextlib.suppress(ValueError, KeyError, TypeError):  # Not every answer is JSON.
-                message = response.json()["error"]["message"]
+                answer = response.json()["error"]
+                message = answer["message"]
+                reasons = {each["reason"] for each in answer["errors"]}
+                # An organization's policy refuses with the same status as a name that is taken.
+                if number == errno.EEXIST and reasons - {"conditionNotMet"}:
+                    number = errno.EACCES
         raise OSError(number, " ".join(message.split()), path) from None

@@ -1,7 +1,9 @@
 """The file layer's gs:// half, through Google's client, against the loopback bucket."""
 
+import errno
 import glob
 import io
+import os
 import random
 import threading
 import time
@@ -90,6 +92,7 @@ OPERATIONS = {
     "ask": lambda folder: folder.size("a"),
     "list": lambda folder: folder.names(""),
     "match": lambda folder: files.match(folder.join("*")),
+    "move": lambda folder: folder.move("a", "b"),
     "delete": lambda folder: folder.delete(["a"]),
 }
 
@@ -116,6 +119,41 @@ def test_passing_faults_are_retried_and_rights_on_objects_suffice(
     OPERATIONS[operation](folder)
     assert len(bucket_server.requests) >= 4
     assert not [path for _, path in bucket_server.requests if path.endswith("/b/fake")]
+
+
+def test_a_policys_refusal_is_not_taken_for_a_name_that_is_taken(folder, bucket_server):
+    words = "Request violates an OrgPolicy constraint."
+    bucket_server.meddle = lambda *_: error(412, words, "orgPolicyConstraintFailed")
+    with pytest.raises(PermissionError, match=words):
+        folder.write_new("commit", b"x")
+    assert len(bucket_server.requests) == 1
+
+
+def test_a_large_file_goes_up_in_chunks_that_a_slow_line_sends_in_time(folder, bucket_server):
+    folder.write("a", content := bytes(20 * MIB))
+    assert [method for method, _ in bucket_server.requests].count("PUT") == 3
+    assert folder.read("a") == content
+
+
+def test_exactly_one_writer_wins_on_a_disk_without_hard_links(tmp_path, monkeypatch):
+    def link(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def wins(name, writer):
+        together.wait()
+        try:
+            folder.write_new(name, b"%d" % writer)
+        except FileExistsError:
+            return False
+        return True
+
+    monkeypatch.setattr(os, "link", link)
+    folder, together = Folder(str(tmp_path)), threading.Barrier(4, timeout=60)
+    with folder.lock(), ThreadPoolExecutor(4) as pool:
+        for name in "abcdefgh":
+            results = list(pool.map(wins, [name] * 4, range(4)))
+            assert results.count(True) == 1 and int(folder.read(name)) == results.index(True)
+    assert folder.names("") == list("abcdefgh")
 
 
 def test_a_write_whose_answer_is_lost_still_wins_and_a_rival_still_loses(
