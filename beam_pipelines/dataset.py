@@ -8,7 +8,7 @@ from typing import Any
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.json_files import to_json
-from beam_pipelines.core.dataset import compaction, verifying
+from beam_pipelines.core.dataset import compaction, leftovers, verifying
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.removal.remove import Removal, apply_due
@@ -51,7 +51,7 @@ class InfoOptions(_DataOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions(_DataOptions):
-    """Checks every file against its checksum, the log for gaps, and the counts.
+    """Checks every file against its checksum, the log for gaps, and the folder for strays.
 
     rondine-dataset verify --data=data
     """
@@ -91,6 +91,7 @@ def info(options: InfoOptions) -> dict[str, Any]:
         "commit": dataset.commit,
         "increments": len(dataset.increments),
         "removals_due": bool(dataset.due),
+        "abandoned_work": leftovers.abandoned_work(dataset.folder),
         "vocab_size": dataset.header.vocab_size,
         "settings": asdict(dataset.settings),
     }
@@ -98,7 +99,11 @@ def info(options: InfoOptions) -> dict[str, Any]:
 
 def verify(options: VerifyOptions) -> list[str]:
     """Returns a line for each fault, so an empty list means that the dataset is sound."""
-    return verifying.find_faults(Folder.at(options.data))
+    folder = Folder.at(options.data)
+    unfinished = verifying.find_unfinished(folder)
+    if unfinished and not Dataset.exists(folder):
+        return unfinished
+    return [*verifying.find_faults(folder), *unfinished]
 
 
 def compact(options: CompactOptions) -> Removal:
@@ -136,12 +141,17 @@ def _show_info(options: InfoOptions) -> None:
     print(_describe_size(facts))
     if facts["removals_due"]:
         print("Deletion notices are waiting. rondine-dataset compact applies them.")
+    for name in facts["abandoned_work"]:
+        print(f"{name} holds the raw posts of a run that has not finished. Do not share it.")
 
 
 def _show_faults(options: VerifyOptions) -> None:
     if faults := verify(options):
         say("\n".join(faults))
-        raise UserError(f"{options.data} is damaged. Restore those files, or prepare it again.")
+        raise UserError(
+            f"{options.data} is not sound. rondine-dataset compact makes lost records, "
+            "fingerprints and statistics again. Other lost files must be restored."
+        )
     print(f"{options.data} is sound.")
 
 
@@ -166,6 +176,11 @@ def _show_removal(options: RemoveOptions) -> None:
     if removed.without_author:
         print(f"Posts with no author, which only --ids can remove: {removed.without_author:,}.")
     print(f"Posts removed: {removed.posts:,}. Rejects blanked: {removed.rejects:,}.")
+    if not (removed.ids[0] or removed.authors[0]):
+        raise UserError(
+            "Nothing that was listed is in the dataset, or it was removed before. A post that "
+            "comes later under one of these names is kept out."
+        )
     print("None of them can be added again. Models that are already trained have not changed.")
     if may_hold_single_posts(Folder.at(options.data)):
         print(

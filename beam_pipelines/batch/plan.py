@@ -1,12 +1,15 @@
 """Settles what a run will do, and refuses what it cannot, before any work starts."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import islice
 
 from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.inputs.known_inputs import KnownInputs
@@ -20,9 +23,11 @@ from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESS
 from beam_pipelines.core.reading.find_files import find_files
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import FileListing, SkippedFile
-from beam_pipelines.core.reading.posts import ReadSettings
+from beam_pipelines.core.reading.posts import Post, ReadSettings
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.errors import UserError
+
+_RECORDS_SEARCHED_FOR_AUTHORS = 1000  # In each file.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +119,8 @@ def make_plan(options: PrepareOptions) -> Plan:
     reading = read_settings(options, settings)
     known = KnownInputs(reading, dataset)
     readers, copies, entries = known.plan_all(inputs.files)
+    if dataset:
+        check_author_key(dataset, readers)
     entries += (progress.to_entry() for progress in known.note_skipped(inputs.skipped))
     by_content = {ExcludedFile(file.measure().checksum): file for file in test_sets.files}
     new_test_sets = {
@@ -135,6 +142,23 @@ def make_plan(options: PrepareOptions) -> Plan:
         preprocessing=preprocessing,
         settings=settings,
     )
+
+
+def check_author_key(dataset: Dataset, inputs: Sequence[FileReader]) -> None:
+    """Refuses posts with authors unless this machine has the key that hashed the dataset's."""
+    if dataset.author_key:
+        try:
+            AuthorKey.load(dataset.author_key)
+        except UserError:
+            if any(map(_names_authors, inputs)):
+                raise
+
+
+def _names_authors(reader: FileReader) -> bool:
+    with contextlib.suppress(UserError):  # Reading the file will say what is wrong with it.
+        records = islice(reader.file.posts(reader.settings), _RECORDS_SEARCHED_FOR_AUTHORS)
+        return any(each.author or (isinstance(each, Post) and each.handle) for each in records)
+    return False
 
 
 def _find(patterns: Sequence[str], flag: str, output: Folder) -> FileListing:

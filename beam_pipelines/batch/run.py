@@ -5,15 +5,16 @@ from dataclasses import fields, replace
 from itertools import islice
 
 from beam_pipelines.batch.pipeline import run_stages
-from beam_pipelines.batch.plan import Plan, make_plan
+from beam_pipelines.batch.plan import Plan, check_author_key, make_plan
 from beam_pipelines.batch.workspace import Workspace, has_work_folder, holding_work_folder
 from beam_pipelines.core.base.checks import Checks, try_writing
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset import admission
+from beam_pipelines.core.dataset import admission, verifying
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import REPORT, Conflict, Log
+from beam_pipelines.core.dataset.publishing import is_published
 from beam_pipelines.core.dataset.removal import remove
 from beam_pipelines.core.dataset.report.report import Report, write_report_files
 from beam_pipelines.core.dataset.writer import Writer
@@ -84,7 +85,7 @@ def _check(options: PrepareOptions, launcher: Launcher) -> Counts:
             if plan and not plan.dataset:
                 if not options.overwrite and Dataset.exists(plan.output):
                     _interrupted_dataset(plan)
-                Log(plan.output, _existing_dataset(plan)).check_room(plan.fixed_names)
+                _log_for_start(plan)
             line += [try_writing(options.output)]
         launcher.check(checks, beside_stream=options.append)
     return Counts()
@@ -101,8 +102,7 @@ def _dry_run(plan: Plan, launcher: Launcher) -> Counts:
 
 def _start(plan: Plan, launcher: Launcher, ranker: TermRanker) -> Counts:
     """Makes a new dataset, in place of any that is there."""
-    log = Log(plan.output, _existing_dataset(plan), owner=plan.signature)
-    log.check_room(plan.fixed_names)
+    log = _log_for_start(plan)
     with holding_work_folder(plan.output, plan.work_tag) as work:
         log.sweep()
         launcher.start_workers_for(sum(map(unpacked_size, plan.inputs)))
@@ -116,6 +116,23 @@ def _start(plan: Plan, launcher: Launcher, ranker: TermRanker) -> Counts:
         log.sweep()  # In a bucket, an earlier try can be cancelled only once there is a log.
     print(_summary(plan, counts, Report.of(writer.dataset)))
     return counts
+
+
+def _log_for_start(plan: Plan) -> Log:
+    """Returns the output's log, having refused what would go wrong once the work is done."""
+    old = _existing_dataset(plan)
+    log = Log(plan.output, old, owner=plan.signature)
+    log.check_room(plan.fixed_names)
+    if old:
+        verifying.check_bans_are_whole(old)
+        if old.shards("removed"):  # The new dataset takes them over, and with them the key.
+            check_author_key(old, plan.inputs)
+        if inputs := list(filter(is_published, plan.inputs_in_output)):
+            raise UserError(
+                f"{plan.output.join(inputs[0])} is an input, so it would stay, and readers of its "
+                "folder would find its posts twice. Choose another --output, or read a copy of it."
+            )
+    return log
 
 
 def _append(plan: Plan, planned_on: Dataset, launcher: Launcher) -> Counts:
@@ -146,7 +163,9 @@ def _finish_interrupted(plan: Plan) -> Counts:
     """Cleans up after the same command, which was killed after its commit."""
     dataset = _interrupted_dataset(plan)
     with holding_work_folder(plan.output, plan.work_tag):
-        write_report_files(Writer.open(dataset, plan.signature).log)
+        writer = Writer.open(dataset, plan.signature)
+        remove.apply_due(writer)
+        write_report_files(writer.log)
     print(f"{plan.options.output} already holds these files.")
     return dataset.counts
 

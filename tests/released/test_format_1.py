@@ -14,6 +14,7 @@ import pytest
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.preprocessing import may_hold_single_posts
+from beam_pipelines.core.dataset.verifying import find_faults
 from beam_pipelines.dataset import (
     CompactOptions,
     InfoOptions,
@@ -117,7 +118,7 @@ def test_a_migration_can_be_killed_at_any_step(old, stride):
             shutil.rmtree(folder.path, ignore_errors=True)
             shutil.copytree(old / "dataset", folder.path)
             was_killed = interruptions.run(lambda: support.opened(folder), kill_at=step)
-            assert verify(VerifyOptions(data=folder.path)) == []
+            assert find_faults(folder) == []
             assert not support.opened(folder).dataset.legacy_log
             assert Outputs(folder.path).texts == texts and not support.unlisted(folder)
             if not was_killed:

@@ -27,9 +27,13 @@ class AuthorKey:
     def load(cls, expected: str | None = None) -> Self:
         """Loads the user's key, and makes one on first use.
 
-        `expected` is the digest that a dataset has recorded, which the key must match.
+        `expected` is the digest that a dataset has recorded, which the key must match. A new key
+        could not, so none is made then.
         """
-        key = cls((os.environ.get(VARIABLE) or _stored_secret()).strip().encode())
+        given = os.environ.get(VARIABLE)
+        if expected and not (given or _key_path().exists()):
+            raise _wrong_key("another key, which this machine lacks")
+        key = cls((given or _stored_secret()).strip().encode())
         check_same_key(expected, key.digest)
         return key
 
@@ -53,10 +57,14 @@ class AuthorKey:
 def check_same_key(expected: str | None, digest: str | None) -> None:
     """Raises UserError if both digests are given and they differ."""
     if expected and digest and expected != digest:
-        raise UserError(
-            f"This dataset's authors were hashed with another key. Set {VARIABLE} to what "
-            f"{_key_path()} holds on the machine that made it."
-        )
+        raise _wrong_key("another key")
+
+
+def _wrong_key(which: str) -> UserError:
+    return UserError(
+        f"This dataset's authors were hashed with {which}. Set {VARIABLE} to what "
+        f"{_key_path()} holds on the machine that made it."
+    )
 
 
 def _key_path() -> Path:

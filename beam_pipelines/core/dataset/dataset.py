@@ -94,6 +94,7 @@ class Dataset:
     rebuilt_at: int = 0  # The number of the latest commit that replaced files.
     # The removals that are yet to be applied, "removed" or "excluded", with the commit of each.
     due: dict[str, int] = field(default_factory=dict)
+    settled: int = 0  # The removals that were due at this commit are done.
     author_key: str | None = None
     tags: tuple[str, ...] = ()  # The tags of the latest commits.
     cancelled: tuple[str, ...] = ()  # The tags of the runs that may no longer commit.
@@ -266,7 +267,7 @@ class Dataset:
     def _started_by(cls, folder: Folder, commit: Commit) -> Self:
         assert commit.header
         empty = cls(folder, commit.dataset, commit.header, started=commit.number, commit=0)
-        return replace(empty._apply([commit]), version=commit.format_version)
+        return replace(empty._apply([commit]), version=commit.format_version, settled=commit.number)
 
     def _at_last_checkpoint(self, listed: set[int]) -> Self:
         """Skips to the last checkpoint, unless it is unusable or would hide a missing commit."""
@@ -299,6 +300,7 @@ class Dataset:
                 due |= dict.fromkeys(_removals_made_due(commit), commit.number)
             if commit.settles is not None:
                 due = {kind: since for kind, since in due.items() if since > commit.settles}
+                state["settled"] = max(state["settled"], commit.settles)
             sources |= {name_of(entry): entry for entry in commit.consumed}
             tags.append(commit.tag)
             state["commit"] = commit.number

@@ -56,6 +56,14 @@ class Run:
     def output(self) -> RunFiles:
         return RunFiles(self.folder, self.tag)
 
+    @property
+    def is_workspace(self) -> bool:
+        """True for a run that writes no data file, and only holds the working files of prepare."""
+        return self.blocks == 0
+
+    def has_working_files(self) -> bool:
+        return any(name != _RUN_FILE for name in self.work.names(""))
+
     def read_stored(self) -> Self | None:
         """Reads this run's list from the folder. Returns None if it is missing or damaged."""
         with contextlib.suppress(FileNotFoundError, UserError, KeyError, TypeError, ValueError):

@@ -1,12 +1,15 @@
-"""Checks a dataset's files and counts against its log."""
+"""Checks a dataset's files and counts against its log, and its folder for what is left over."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset import leftovers
 from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
+    COMMITS,
+    MANIFEST,
     Shard,
     check_shard,
     numbered_name,
@@ -21,10 +24,12 @@ _THREADS_ON_A_BUCKET = 32
 
 
 def find_faults(folder: Folder) -> list[str]:
-    """Returns a line for each damaged or missing file. It is safe to call beside a writer."""
+    """Returns a line for each damaged, missing or stray file. It is safe beside a writer."""
     while True:
         faults: list[str] = []
         dataset = Dataset.read(folder, faults)
+        if not faults:  # Otherwise they would be the files of a commit that is named already.
+            faults += _stray_faults(dataset)
         faults += _checkpoint_faults(folder)
         shards = dataset.data_files
         threads = _THREADS_ON_A_DISK if folder.is_local else _THREADS_ON_A_BUCKET
@@ -36,6 +41,57 @@ def find_faults(folder: Folder) -> list[str]:
             faults += _preprocessing_faults(dataset)
         if not faults or _is_unchanged(dataset):
             return faults
+
+
+def find_unfinished(folder: Folder) -> list[str]:
+    """Returns a line for each thing that a killed run has left, and that makes sharing unsafe."""
+    whose = "a run that was stopped" + ("" if folder.is_local else ", or is still going")
+    faults = [
+        f"{folder.join(name)} holds the raw posts and authors' names of {whose}. Let the same "
+        "command finish, or delete that folder."
+        for name in leftovers.abandoned_work(folder)
+    ]
+    if not Dataset.exists(folder):
+        return faults and [*faults, f"{folder.join(MANIFEST)} is missing."]
+    if (number := leftovers.unpublished_commit(folder)) is not None:
+        faults.append(
+            f"{folder.join('corpus')} does not show commit {number}, whose writer was stopped. "
+            "Any command that writes finishes it, such as rondine-dataset compact."
+        )
+    return faults
+
+
+def _stray_faults(dataset: Dataset) -> Iterator[str]:
+    folder = dataset.folder
+    # The newest commit leaves no gap when it is lost. Only its files show that it was there.
+    next_commit = folder.join(numbered_name(COMMITS, dataset.commit + 1))
+    for name in leftovers.stray_files(folder):
+        if leftovers.is_data_file_name(name):
+            advice = f"If a commit has been lost, such as {next_commit}, restore it. Else move"
+        else:
+            advice = "Whoever reads that folder takes it for posts. Move"
+        yield f"{folder.join(name)} is a stray file, which no commit lists. {advice} the file away."
+
+
+def check_bans_are_whole(dataset: Dataset) -> None:
+    """Refuses to replace a dataset that has lost some of its record of removed posts.
+
+    Those posts would come back. A damaged file of any other kind does no harm here.
+    """
+    folder = dataset.folder
+    faults = [
+        fault for shard in dataset.shards("removed") if (fault := _file_fault(dataset, shard))
+    ]
+    faults += (
+        f"The commit that lists {folder.join(name)} is missing or damaged."
+        for name in leftovers.stray_files(folder)
+        if name.startswith("removed/")
+    )
+    if faults and _is_unchanged(dataset):
+        raise UserError(
+            f"{faults[0]} Without it, posts that were removed would come back. Restore it, or "
+            "choose another --output and remove them again."
+        )
 
 
 def _is_unchanged(dataset: Dataset) -> bool:

@@ -39,7 +39,11 @@ class Outputs:
         parts = parts[max((n for n, part in enumerate(parts) if "settings" in part), default=0) :]
         replaced = {number for part in parts for number in part.get("replaces", ())}
         standing = [part for part in parts if part.get("number") not in replaced]
-        self.shards = [shard for part in standing for shard in part["shards"]]
+        amendments = [each for part in parts for each in part.get("amendments", ())]
+        standing += [each for each in amendments if each["increment"] not in replaced]
+        removed = {path for each in amendments for path in each["removes"]}
+        listed = (shard for part in standing for shard in part["shards"])
+        self.shards = [shard for shard in listed if shard["path"] not in removed]
 
     def paths(self, kind):
         return [self.folder / s["path"] for s in self.shards if s["path"].startswith(f"{kind}/")]

@@ -24,8 +24,12 @@ from tests.posts import made_up
 A, B, C = (made_up(12, seed) for seed in range(3))
 
 
+def faults(folder):
+    return command.verify(command.VerifyOptions(data=folder))
+
+
 def is_sound(folder):
-    return command.verify(command.VerifyOptions(data=folder)) == []
+    return faults(folder) == []
 
 
 @pytest.fixture
@@ -43,14 +47,67 @@ def test_only_listed_files_go_and_paths_are_literal(run, tmp_path, sample_datase
     neighbour = shutil.copytree(sample_dataset.folder, tmp_path / "in [1]" / "run1")
     folder = tmp_path / "in [1]" / "run[1]"
     mine = plant(folder, "_work/thesis/chapter.tex", "report-2025.html")
-    first = run(write_jsonl(tmp_path / "a.jsonl", A), output=folder)
+    first = run(write_jsonl(tmp_path / "a.jsonl", [*A, A[0]]), output=folder)
     mine += plant(folder, "preprocessing/clean.py", "train/0123456789abcdef-00000.tfrecord")
-    mine += [write_jsonl(folder / "corpus/20240101-tweets.jsonl", B), first.paths("corpus")[-1]]
+    mine += [write_jsonl(folder / "rejects/20240101-tweets.jsonl", B)]
     old = set(first.paths("train"))
+    mine += first.paths("rejects")
     second = run(*mine[-2:], output=folder, overwrite=True)
     assert set(B) < set(second.texts)
     assert all(path.exists() for path in mine) and not any(path.exists() for path in old)
-    assert is_sound(folder) and is_sound(neighbour)
+    named = [fault.partition(" is a stray file")[0] for fault in faults(folder)]
+    assert named == [str(mine[-1]), str(mine[-3])] and is_sound(neighbour)
+
+
+def test_an_overwrite_does_not_leave_its_input_in_the_corpus(run, base):
+    with pytest.raises(UserError, match="would find its posts twice"):
+        run(base / "corpus", overwrite=True)
+    assert is_sound(base)
+
+
+@pytest.mark.parametrize("lost", ["removed/*", "commits/*"])
+def test_an_overwrite_is_refused_if_the_removals_were_lost(run, tmp_path, lost):
+    data = run(posts := write_jsonl(tmp_path / "a.jsonl", A)).folder
+    command.remove(command.RemoveOptions(data=data, ids=write_lines(tmp_path / "ids", ["p1"])))
+    for path in data.glob(lost):
+        path.unlink()
+    with pytest.raises(UserError, match=r"removed/\w+-\d+\.parquet.* would come back"):
+        run(posts, overwrite=True)
+    assert A[1] not in pq.read_table(data / "corpus")["text"].to_pylist()
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_the_raw_posts_of_a_stopped_run_are_named(run, tmp_path, monkeypatch, is_first):
+    def stop(*_):
+        assert is_first or is_sound(tmp_path / "data")  # A live run is no fault.
+        raise KeyboardInterrupt
+
+    if not is_first:
+        run(write_jsonl(tmp_path / "a.jsonl", A))
+    posts = write_jsonl(tmp_path / "b.jsonl", B, "q")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pipeline, "_deduplicate", stop)
+        run(posts, append=not is_first)
+    (work,) = (tmp_path / "data").glob("_work/*")
+    assert faults(tmp_path / "data")[0].startswith(f"{work} holds the raw posts")
+    if not is_first:
+        facts = command.info(command.InfoOptions(data=tmp_path / "data"))
+        assert facts["abandoned_work"] == [f"_work/{work.name}"]
+    assert is_sound(run(posts, append=not is_first).folder)
+
+
+def test_an_append_without_the_author_key_is_refused_before_any_work(run, tmp_path, monkeypatch):
+    def table(name, texts):
+        return write_lines(tmp_path / name, ["text,author", *(f"{text},a1" for text in texts)])
+
+    run(table("a.csv", A))
+    monkeypatch.delenv("RONDINE_AUTHOR_KEY")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="this machine lacks"):
+        patch.delattr(pipeline, "_read_files")
+        run(table("b.csv", B), append=True)
+    assert run(write_lines(tmp_path / "c.txt", C), append=True).texts == sorted(A + C)
+    assert not (tmp_path / "config").exists()
 
 
 def test_an_append_that_is_overtaken_adds_each_post_once(run, tmp_path, monkeypatch):
@@ -196,6 +253,8 @@ def test_the_command(base, tmp_path, monkeypatch, capsys):
     status, printed, _ = say("remove", f"--ids={ids}")
     assert not status and "1 of 2" in printed and "already trained have not changed" in printed
     assert "Not found: absent." in printed and "first release" not in printed
+    status, printed, _ = say("remove", f"--ids={write_lines(tmp_path / 'none.txt', ['absent'])}")
+    assert "Nothing that was listed" in status and "None of them" not in printed
     assert not say("compact")[0] and say("verify")[:2] == (0, f"{base} is sound.\n")
     counts = json.loads(say("info", "--json")[1])["counts"]
     assert (counts["kept"], counts["dropped"]["removed"]) == (
@@ -236,7 +295,7 @@ def test_a_fault_of_the_machine_is_one_line(base, tmp_path, fault, workers):
     ]
     assert len(said) == 1 and cause in said[0], said
     assert process.returncode == (130 if fault == "Ctrl-C" else 1)
-    assert is_sound(base)
+    assert all("holds the raw posts" in each for each in faults(base))
 
 
 _NO_MEMORY = """

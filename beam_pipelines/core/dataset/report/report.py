@@ -35,6 +35,7 @@ _REASON_DESCRIPTIONS = {
     "too_large": "Past the limit for one record",
     "delete_notice": "Says that a post was deleted",
     "removed": "Deleted by its author, or removed on request",
+    "edited": "An earlier version of a post that was edited",
     "not_public": "A private or direct message",
     "author_limit": "Past --max_posts_per_author",
     "not_a_post": "An event or page that holds no post",

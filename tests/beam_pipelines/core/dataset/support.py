@@ -254,7 +254,9 @@ class Interruptions:
         plain = ("read", "names", "move", "delete_all")
         with (
             mock.patch.multiple(Folder, **{name: counted(getattr(Folder, name)) for name in plain}),
-            mock.patch.multiple(Folder, create=create, delete=delete),
+            # `patch.multiple` would take `create` for an option of its own.
+            mock.patch.object(Folder, "create", create),
+            mock.patch.object(Folder, "delete", delete),
             mock.patch.object(files.os, "fsync", lambda _: None),
         ):
             yield self

@@ -26,6 +26,7 @@ from beam_pipelines.core.dataset import compaction, log
 from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.increment_files import IncrementWriter
+from beam_pipelines.core.dataset.leftovers import is_data_file_name
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
 from beam_pipelines.core.dataset.publishing import PUBLISHED_FOLDERS, name_before_commit
 from beam_pipelines.core.dataset.removal import remove as removal
@@ -171,7 +172,8 @@ class Writers(RuleBasedStateMachine):
         if not Dataset.exists(folder):
             assert self.id is None and not self.must_change
             return
-        assert find_faults(folder) == []
+        strays = [folder.join(name) for name in sorted(self.foreign) if is_data_file_name(name)]
+        assert [fault.partition(" is a stray")[0] for fault in find_faults(folder)] == strays
         dataset = Dataset.read(folder)
         assert self.may_change if dataset.id != self.id else not self.must_change
         if self.id is None:

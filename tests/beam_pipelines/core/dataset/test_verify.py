@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset import commits, log
+from beam_pipelines.core.dataset import commits, compaction, leftovers, log
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.reading.posts import Reject
 from beam_pipelines.dataset import VerifyOptions, verify
@@ -49,8 +49,26 @@ def test_any_flipped_byte_or_deleted_file_is_named(data, folder):
             (data / name).write_bytes(flipped)
             assert name in faults_of(data), place
         (data / name).unlink()
-        assert name in faults_of(data) or name == "commits/000000003.json"
+        assert name in faults_of(data)
         (data / name).write_bytes(content)
+
+
+def test_stray_data_files_are_named_and_other_files_are_not(data, folder):
+    strays = ["copies/mine.csv", "corpus/mine.parquet", "train/0123456789abcdef-00000.tfrecord"]
+    for name in [*strays, "corpus/.DS_Store", "corpus/_SUCCESS", "train/notes.txt", "notes.txt"]:
+        folder.write(name, b"mine")
+    named = [line.partition(" is a stray file")[0] for line in faults_of(data).splitlines()]
+    assert named == list(map(folder.join, strays))
+
+
+def test_a_commit_that_was_not_published_is_named_until_a_writer_comes(data, folder, monkeypatch):
+    monkeypatch.setattr(leftovers, "PUBLISHING_SECONDS", 0)
+    writer = support.opened(folder)
+    with support.Interruptions().installed() as interruptions:
+        interruptions.run(lambda: support.stream(writer, [30]), kill_at="commit+1")
+    assert faults_of(data).startswith(f"{data}/corpus does not show commit 4,")
+    compaction.compact(support.opened(folder))
+    assert faults_of(data) == ""
 
 
 def test_counts_that_the_files_do_not_bear_out_are_named(data):

@@ -148,7 +148,11 @@ def test_a_dataset_with_a_gap_in_its_log_can_be_overwritten(folder):
     support.stream(support.empty(folder), [1], [2])
     folder.delete(["commits/000000001.json"])
     support.start(folder, range(20, 30), overwrite=True)
-    assert (len(support.ids(folder)), find_faults(folder)) == (10, [])
+    # The lost commit's files cannot be proved to be the dataset's, so they are only named.
+    assert len(support.ids(folder)) == 10
+    assert {fault.partition(" is a stray")[0] for fault in find_faults(folder)} == {
+        folder.join(name) for name in support.unlisted(folder)
+    }
 
 
 COMMITS = int(os.environ.get("RONDINE_COMMITS", 30))
