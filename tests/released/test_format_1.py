@@ -13,8 +13,8 @@ import pytest
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
-from beam_pipelines.core.preprocessing import may_hold_single_posts
 from beam_pipelines.core.dataset.verifying import find_faults
+from beam_pipelines.core.preprocessing import may_hold_single_posts
 from beam_pipelines.dataset import (
     CompactOptions,
     InfoOptions,
