@@ -54,6 +54,10 @@ def ids(model, texts, **flags):
     return transformers.AutoTokenizer.from_pretrained(model, **flags)(texts)["input_ids"]
 
 
+def save_tokenizer(model, output):
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(output)
+
+
 def save_again(model, output, text):
     """Gives the text's ids after a round trip through save_pretrained and a copy."""
     load = functools.partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=True)

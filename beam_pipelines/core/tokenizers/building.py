@@ -1,9 +1,11 @@
 """Builds a `Tokenizer`, with all its files, from each kind of vocabulary."""
 
+import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+import orjson
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -22,7 +24,10 @@ CONTROL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 # The control tokens that a flag or a file spells out, by their roles in SpecialIds.
 SpecialTokens: TypeAlias = Mapping[str, str]
+# One token as transformers' files describe it: its "content", and perhaps its "id" and more.
+AddedTokenEntry: TypeAlias = dict[str, Any]
 
+_MATCHING_KEYS = ("single_word", "lstrip", "rstrip", "normalized")
 _NO_SPECIAL_TOKENS: SpecialTokens = MappingProxyType({})
 _USUAL_SPELLINGS = {
     "padding": ("[PAD]", "<pad>"),
@@ -142,6 +147,9 @@ def from_byte_pairs(
     special_tokens: SpecialTokens,
 ) -> Tokenizer:
     """Returns GPT-2's or RoBERTa's byte-level BPE, from vocab.json and the lines of merges.txt."""
+    marks_starts = any(piece.startswith("Ġ") and len(piece) > 1 for piece in vocabulary)
+    if not marks_starts or any(piece.endswith("</w>") for piece in vocabulary):
+        raise UserError("it is not a byte-level vocabulary. Its tokenizer.json would do.")
     lines = [line.partition(" ") for line in merges if line and not line.startswith("#version")]
     tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [(a, b) for a, _, b in lines]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
@@ -163,16 +171,48 @@ def from_fairseq(model: proto.Model, layout: str, special_tokens: SpecialTokens)
     return _finish_like_roberta(tokenizer, special_tokens)
 
 
-def with_added_tokens(tokenizer: Tokenizer, added: Mapping[str, int]) -> Tokenizer:
-    """Returns the tokenizer with those of the `added` tokens whose ids lie after its last piece."""
-    new = sorted((index, token) for token, index in added.items() if index >= tokenizer.vocab_size)
-    if not new:
+def with_added_tokens(tokenizer: Tokenizer, listed: Sequence[AddedTokenEntry]) -> Tokenizer:
+    """Returns the tokenizer with the `listed` tokens too. One without an id gets the next.
+
+    Only the control tokens stay special, since text never gives a special token's id. So a post's
+    `<user>` is one token, as it is in transformers.
+    """
+    content = orjson.loads(tokenizer.files[JSON_FILE])
+    entries, controls = content.get("added_tokens", []), set(tokenizer.special.all)
+    present = {entry["content"] for entry in entries}
+    new = [entry for entry in listed if entry["content"] not in present]
+    if not new and all(entry["id"] in controls or not entry["special"] for entry in entries):
         return tokenizer
-    extended = tokenizers.Tokenizer.from_buffer(tokenizer.files[JSON_FILE])
-    extended.add_tokens([token for _, token in new])
-    if any(extended.token_to_id(token) != index for index, token in new):
-        raise UserError("its added tokens do not follow on from its last piece.")
+    for entry in entries:
+        entry["special"] &= entry["id"] in controls
+    extended = tokenizers.Tokenizer.from_buffer(orjson.dumps(content))
+    for entry in sorted(new, key=lambda entry: entry.get("id", math.inf)):
+        matching = {key: entry[key] for key in _MATCHING_KEYS if key in entry}
+        extended.add_tokens([AddedToken(entry["content"], **matching)])
+        if "id" in entry and extended.token_to_id(entry["content"]) != entry["id"]:
+            raise UserError("its added tokens do not follow on from its last piece.")
     return Tokenizer({JSON_FILE: extended.to_str().encode()}, tokenizer.special)
+
+
+def albert_normalizer(
+    stored: dict[str, Any] | None, lowercase: bool, keep_accents: bool
+) -> dict[str, Any]:
+    """Returns the normalizer of a tokenizer.json as transformers' AlbertTokenizer rebuilds it."""
+    steps: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": quote}, "content": '"'} for quote in ("``", "''")
+    ]
+    if not keep_accents:
+        steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
+    if lowercase:
+        steps.append({"type": "Lowercase"})
+    stored_steps = stored.get("normalizers", [stored]) if stored else []
+    steps += [step for step in stored_steps if step["type"] == "Precompiled"]
+    # White space only parts words.
+    steps += [
+        {"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "},
+        {"type": "Strip", "strip_left": True, "strip_right": True},
+    ]
+    return {"type": "Sequence", "normalizers": steps}
 
 
 def _json_model(model: proto.Model, vocabulary: dict[str, int]) -> models.Model:

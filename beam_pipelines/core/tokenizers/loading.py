@@ -1,5 +1,6 @@
 """Opens a ready-made tokenizer, so that it gives the ids that transformers would."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
 from beam_pipelines.core.tokenizers.tokenizer import JSON_FILE, TOKENIZER_FILES, Tokenizer
 from beam_pipelines.errors import UserError
 
+_OWN_FILE = f"preprocessing/{JSON_FILE}"
 _BPE_FILE = "vocab.json"
 _MERGES_FILE = "merges.txt"
 _ADDED_TOKENS_FILE = "added_tokens.json"
@@ -31,8 +33,20 @@ _KEYS_BY_ROLE = {
     "end": ("sep_token", "eos_token"),
     "mask": ("mask_token",),
 }
-# These cut words with code of their own, which their files do not describe.
-_CLASSES_WITH_CUSTOM_CODE = ("BertweetTokenizer", "PhobertTokenizer", "BertJapaneseTokenizer")
+_EXTRA_TOKENS_KEYS = ("additional_special_tokens", "extra_special_tokens")
+
+# For each kind of main file, the tokenizer classes of transformers whose ids are made from it here,
+# as `class_key` spells them. Others cut words with code that the file does not describe.
+_WORDPIECE_CLASSES = {"bert", "convbert", "distilbert", "electra", "mobilebert", "mpnet"}
+_BYTE_PAIR_CLASSES = {"bart", "deberta", "gpt2", "longformer", "roberta"}
+_SENTENCEPIECE_CLASSES = {*building.FAIRSEQ_LAYOUTS}
+_JSON_CLASSES = {
+    *_WORDPIECE_CLASSES,
+    *_BYTE_PAIR_CLASSES,
+    *_SENTENCEPIECE_CLASSES,
+    *("albert", "bloom", "debertav2", "gemma", "gptneox", "herbert", "llama", "qwen2", "t5"),
+    *("pretrained", "tokenizersbackend"),  # These run any tokenizer.json as it is.
+}
 
 
 def names_a_file(name: str) -> bool:
@@ -57,7 +71,7 @@ def load_tokenizer_in(
     folder: Folder, mask_token: str | None = None, file: str | None = None
 ) -> Tokenizer:
     """Opens the tokenizer in `folder`: that in `file`, or else the first of the usual files."""
-    candidates = [file] if file else [f"preprocessing/{JSON_FILE}", *_MAIN_FILES]
+    candidates = [file] if file else [_OWN_FILE, *_MAIN_FILES]
     main_file = next(filter(folder.exists, candidates), None)
     if main_file is None:
         raise UserError(
@@ -82,13 +96,15 @@ class _TokenizerReader:
     mask_token: str | None
 
     def read(self, main_file: str) -> Tokenizer:
-        kind = self.settings.get("tokenizer_class")
-        if kind in _CLASSES_WITH_CUSTOM_CODE:
-            raise UserError(f"it needs the code of transformers' {kind}, which Rondine lacks.")
-        content, main_file = self.folder.read(main_file), main_file.lower()
+        content = self.folder.read(main_file)
+        if main_file == _OWN_FILE:  # The files beside an export's copy are for transformers.
+            return building.from_json(content, self.special_tokens)
+        main_file = main_file.lower()
         if main_file.endswith(".model"):
+            self._check_class(_SENTENCEPIECE_CLASSES)
             tokenizer = self._sentencepiece(proto.Model.FromString(content))
         elif main_file == _BPE_FILE:
+            self._check_class(_BYTE_PAIR_CLASSES)
             tokenizer = building.from_byte_pairs(
                 orjson.loads(content),
                 self._lines(self.folder.read(_MERGES_FILE)),
@@ -96,12 +112,35 @@ class _TokenizerReader:
                 self.special_tokens,
             )
         elif main_file.endswith(".json"):
-            return building.from_json(self._with_settings(content), self.special_tokens)
+            self._check_class(_JSON_CLASSES)
+            tokenizer = building.from_json(self._with_settings(content), self.special_tokens)
         else:
+            self._check_class(_WORDPIECE_CLASSES)
             tokenizer = building.from_wordpiece(
                 self._lines(content), self.special_tokens, **self._bert_settings(with_defaults=True)
             )
         return building.with_added_tokens(tokenizer, self._added_tokens())
+
+    def _check_class(self, known: set[str]) -> None:
+        """Refuses a tokenizer class that is not known to give the ids that are made here."""
+        name = self.settings.get("tokenizer_class")
+        if not name:  # A type such as `bert` says nothing of a file that its own class cannot read.
+            known = known | _WORDPIECE_CLASSES | _BYTE_PAIR_CLASSES | {"modernbert"}
+        if self.class_key is None or self.class_key in known:
+            return
+        needed = name or f"tokenizer for {self.class_key}"
+        advice = " Its tokenizer.json would do." if self.class_key in _JSON_CLASSES else ""
+        raise UserError(
+            f"it needs the code of transformers' {needed}, which Rondine lacks.{advice}"
+        )
+
+    @cached_property
+    def class_key(self) -> str | None:
+        """The tokenizer's class, or else the model's type, as in `xlmroberta`."""
+        name = self.settings.get("tokenizer_class") or self.settings.get("model_type")
+        if not name:
+            return None
+        return re.sub(r"[-_]|Tokenizer(Fast)?$", "", str(name)).lower()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -120,10 +159,8 @@ class _TokenizerReader:
         return tokens
 
     def _sentencepiece(self, model: proto.Model) -> Tokenizer:
-        kind = str(self.settings.get("tokenizer_class") or self.settings.get("model_type"))
-        kind = kind.lower().replace("-", "").partition("tokenizer")[0]
-        if kind in building.FAIRSEQ_LAYOUTS:
-            return building.from_fairseq(model, kind, self.special_tokens)
+        if self.class_key in building.FAIRSEQ_LAYOUTS:
+            return building.from_fairseq(model, self.class_key, self.special_tokens)
         return building.from_sentencepiece(model, self.special_tokens)
 
     def _bert_settings(self, with_defaults: bool) -> dict[str, Any]:
@@ -146,19 +183,35 @@ class _TokenizerReader:
                 key: bool(x) for key, x in self.settings.items() if key == "add_prefix_space"
             },
         }
-        if not any(changes.values()):
+        if not any(changes.values()) and self.class_key != "albert":
             return content
         values = orjson.loads(content)
         for (step, kind), changed in changes.items():
             if (values.get(step) or {}).get("type") == kind:
                 values[step] |= changed
+        if self.class_key == "albert":
+            values["normalizer"] = building.albert_normalizer(
+                values.get("normalizer"),
+                lowercase=self.settings.get("do_lower_case", True),
+                keep_accents=self.settings.get("keep_accents", False),
+            )
         return orjson.dumps(values)
 
-    def _added_tokens(self) -> dict[str, int]:
-        listed = self.settings.get("added_tokens_decoder") or {}
-        return self._json(_ADDED_TOKENS_FILE) | {
-            token["content"]: int(key) for key, token in listed.items()
+    def _added_tokens(self) -> list[building.AddedTokenEntry]:
+        """Returns the tokens that the settings add. A later file says more than an earlier one."""
+        entries = {
+            token: {"content": token, "id": index}
+            for token, index in self._json(_ADDED_TOKENS_FILE).items()
         }
+        for key in _EXTRA_TOKENS_KEYS:
+            extra = self.settings.get(key) or []
+            for token in extra.values() if isinstance(extra, dict) else extra:
+                entry = token if isinstance(token, dict) else {"content": token}
+                text = entry["content"]
+                entries[text] = entries.get(text, {}) | {"normalized": False} | entry
+        for index, entry in (self.settings.get("added_tokens_decoder") or {}).items():
+            entries[entry["content"]] = entry | {"id": int(index)}
+        return list(entries.values())
 
     def _json(self, name: str) -> dict[str, Any]:
         if not self.folder.exists(name):

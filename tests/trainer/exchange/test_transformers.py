@@ -132,6 +132,31 @@ def test_a_folder_in_the_older_shape_reads_as_it_does_there(family, transformers
         source.read_weights()
 
 
+def assert_tokenizer_agrees(folder, transformers):
+    texts = [*SAMPLE[:50], "<user> Perché  è ``così'' <user>, a.b <url>x", " Ciao\t<URL> "]
+    theirs = [ids[1:-1] for ids in transformers("ids", model=folder, texts=texts)]
+    assert [ids.tolist() for ids in load_tokenizer(str(folder)).encode(texts)] == theirs
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+def test_further_special_tokens_are_whole_as_they_are_there(family, transformers, tmp_path):
+    old, new = write_tokenizer(tmp_path / "old", family), tmp_path / "new"
+    settings = {"additional_special_tokens": ["<user>", "<url>"], "do_lower_case": False}
+    (tmp_path / "old/tokenizer_config.json").write_text(json.dumps(settings))
+    transformers("save_tokenizer", model=old, output=new)
+    assert_tokenizer_agrees(old, transformers)
+    assert_tokenizer_agrees(new, transformers)
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_lower_case": False}, {"keep_accents": True}])
+def test_an_albert_tokenizer_follows_its_settings(settings, transformers, tmp_path):
+    old, new = write_tokenizer(tmp_path / "old", "albert"), tmp_path / "new"
+    transformers("save_tokenizer", model=old, output=new)
+    config = new / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    assert_tokenizer_agrees(new, transformers)
+
+
 def test_a_model_folder_records_the_revision_that_it_came_from(tmp_path):
     pinned = f"{TINY}@{downloaded(TINY).name}"
     convert(ConvertOptions(input=f"{TINY}@main", output=tmp_path))

@@ -27,13 +27,18 @@ def write_tokenizer(folder, kind):
         learner.save_model(str(folder))
     else:
         written = io.BytesIO()
+        layout, name = {}, "sentencepiece.bpe.model"
+        if kind == "albert":
+            layout = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1}
+            layout, name = layout | {"control_symbols": "[CLS],[SEP],[MASK]"}, "spiece.model"
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts),
             model_writer=written,
             vocab_size=700,
             character_coverage=1.0,
             minloglevel=2,
+            **layout,
         )
-        (folder / "sentencepiece.bpe.model").write_bytes(written.getvalue())
+        (folder / name).write_bytes(written.getvalue())
     (folder / "config.json").write_text(json.dumps({"model_type": kind}))
     return str(folder)

@@ -78,6 +78,43 @@ def test_tokens_that_were_added_or_renamed_are_honoured(tmp_path):
         load_tokenizer(str(tmp_path))
 
 
+def test_a_further_special_token_is_whole_and_a_control_token_stays_text(tmp_path):
+    write_tokenizer(tmp_path, "roberta")
+    (tmp_path / "tokenizer_config.json").write_text('{"additional_special_tokens": ["<user>"]}')
+    saved = json.loads(load_tokenizer(str(tmp_path)).files["tokenizer.json"])
+    for entry in saved["added_tokens"]:
+        entry["special"] = True
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    for file in ("vocab.json", "tokenizer.json"):
+        tokenizer = load_tokenizer(str(tmp_path / file))
+        assert spelt(tokenizer, "<user>") == ["<user>"]
+        assert "".join(pieces := spelt(tokenizer, "<mask>")) == "<mask>" and len(pieces) > 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("roberta", "HerbertTokenizerFast"),
+        ("bert", "RoFormerTokenizer"),
+        ("albert", "AlbertTokenizer"),
+        ("albert", None),
+    ],
+)
+def test_a_class_whose_ids_its_file_does_not_give_is_refused(kind, name, tmp_path):
+    write_tokenizer(tmp_path, kind)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    with pytest.raises(UserError, match=f"code of transformers' {name or 'tokenizer for albert'}"):
+        load_tokenizer(str(tmp_path))
+
+
+def test_a_vocabulary_that_is_not_byte_level_is_refused(tmp_path):
+    pieces = ["<s>", "</s>", "<unk>", "c", "i</w>", "ci</w>"]
+    (tmp_path / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(pieces)}))
+    (tmp_path / "merges.txt").write_text("c i</w>\n")
+    with pytest.raises(UserError, match="not a byte-level vocabulary"):
+        load_tokenizer(str(tmp_path))
+
+
 def test_trimming_keeps_how_the_corpus_is_cut_and_still_spells_other_text(published):
     small = trim_vocabulary(published, COUNTS, 650)
     assert small.vocab_size <= 650 < published.vocab_size
