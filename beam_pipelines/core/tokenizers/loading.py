@@ -1,5 +1,6 @@
 """Opens a ready-made tokenizer, so that it gives the ids that transformers would."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,6 +35,9 @@ _KEYS_BY_ROLE = {
     "mask": ("mask_token",),
 }
 _EXTRA_TOKENS_KEYS = ("additional_special_tokens", "extra_special_tokens")
+# CamemBERT's placeholders end so. When transformers saves it, `<unk>NOTUSED` gets an id for which
+# the model has no row.
+_PLACEHOLDER_SUFFIX = "NOTUSED"
 
 # For each kind of main file, the tokenizer classes of transformers whose ids are made from it here,
 # as `class_key` spells them. Others cut words with code that the file does not describe.
@@ -183,12 +187,19 @@ class _TokenizerReader:
                 key: bool(x) for key, x in self.settings.items() if key == "add_prefix_space"
             },
         }
-        if not any(changes.values()) and self.class_key != "albert":
+        has_placeholders = _PLACEHOLDER_SUFFIX.encode() in content
+        if not (any(changes.values()) or has_placeholders or self.class_key == "albert"):
             return content
         values = orjson.loads(content)
         for (step, kind), changed in changes.items():
             if (values.get(step) or {}).get("type") == kind:
                 values[step] |= changed
+        rows = self.settings.get("vocab_size") or math.inf
+        values["added_tokens"] = [
+            entry
+            for entry in values.get("added_tokens", [])
+            if entry["id"] < rows or not entry["content"].endswith(_PLACEHOLDER_SUFFIX)
+        ]
         if self.class_key == "albert":
             values["normalizer"] = building.albert_normalizer(
                 values.get("normalizer"),
@@ -211,7 +222,7 @@ class _TokenizerReader:
                 entries[text] = entries.get(text, {}) | {"normalized": False} | entry
         for index, entry in (self.settings.get("added_tokens_decoder") or {}).items():
             entries[entry["content"]] = entry | {"id": int(index)}
-        return list(entries.values())
+        return [entry for text, entry in entries.items() if not text.endswith(_PLACEHOLDER_SUFFIX)]
 
     def _json(self, name: str) -> dict[str, Any]:
         if not self.folder.exists(name):

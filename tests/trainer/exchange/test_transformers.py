@@ -157,6 +157,22 @@ def test_an_albert_tokenizer_follows_its_settings(settings, transformers, tmp_pa
     assert_tokenizer_agrees(new, transformers)
 
 
+def test_a_camembert_that_transformers_saved_again_loads(transformers, oracle, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    tokenizer = load_tokenizer(write_tokenizer(old, "camembert"))
+    (old / "tokenizer.json").write_bytes(  # The published file has this piece twice.
+        tokenizer.files["tokenizer.json"].replace(b"<unk>NOTUSED", b"<unk>")
+    )
+    transformers("save_tokenizer", model=old, output=new)
+    assert "<unk>NOTUSED" in (new / "tokenizer.json").read_text()
+    config = {"model_type": "camembert", "vocab_size": tokenizer.vocab_size}
+    config |= toys.SIZES | {"max_position_embeddings": 130}
+    transformers("make", model=new, kind=MASKED, config=config)
+    source, theirs = open_pretrained(str(new)), oracle(new, SAMPLE)
+    assert_same_ids(source, SAMPLE, theirs)
+    assert_same_logits(source, theirs)
+
+
 def test_a_model_folder_records_the_revision_that_it_came_from(tmp_path):
     pinned = f"{TINY}@{downloaded(TINY).name}"
     convert(ConvertOptions(input=f"{TINY}@main", output=tmp_path))

@@ -107,6 +107,25 @@ def test_a_class_whose_ids_its_file_does_not_give_is_refused(kind, name, tmp_pat
         load_tokenizer(str(tmp_path))
 
 
+@pytest.mark.parametrize("file", ["tokenizer.json", "sentencepiece.bpe.model"])
+def test_a_camembert_that_was_saved_again_has_no_piece_past_its_last_row(file, tmp_path):
+    original = load_tokenizer(write_tokenizer(tmp_path, "camembert"))
+    rows, placeholder = original.vocab_size, "<unk>NOTUSED"
+    saved = json.loads(original.files["tokenizer.json"])
+    saved["model"]["vocab"][4][0] = "<unk>"  # The published file has this piece twice.
+    saved["added_tokens"].append(saved["added_tokens"][-1] | {"id": rows, "content": placeholder})
+    for name, content in {
+        "tokenizer.json": saved,
+        "added_tokens.json": {placeholder: rows},
+        "special_tokens_map.json": {"additional_special_tokens": ["<s>NOTUSED", placeholder]},
+        "config.json": {"model_type": "camembert", "vocab_size": rows},
+    }.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    tokenizer = load_tokenizer(str(tmp_path / file))
+    assert tokenizer.vocab_size == rows
+    assert spelt(tokenizer, SAMPLE[0]) == spelt(original, SAMPLE[0])
+
+
 def test_a_vocabulary_that_is_not_byte_level_is_refused(tmp_path):
     pieces = ["<s>", "</s>", "<unk>", "c", "i</w>", "ci</w>"]
     (tmp_path / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(pieces)}))
