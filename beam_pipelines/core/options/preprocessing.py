@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hub import is_hub_name
+from beam_pipelines.core.base.json_files import read_json
 from beam_pipelines.core.languages import main_language
 from beam_pipelines.core.lexicons import build_lexicon, check_language
 from beam_pipelines.core.normalizers.lexicon import Lexicon
@@ -46,6 +47,13 @@ from beam_pipelines.errors import UserError
 if TYPE_CHECKING:  # rondine-normalize has no dataset, and starts sooner without this.
     from beam_pipelines.core.dataset.dataset import Dataset
 
+# The values of `model_type` for which the trainer has a family.
+TRAINABLE_MODEL_TYPES = (
+    *("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "modernbert"),
+    *("bart", "gpt2"),
+)
+
+_MODEL_CONFIG = "config.json"
 _CHARACTER_TOKENIZER = "char"
 _DEFAULT_VOCAB_SIZE = 16_000
 _PIECES_PER_RESERVED_TOKEN = 200
@@ -165,7 +173,7 @@ def settle_preprocessing(
     gives the defaults that suit it.
     """
     flags = TokenizerFlags.from_options(options)
-    reused, tokenizer = _open_named_folder(flags)
+    reused, tokenizer = _open_named_folder(flags, is_new=dataset is None)
     source = flags.preprocessing or flags.base_model or ""  # As the user typed it, for messages.
     if dataset:
         stored = dataset.preprocessing()
@@ -222,17 +230,22 @@ def next_command(
     model = options.base_model or preprocessing.base_model
     name = options.tokenizer or _CHARACTER_TOKENIZER
     may_be_model = name != _CHARACTER_TOKENIZER and not names_a_file(name)
-    if may_be_model and (is_hub_name(name) or Folder.at(name).exists("config.json")):
-        model = name
+    if may_be_model:
+        files = open_model_files(name)
+        if files.exists(_MODEL_CONFIG) and not _untrainable_type(files):
+            model = name
     start = f"--init_checkpoint={model}" if model else f"--model={records.preset}"
     folder = options.output.rstrip("/")
     return shlex.join(["rondine-train", f"--data={folder}", start, f"--model_dir={folder}-model"])
 
 
-def _open_named_folder(flags: TokenizerFlags) -> tuple[Preprocessing | None, Tokenizer | None]:
+def _open_named_folder(
+    flags: TokenizerFlags, is_new: bool
+) -> tuple[Preprocessing | None, Tokenizer | None]:
     """Returns the preprocessing that --preprocessing or --base_model names.
 
-    A base model that was made elsewhere has none, and then its tokenizer is returned instead.
+    A base model that was made elsewhere has none, and then its tokenizer is returned instead. If
+    the dataset `is_new`, a model that cannot be trained is refused.
     """
     if flags.base_model and flags.tokenizer:
         raise UserError("--base_model brings its own tokenizer. Leave out --tokenizer.")
@@ -243,10 +256,24 @@ def _open_named_folder(flags: TokenizerFlags) -> tuple[Preprocessing | None, Tok
     if not flags.base_model:
         return None, None
     folder = open_model_files(flags.base_model)
+    if is_new and (model_type := _untrainable_type(folder)):
+        raise UserError(
+            f"--base_model={flags.base_model} cannot be trained here: its model_type is "
+            f"{model_type!r}, and must be one of: {', '.join(TRAINABLE_MODEL_TYPES)}. To use only "
+            "its tokenizer, name it with --tokenizer.",
+            flag="base_model",
+        )
     if not folder.names(PREPROCESSING_FOLDER):
         return None, load_tokenizer_in(folder)
     stored = Preprocessing.read(folder)
     return (None, stored.tokenizer) if stored.is_plain else (stored, None)
+
+
+def _untrainable_type(folder: Folder) -> str | None:
+    """Returns the type of the model in `folder`, if it names one that the trainer lacks."""
+    config = read_json(folder, _MODEL_CONFIG) if folder.exists(_MODEL_CONFIG) else {}
+    model_type = config.get("model_type")
+    return None if model_type in TRAINABLE_MODEL_TYPES else model_type
 
 
 def _with_defaults_for(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from beam_pipelines.core.base import hub
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.options.flags import PrepareOptions
@@ -14,7 +15,7 @@ from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.tokenizers.published import write_tokenizer
-from tests.posts import SAMPLE
+from tests.posts import SAMPLE, SAMPLE_PATH
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,8 @@ def test_a_tokenizer_keeps_its_case_and_gets_no_tags_that_it_lacks(
     assert settle_preprocessing(flags(base_model=str(tmp_path)), None).normalizer.profile == "light"
 
 
-def test_the_next_command_continues_the_model_whose_tokenizer_was_named(roberta):
+def test_the_next_command_continues_the_model_whose_tokenizer_was_named(roberta, monkeypatch):
+    monkeypatch.setattr(hub, "download", lambda name, patterns: Folder.at(roberta))
     made = settle_preprocessing(flags(base_model=roberta)).build_without_corpus()
     assert (made.normalize("Ciao  @ada"), made.base_model) == ("Ciao @user", None)
     for name in (roberta, "owner/model@v2"):
@@ -68,6 +70,16 @@ def test_the_next_command_continues_the_model_whose_tokenizer_was_named(roberta)
     file = f"{roberta}/vocab.json"
     command = next_command(flags(tokenizer=file), made, RecordSettings())
     assert " --model=modernbert-mini " in command
+
+
+def test_a_model_that_cannot_be_trained_is_refused_first_and_never_suggested(run, tmp_path):
+    electra = write_tokenizer(tmp_path / "electra", "bert")
+    (tmp_path / "electra/config.json").write_text('{"model_type": "electra"}')
+    with pytest.raises(UserError, match=r"cannot be trained here.*'electra'.*--tokenizer"):
+        run(SAMPLE_PATH, preprocessing=None, base_model=electra)
+    assert not (tmp_path / "data").exists()
+    made = settle_preprocessing(flags(tokenizer=electra)).build_without_corpus()
+    assert " --model=" in next_command(flags(tokenizer=electra), made, RecordSettings())
 
 
 def test_a_base_model_that_was_trained_here_brings_its_normalizer(sample_dataset):

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from beam_pipelines.core.options.preprocessing import TRAINABLE_MODEL_TYPES
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
+from trainer.families import FAMILIES
 from trainer.families.config_files import parse_config, preset_names, read_preset
 
 
@@ -56,3 +58,7 @@ def test_modernberts_layer_types_become_a_period(layers, period):
     else:
         with pytest.raises(UserError, match="layer_types must have"):
             parse_config(content, "my.json", 26)
+
+
+def test_prepare_takes_a_base_model_of_every_family_and_no_other():
+    assert sorted(TRAINABLE_MODEL_TYPES) == sorted(FAMILIES)
