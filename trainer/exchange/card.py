@@ -11,6 +11,7 @@ from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
+from trainer.model_folder.score_notes import describe_fairness, describe_lead
 
 _CLASSIFIER_USAGE = """\
 ```python
@@ -35,6 +36,10 @@ The tokenizer normalizes raw text as in training, with Rondine's `{}` profile.
 _REMOTE_CODE_NOTE = """\
 That takes the Python files in this folder, and so `trust_remote_code=True`, transformers 5 and
 Python 3.11. They need no other package, and without them the tokenizer does not load.
+"""
+_MEASURES_NOTE = """\
+The interval holds 95% of resamples of the scored rows, and does not cover the luck of the seed.
+The baseline is logistic regression on character TF-IDF, trained on the same rows.
 """
 _LIMITS = """\
 ## Limits
@@ -129,28 +134,46 @@ def _scores_section(source: Pretrained) -> list[str]:
     if not (source.config.is_classifier and source.state.step):
         return []
     scores = ModelFolder.at(source.name).read_scores(source.state.step)
-    splits = [scores[name] for name in ("eval", "test") if name in scores]
-    if not splits:
-        return []
-    rows = [
-        _scores_row(column.name, split)
-        for column in source.config.label_columns
-        for split in splits
-        if column.name in split["columns"]
+    parts = []
+    for role in ("test", "eval"):
+        if role in scores:
+            parts += _split_scores(role, scores[role], source.config)
+    return ["## Evaluation\n", *parts, _MEASURES_NOTE] if parts else []
+
+
+def _split_scores(role: str, split: dict[str, Any], config: ModelConfig) -> list[str]:
+    """Reports the scores on one set of rows, with all that the terminal said to qualify them."""
+    names = [column.name for column in config.label_columns if column.name in split["columns"]]
+    origin = f"{'held out of' if split['held_out'] else 'of'} {_escape(split['file'])}"
+    fairness = describe_fairness(split["rows"], split["chose_checkpoint"])
+    titles = ("Column", "Rows", "Macro F1", "95% interval", "Accuracy", "Baseline's macro F1")
+    parts = [
+        f"{role.capitalize()} score, on {split['rows']:,} rows {origin}. {fairness}\n",
+        _table(titles, [_scores_row(name, split["columns"][name]) for name in names]),
     ]
-    titles = ("Column", "Scored on", "Rows", "Rows that chose the checkpoint", "Macro F1")
-    return ["## Evaluation\n", _table((*titles, "Accuracy"), rows)]
+    for name in names:
+        classes = split["columns"][name]["classes"]
+        if absent := [label for label, each in classes.items() if not each["rows"]]:
+            parts.append(
+                _escape(f"No row has these classes of {name}: {', '.join(absent)}.") + "\n"
+            )
+    return parts
 
 
-def _scores_row(column: str, split: dict[str, Any]) -> list[str]:
-    scores = split["columns"][column]
+def _scores_row(column: str, scores: dict[str, Any]) -> list[str]:
+    comparison = "Not measured"
+    if baseline := scores["baseline"]:
+        lead = scores["macro_f1"] - baseline["macro_f1"]
+        verdict = describe_lead(lead, baseline["lead_interval"][0])
+        comparison = f"{baseline['macro_f1']:.3f}. {verdict}"
+    low, high = scores["interval"]
     return [
         column,
-        f"Rows held out of {split['file']}" if split["held_out"] else split["file"],
-        f"{split['rows']:,}",
-        f"{split['chose_checkpoint']:,}",
-        f"{scores['macro_f1']:.4f}",
-        f"{scores['accuracy']:.4f}",
+        f"{scores['rows']:,}",
+        f"{scores['macro_f1']:.3f}",
+        f"{low:.3f} to {high:.3f}",
+        f"{scores['accuracy']:.3f}",
+        comparison,
     ]
 
 

@@ -4,28 +4,18 @@ import numpy as np
 
 from trainer.labels.scores import ColumnScore
 from trainer.labels.splits import EvalSet
+from trainer.model_folder.score_notes import describe_fairness, describe_lead
 
 _MOST_CLASSES_IN_A_MATRIX = 12
 _COMMONEST_MISTAKES = 10
-_FEW_ROWS = 50
 
 
 def describe_rows(role: str, eval_set: EvalSet, step: int) -> str:
     """Returns the heading of a score: which rows it is of, and whether the model saw them."""
     rows, chose = len(eval_set.table), eval_set.chose_checkpoint
     source = f"{'held out of' if eval_set.is_held_out else 'of'} {eval_set.table.name}"
-    if chose is None:
-        part = (
-            "The model does not record whether it saw them, in training or to choose a checkpoint."
-        )
-    elif chose == rows:
-        part = "They also chose the checkpoint, so the score may flatter it."
-    elif chose:
-        part = f"{chose:,} of them, or their copies, also chose the checkpoint."
-    else:
-        part = "They were not trained on, and did not choose the checkpoint."
-    few = " So few rows say little." if rows < _FEW_ROWS else ""
-    return f"\n{role.capitalize()} score of step {step:,}, on {rows:,} rows {source}.\n{part}{few}"
+    fairness = describe_fairness(rows, chose)
+    return f"\n{role.capitalize()} score of step {step:,}, on {rows:,} rows {source}.\n{fairness}"
 
 
 def describe_column(name: str, score: ColumnScore, rows: int, in_full: bool) -> str:
@@ -39,13 +29,7 @@ def describe_column(name: str, score: ColumnScore, rows: int, in_full: bool) -> 
     if absent := [repr(label) for label, each in score.classes.items() if not each.rows]:
         lines[0] += f". Not scored, as no row has it: {', '.join(absent)}"
     if baseline := score.baseline:
-        lead = score.macro_f1 - baseline.macro_f1
-        if lead <= 0:
-            verdict = "The model does not beat it."
-        elif baseline.lead_interval[0] <= 0:
-            verdict = f"The model does not clearly beat it: its lead of {lead:.3f} may be chance."
-        else:
-            verdict = f"The model beats it by {lead:.3f}."
+        verdict = describe_lead(score.macro_f1 - baseline.macro_f1, baseline.lead_interval[0])
         lines.append(f"Character TF-IDF baseline: macro F1 {baseline.macro_f1:.3f}. {verdict}")
     return "\n".join(lines + (_tables(score) if in_full else []))
 

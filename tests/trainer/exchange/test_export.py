@@ -151,7 +151,10 @@ def test_the_card_tells_what_was_run_and_on_which_rows(classifier, tmp_path, cap
     card = (tmp_path / "topic/README.md").read_text()
     scores = json.loads(Folder.at(classifier.model_dir).read("scores.json"))
     own = scores["eval"]["columns"]["topic"]
-    assert f"| topic | dev.csv | 101 | 101 | {own['macro_f1']:.4f} |" in card
+    assert "on 101 rows of dev.csv. They also chose the checkpoint, so the score may" in card
+    interval = "{:.3f} to {:.3f}".format(*own["interval"])
+    assert f"| topic | 101 | {own['macro_f1']:.3f} | {interval} |" in card
+    assert f"| {own['baseline']['macro_f1']:.3f}. The model " in card
     assert f"| Trained on | {scores['train']['rows']} texts of train.csv |" in card
     assert "in a run of 100 |\n| Texts in an update | About 16 |" in card  # 4 epochs of 400.
     assert "| Peak learning rate | 0.01 |" in card
