@@ -1,13 +1,14 @@
 """Tells languages: a tag's ISO 639 code, the language of an untagged post, and that of a corpus.
 
 A post's own tag is believed. A post with no tag is identified by py3langid's naive Bayes model,
-which runs here on a whole block at once.
+which runs here on a whole block at once. So is a post with only a hint, which is a tag that comes
+from a setting of its author's app.
 """
 
 import functools
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ _MAX_TAG_CHARACTERS = 1000
 
 # An expected language wins unless another is e^_MARGIN times as likely. See docs/dedup.md.
 _MARGIN = 1.0
+_HINT_MARGIN = 3.0  # The same, for a language that a post's hint names.
 _MIN_BYTES = 16  # This is about three words. Below that, the model's first choice is a guess.
 _MAX_CHARACTERS = 300
 _NOT_WORDS = r"https?:\S*|\bhttp\b|www\.\S+|\S*@\S+|\brt\b|&\w+;|\$[a-z]+"
@@ -49,15 +51,24 @@ def languages_of(block: pa.Table, wanted: Collection[str]) -> pa.Array:
     """Returns the language code of each record of a raw block, or null where it is not known.
 
     `wanted` are the codes of --keep_languages. Untagged posts are identified only if there are any.
+    Otherwise a hint is all that is known, and stands in for a tag.
     """
-    tags = block["language"].unique().drop_null()
-    codes = pa.array([_choose_code(tag, wanted) for tag in tags.to_pylist()], pa.string())
-    languages = codes.take(pc.index_in(block["language"], tags)).combine_chunks()
+    languages = _tagged_codes(block["language"], wanted)
+    hinted = _tagged_codes(block["language_hint"], wanted)
     is_untagged = pc.and_(block["reason"].is_null(), languages.is_null()).combine_chunks()
     if not wanted or is_untagged.true_count == 0:
-        return languages
-    identified = _identify(block["raw"].filter(is_untagged).combine_chunks(), wanted)
+        return pc.coalesce(languages, hinted)
+    raw_texts = block["raw"].filter(is_untagged).combine_chunks()
+    hints = block["language_hint"].filter(is_untagged).to_pylist()
+    identified = _identify(raw_texts, wanted, hints)
     return pc.replace_with_mask(languages, is_untagged, pa.array(identified, pa.string()))
+
+
+def _tagged_codes(tags: pa.ChunkedArray, wanted: Collection[str]) -> pa.Array:
+    """Returns the code that each record's tags give, or null."""
+    distinct = tags.unique().drop_null()
+    codes = pa.array([_choose_code(tag, wanted) for tag in distinct.to_pylist()], pa.string())
+    return codes.take(pc.index_in(tags, distinct)).combine_chunks()
 
 
 def main_language(posts: Sequence[Sequence[str | None]], wanted: Collection[str] = ()) -> str:
@@ -142,10 +153,13 @@ class _NaiveBayes(NamedTuple):
     features: np.ndarray  # [states]: the n-gram that ends in each, or -1 where none does.
 
 
-def _identify(raw_texts: pa.Array, expected: Collection[str]) -> list[str | None]:
+def _identify(
+    raw_texts: pa.Array, expected: Collection[str], hints: Sequence[str | None] = ()
+) -> list[str | None]:
     """Returns each post's language, giving the `expected` ones the benefit of the doubt.
 
     It is None for a post with no words, and for a very short one that may be in an expected one.
+    For a post with a hint, the languages that the hint names get that benefit instead.
     """
     words = words_of(raw_texts)
     sizes = pc.binary_length(words).to_numpy()
@@ -159,6 +173,20 @@ def _identify(raw_texts: pa.Array, expected: Collection[str]) -> list[str | None
     is_unknown = (sizes == 0) | ((sizes < _MIN_BYTES) & is_expected[best])
     languages = np.array(codes, object)[best]
     languages[is_unknown] = None
+
+    rows_by_hint = defaultdict(list)
+    for row, hint in enumerate(hints):
+        if hint and codes_in(hint):
+            rows_by_hint[hint].append(row)
+    for hint, rows in rows_by_hint.items():
+        hinted = codes_in(hint)
+        is_hinted = np.array([code in hinted for code in codes])
+        best = (scores[rows] + _HINT_MARGIN * is_hinted).argmax(axis=1)
+        # The model cannot judge a post with no words, or a language that it has never seen.
+        is_believed = (sizes[rows] == 0) | any(code not in codes for code in hinted)
+        identified = np.array(codes, object)[best]
+        identified[is_believed] = _choose_code(hint, expected)
+        languages[rows] = identified
     return languages.tolist()
 
 

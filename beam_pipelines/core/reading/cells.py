@@ -17,6 +17,7 @@ from beam_pipelines.core.reading.posts import SHAPE_ERRORS, without_surrogates
 
 # Tools write these where an account or a post is missing.
 _MISSING_MARKS = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
+_UNFILLED = frozenset({"", "false", "0", "0.0", "na", "n/a", "nan", "nat", "none", "null"})
 _PYTHON_BYTES = re.compile(
     r"""b(['"])((?:\\x[0-9a-f]{2}|\\[\\'nrt]|(?!\1)[ -\[\]-~])*+)\1""",
 )
@@ -46,6 +47,15 @@ def as_text(value: object) -> str:
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
     return "" if value is None else str(value)
+
+
+def is_filled(value: object) -> bool:
+    """True unless a cell is empty, false, or a tool's mark for a missing value."""
+    return bool(value) and as_text(value).strip().lower() not in _UNFILLED
+
+
+def is_true(value: object) -> bool:
+    return as_text(value).strip().lower() in ("true", "1", "1.0")
 
 
 def as_id(value: object) -> str | None:

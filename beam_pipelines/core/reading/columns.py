@@ -75,6 +75,19 @@ _REDDIT_NAMES = frozenset({"subreddit", "selftext", "upvoteratio", "numcomments"
 _COMMENT_PREFIXES = ("comment", "reply", "评论")
 _AUDIENCE_NAMES = ("visibility", "subreddittype")
 _LOCK_NAMES = ("userprotected", "authorprotected")
+# A table that has all the names of one of these sets holds private messages.
+_MESSAGE_TABLES = (
+    {"threadid", "permalink", "from", "to"},  # Reddit's messages.csv
+    {"channelurl", "conversationtype"},  # Reddit's chat_history.csv
+    {"dest", "wascomment"},  # An inbox from Reddit's API
+    {"dmconversationid"},  # X, API v2
+    {"senderscreenname", "recipientscreenname"},  # X, API v1.1
+    {"senderid", "recipientid"},  # X's archive
+    {"sendername", "timestampms"},  # Messenger and Instagram
+    {"sendername", "isunsent"},  # Messenger's encrypted chats
+    {"conversationid", "senderprofileurl"},  # LinkedIn
+    {"from", "issender"},  # Snapchat
+)
 # The usual names of columns that do not hold the text.
 METADATA_NAMES = frozenset(
     (*ID_NAMES, *_LANGUAGE_NAMES, *f"{_TIME_NAMES} {_AUTHOR_ID_NAMES} {_AUTHOR_NAMES}".split())
@@ -120,6 +133,20 @@ class Header(NamedTuple):
         return True
 
 
+class RedditColumns(NamedTuple):
+    """The indexes, from 0, of the columns that only Reddit's tables have."""
+
+    title: int | None  # A submission's title, which is part of its text.
+    own_id: int | None  # It is set in dumps and listings, where `id` is surely the row's own.
+    edited: int | None
+    removed_by: int | None
+    # Arctic Shift fetches each post twice, and says what had changed. Its `_meta` is an object,
+    # which a table may have flattened into the other two.
+    meta: int | None
+    was_deleted_later: int | None
+    was_restored: int | None
+
+
 class MetadataColumns(NamedTuple):
     """The indexes, from 0, of the columns beside the text, the id and the language."""
 
@@ -129,16 +156,22 @@ class MetadataColumns(NamedTuple):
     handle: int | None = None
     repost_of: int | None = None
     time_of_day: int | None = None  # It is set where `time` may be only a date.
-    title: int | None = None  # A Reddit submission's title, which is part of its text.
     audience: int | None = None  # It says who may see the post.
-    edited: int | None = None  # It says when, or only whether, the post was edited.
-    edit_history: int | None = None  # It lists the ids of all the versions of a tweet.
     locked: int | None = None  # It says whether the account is protected.
+    edited: int | None = None  # It says when the post was edited.
+    edit_history: int | None = None  # It lists the ids of all the versions of a tweet.
+    reddit: RedditColumns | None = None
+    is_private: bool = False  # Every row is a private message.
+    has_language_hint: bool = False  # The language column holds a setting of the author's app.
     time_name: str = ""  # The plain name of the `time` column.
     # These say which tool wrote the table, where its texts need a repair.
-    is_reddit: bool = False
     is_twarc: bool = False
     is_takeout: bool = False
+
+    @property
+    def may_be_private(self) -> bool:
+        """True if some rows of the table may be private."""
+        return self.is_private or self.audience is not None or self.locked is not None
 
 
 class Columns(NamedTuple):
@@ -152,7 +185,8 @@ class Columns(NamedTuple):
 
     def used_indexes(self) -> list[int]:
         """Returns the index of every column that must be read, in order."""
-        keep, *others = self.metadata or MetadataColumns()
+        metadata = self.metadata or MetadataColumns()
+        keep, *others = *metadata, *(metadata.reddit or ())
         values = (self.text, self.short_text, self.id, self.language, *keep, *others)
         return sorted({value for value in values if type(value) is int})  # Which leaves out bools.
 
@@ -259,7 +293,6 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
 
     time = named_or_usual(fields.time_column, _TIME_NAMES, "time_field")
     time_name = "" if time is None else plain[time]
-    is_reddit = not _REDDIT_NAMES.isdisjoint(plain)
     is_comment = comment_prefix or not {"parentid", "linkid", "commentid"}.isdisjoint(plain)
     is_twarc = {"conversationid", "authorid"} <= {*plain} or "twarcversion" in plain
     is_date_only = time_name in ("date", "data", "fecha")
@@ -268,8 +301,24 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
     # An edit replaces the post with its id, so only a platform's table can tell of one. The ids of
     # any other table may be mere row numbers.
     edited_names = ["timestampedited", "editedtimestamp"]  # These two are Discord's.
-    if "spoilertext" in plain:  # Only Mastodon has this column.
+    is_mastodon = "spoilertext" in plain
+    if is_mastodon:
         edited_names.append("editedat")
+    is_bluesky = "langs" in plain or {"uri", "cid"} <= {*plain} or "authordid" in plain
+    language = first_present(*_LANGUAGE_NAMES)
+    id = first_present(*_own_id_names(plain, plain[text], comment_prefix))
+    reddit = None
+    if not _REDDIT_NAMES.isdisjoint(plain):
+        is_dump = "createdutc" in plain and plain[text] in ("body", "selftext", "title")
+        reddit = RedditColumns(
+            title=first_present("title") if fields.text is None and not is_comment else None,
+            own_id=id if is_dump and id == first_present("id") else None,
+            edited=first_present("edited"),
+            removed_by=first_present("removedbycategory"),
+            meta=first_present("meta"),
+            was_deleted_later=first_present("metawasdeletedlater", "wasdeletedlater"),
+            was_restored=first_present("metawasinitiallydeleted", "wasinitiallydeleted"),
+        )
     metadata = MetadataColumns(
         keep=keep,
         time=time,
@@ -277,25 +326,19 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
         handle=None if fields.author else best_usual(_AUTHOR_NAMES),
         repost_of=first_present(*_REPOST_NAMES.split()),
         time_of_day=first_present("time", "ora", "hora") if is_date_only else None,
-        title=first_present("title")
-        if is_reddit and fields.text is None and not is_comment
-        else None,
         audience=first_present(*_AUDIENCE_NAMES),
         edited=first_present(*edited_names),
         edit_history=first_present("edithistorytweetids", "edithistorypostids"),
         locked=first_present(*lock_names),
         time_name=time_name,
-        is_reddit=is_reddit,
+        reddit=reddit,
+        is_private=any(signature.issubset(plain) for signature in _MESSAGE_TABLES),
+        has_language_hint=language is not None and (is_bluesky or is_mastodon),
         is_twarc=is_twarc,
         is_takeout="commentcreatetimestamp" in plain,
     )
-    id = first_present(*_own_id_names(plain, plain[text], comment_prefix))
     return Columns(
-        text,
-        short_text,
-        id,
-        first_present(*_LANGUAGE_NAMES),
-        None if metadata == MetadataColumns() else metadata,
+        text, short_text, id, language, None if metadata == MetadataColumns() else metadata
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from beam_pipelines.core.reading.unparsed import text_of_broken
 from beam_pipelines.errors import UserError
 
 TextUnit = Literal["line", "paragraph", "file"]
@@ -87,6 +88,8 @@ class Post(NamedTuple):
     # where no other post can have that id.
     edited_at: int | None = None
     replaces: tuple[str, ...] | None = None  # Earlier versions' ids, where an edit gets a new id.
+    # Tags that come from a setting of the author's app, and so may not be the text's language.
+    language_hint: str | None = None
 
 
 class Reject(NamedTuple):
@@ -174,16 +177,14 @@ def is_decoded(raw: str) -> bool:
     return True
 
 
+def damaged(position: int, raw: str, detail: str) -> Reject:
+    """Returns the reject for a damaged record, which has no text if it may be private."""
+    return Reject(position, "unreadable", text_of_broken(replace_undecodable(raw)), detail)
+
+
 def undecodable(position: int, raw: str, encoding: str) -> Reject:
     detail = f"not valid {encoding}; name the file's encoding, as in --encoding=cp1252 or utf-16"
-    return Reject(
-        position,
-        "unreadable",
-        replace_undecodable(raw),
-        detail,
-        code=WRONG_ENCODING,
-        flag="encoding",
-    )
+    return damaged(position, raw, detail)._replace(code=WRONG_ENCODING, flag="encoding")
 
 
 def is_undecodable(reject: Reject) -> bool:
@@ -206,7 +207,8 @@ def text_to_digest(record: Post | Reject) -> str:
     if record.text:
         return record.text
     if isinstance(record, Post):
-        return repr(record[1:_DIGESTED_FIELDS])
+        tagged = record._replace(language=record.language or record.language_hint)
+        return repr(tagged[1:_DIGESTED_FIELDS])
     return repr((record.reason, "", record.detail, record.id, record.author, record.record))
 
 
@@ -216,6 +218,4 @@ def not_public(position: int = 0) -> Reject:
 
 def too_large(position: int, raw: str, limit: str = "") -> Reject:
     limit = limit or f"{MAX_RECORD_CHARACTERS:,} characters"
-    return Reject(
-        position, "too_large", replace_undecodable(raw[:1000]), f"over the limit of {limit}"
-    )
+    return damaged(position, raw[:1000], f"over the limit of {limit}")._replace(reason="too_large")

@@ -1,6 +1,8 @@
 """Turns posts and rejects into raw blocks, the Arrow tables that the pipelines work on."""
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import pyarrow as pa
@@ -26,6 +28,7 @@ RAW_SCHEMA = pa.schema(
         "fields": pa.list_(pa.string()),
         "edited_at": pa.timestamp("us", "UTC"),
         "replaces": pa.list_(pa.string()),
+        "language_hint": pa.string(),
     }
 )
 _MAX_BLOCK_RECORDS = 8192
@@ -60,7 +63,7 @@ def post_ids(block: pa.Table) -> pa.ChunkedArray:
 
 
 def _raw_block(files: list[str], records: list[Post | Reject]) -> pa.Table:
-    # Rejects take the shape of posts, so that one `zip` turns all the records into columns.
+    # Rejects take the shape of posts, so that all the records become columns at once.
     posts: list[Any] = records
     reasons: list[str | None] = [None] * len(records)
     for row in [row for row, record in enumerate(records) if type(record) is Reject]:
@@ -69,7 +72,10 @@ def _raw_block(files: list[str], records: list[Post | Reject]) -> pa.Table:
         posts[row] = Post(
             reject.position, reject.id, reject.text, author=reject.author, repair=reject.detail
         )
-    columns: dict[str, Any] = dict(zip(Post._fields, zip(*posts, strict=True), strict=True))
+    # Slicing one flat list is far quicker than `zip(*posts)`.
+    cells: list[Any] = reduce(iadd, posts, [])
+    width = len(Post._fields)
+    columns = {name: cells[index::width] for index, name in enumerate(Post._fields)}
     columns.update(file=files, raw=columns["text"], detail=columns["repair"], reason=reasons)
     arrays = []
     for field in RAW_SCHEMA:

@@ -21,7 +21,7 @@ from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.formats.plain_text import read_text, read_tool_lines
 from beam_pipelines.core.reading.formats.tables import read_table_header, read_table_rows
 from beam_pipelines.core.reading.formats.workbooks import read_workbook, read_workbook_header
-from beam_pipelines.core.reading.platforms import meta, x_archive
+from beam_pipelines.core.reading.platforms import discord, meta, x_archive
 from beam_pipelines.core.reading.posts import (
     MAX_MESSAGE_BYTES,
     NO_FIELD,
@@ -32,6 +32,8 @@ from beam_pipelines.core.reading.posts import (
     Post,
     ReadSettings,
     Reject,
+    damaged,
+    not_public,
     too_large,
 )
 from beam_pipelines.core.reading.times import TimeReader
@@ -68,10 +70,13 @@ def read_posts(
             if byte_range[0] > 0 or byte_range[1] <= 0:
                 return
             byte_range = None
+        is_private = discord.is_private_chat(name, lambda: detected.header().names, read_sibling)
         clock = TimeReader(settings.fields, detected.find_date_order)
         records = detected.records(detected.reader(clock), byte_range)
         if read_sibling and detected.format.archive_part:
             records = _with_x_archive_parts(records, detected.format.archive_part, read_sibling)
+        if is_private:
+            records = (not_public(record.position) for record in records)
         yield from records
         if not byte_range or byte_range[0] == 0 < byte_range[1]:
             clock.check()
@@ -94,7 +99,7 @@ def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
         raw = "".join(streams.decode([data], settings.encoding))
     except FormatError as error:
         raw = data.decode(errors="replace")
-        return [Reject(1, "unreadable", raw, str(error), code=error.code, flag=error.flag)]
+        return [damaged(1, raw, str(error))._replace(code=error.code, flag=error.flag)]
     reader = PayloadReader(settings, TimeReader(settings.fields))
     records = read_json(raw, 1, reader, settings.encoding)
     if "text" in settings.remembered and not any(isinstance(each, Post) for each in records):
@@ -178,7 +183,10 @@ class _DetectedFile:
     def reader(self, clock: TimeReader) -> PayloadReader:
         """Returns the reader of this file's JSON values."""
         part = self.format.archive_part
-        platform = x_archive.reader_for(part) if part else meta.reader_for(self.name)
+        if part:
+            platform = x_archive.reader_for(part)
+        else:
+            platform = meta.reader_for(self.name) or discord.reader_for(self.name)
         return PayloadReader(self.settings, clock, platform)
 
     def records(

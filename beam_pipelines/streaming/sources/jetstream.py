@@ -35,9 +35,13 @@ from beam_pipelines.core.reading.times import TimeReader
 from beam_pipelines.errors import UserError
 from beam_pipelines.streaming.sources.source import BYTES_IN_A_BATCH, Backoff, Batch
 
-_POSTS = "app.bsky.feed.post"
-_V1_QUERY = [("wantedCollections", _POSTS)]
-_V2_QUERY = [("collections", _POSTS), ("kinds", "commit"), ("kinds", "account")]
+# Profiles are asked for because they say who opts out of being shown to the public.
+_COLLECTIONS = ("app.bsky.feed.post", "app.bsky.actor.profile")
+_V1_QUERY = [("wantedCollections", name) for name in _COLLECTIONS]
+_V2_QUERY = [
+    *(("collections", name) for name in _COLLECTIONS),
+    *(("kinds", "commit"), ("kinds", "account")),
+]
 _RESERVED_PARAMETERS = {
     *("wantedCollections", "collections", "kinds", "cursor", "maxMessageSizeBytes"),
     *("compress", "zstdDictionary", "requireHello"),
@@ -266,7 +270,7 @@ class JetstreamSource:
                 if not position:
                     continue
                 self._position, self._backoff.pause = position, 0
-                # A change of handle, or of an account's state, passes every filter.
+                # Most changes of a profile, a handle or an account's state concern no post.
                 records = [each for each in self._reader.read(event, 1) if not _is_not_a_post(each)]
             else:
                 records = read_message(frame, self._settings)

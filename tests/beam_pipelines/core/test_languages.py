@@ -120,3 +120,25 @@ def test_keeping_italian_among_seven_languages(shared_data):
     print(kept)
     assert kept["it"] >= 0.97 * sum(row["gold"] == "it" for row in rows)
     assert kept["it"] >= 0.95 * kept.total()
+
+
+def hinted_outcome(text, hint, keep=("it",)):
+    posts = [Post(1, "1", text, language_hint=hint), Post(2, "2", ITALIAN)]
+    block = cleaner(keep_languages=keep).clean(raw_block(posts))
+    assert block["reason"][1].as_py() is None or "it" not in keep
+    return block["language"][0].as_py(), block["reason"][0].as_py()
+
+
+def test_the_text_overrules_an_apps_setting():
+    assert hinted_outcome(ENGLISH, "it") == ("en", "language")
+    assert hinted_outcome(ITALIAN, "en") == ("it", None)
+    assert hinted_outcome(SPANISH, "en,it") == ("es", "language")
+    assert hinted_outcome(ENGLISH, "und") == ("en", "language")
+
+
+def test_an_apps_setting_decides_where_the_text_cannot():
+    for text in ("no", "😍"):
+        assert hinted_outcome(text, "it") == ("it", None)
+        assert hinted_outcome(text, "es") == ("es", "language")
+    assert hinted_outcome("ሰላም ከመይ ኣለኹም", "ti", keep=("ti",)) == ("ti", None)
+    assert hinted_outcome(ITALIAN, "en-GB", keep=()) == ("en", None)

@@ -16,6 +16,7 @@ from beam_pipelines.core.reading.posts import (
     FormatError,
     Post,
     Reject,
+    damaged,
     is_decoded,
     post_from_tuple,
     too_large,
@@ -67,7 +68,22 @@ def read_json_lines(
             and text[0] != "b"
         ):
             yield post_from_tuple(
-                (position, id, text, None, None, None, None, None, None, None, None, None, None)
+                (
+                    position,
+                    id,
+                    text,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                )
             )
         else:
             yield from _read_plain(record, position, columns, reader)
@@ -97,10 +113,10 @@ def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> 
     try:
         value = DECODER.decode(raw.removesuffix(","))
     except RecursionError:
-        return [Reject(position, "unreadable", raw[:1000], _TOO_DEEP)]
+        return [damaged(position, raw[:1000], _TOO_DEEP)]
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long").removesuffix(" at")
-        return [Reject(position, "unreadable", raw, f"cut off or not JSON ({cause})")]
+        return [damaged(position, raw, f"cut off or not JSON ({cause})")]
     return reader.read(value, position)
 
 

@@ -111,6 +111,7 @@ def _read_records(
     wanted = list(dict.fromkeys(names[index] for index in needed))
     text_columns = (columns.text, columns.short_text)
     values: list[Any] = [None] * len(names)
+    hides_broken_rows = bool(columns.metadata and columns.metadata.may_be_private)
     position = 0
     for batch in parquet_file.iter_batches(
         _rows_per_batch(parquet_file.metadata), columns=wanted, use_threads=False
@@ -123,10 +124,11 @@ def _read_records(
                     cell = cell.decode(settings.encoding, "surrogateescape")
                     is_valid_text &= is_decoded(cell)
                 values[index] = as_text(cell) if index in text_columns else cell
+            shown = "" if hides_broken_rows else values[columns.text]
             if len(values[columns.text]) > MAX_RECORD_CHARACTERS:
-                yield too_large(position, values[columns.text])
+                yield too_large(position, shown)
             elif not is_valid_text:
-                yield undecodable(position, values[columns.text], settings.encoding)
+                yield undecodable(position, shown, settings.encoding)
             else:
                 yield row_to_post(position, values, columns, clock)
 

@@ -32,11 +32,13 @@ from beam_pipelines.core.reading.posts import (
     Post,
     ReadSettings,
     Reject,
+    damaged,
     is_decoded,
     replace_undecodable,
     without_surrogates,
 )
 from beam_pipelines.core.reading.times import TimeReader
+from beam_pipelines.core.reading.unparsed import text_of_whole
 
 # APIs and exports put a post, or a list of them, under these keys.
 _PAGE_KEYS = frozenset({"data", "tweets", "statuses", "posts", "results"})
@@ -80,7 +82,7 @@ class PayloadReader:
             return [_without_surrogates_in(record) for record in self._read(value, position, 0)]
         except SHAPE_ERRORS as error:
             problem = f"a record of an unexpected shape ({type(error).__name__})"
-            return [Reject(position, "unreadable", _raw_json(value), problem)]
+            return [damaged(position, _raw_json(value), problem)]
 
     def plain_columns(self, names: tuple[str, ...]) -> Columns | None:
         """Returns the columns of any object with these keys, or None.
@@ -107,7 +109,7 @@ class PayloadReader:
                 if record is None:
                     yield from self._read(source, position, depth + 1)
                 elif isinstance(record, Reject):
-                    raw = _raw_json(source) if source else ""
+                    raw = text_of_whole(_raw_json(source)) if source else ""
                     yield self._with_cells(record._replace(position=position, text=raw), source)
                 else:
                     post = self._with_chosen_text(record._replace(position=position), source)
@@ -200,9 +202,8 @@ class PayloadReader:
 
     def _reject(self, position: int, reason: str, value: object, problem: FormatError) -> Reject:
         self.first_problem = self.first_problem or problem
-        reject = Reject(
-            position, reason, _raw_json(value), str(problem), code=problem.code, flag=problem.flag
-        )
+        raw = text_of_whole(_raw_json(value))
+        reject = Reject(position, reason, raw, str(problem), code=problem.code, flag=problem.flag)
         return self._with_cells(reject, value)
 
     def _with_cells(self, record: Any, source: object) -> Any:

@@ -64,7 +64,22 @@ def _read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
             if "<" in text or text[:1] == "b":  # This test is far quicker than the call.
                 text, repair = undo_escapes(text)
             yield post_from_tuple(
-                (position, None, text, None, None, None, None, None, None, repair, None, None, None)
+                (
+                    position,
+                    None,
+                    text,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    repair,
+                    None,
+                    None,
+                    None,
+                    None,
+                )
             )
 
 

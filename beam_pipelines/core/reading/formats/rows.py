@@ -11,9 +11,12 @@ from beam_pipelines.core.reading.cells import (
     as_reference,
     as_text,
     from_takeout_segments,
+    is_filled,
+    is_true,
     undo_escapes,
 )
 from beam_pipelines.core.reading.columns import Columns, MetadataColumns
+from beam_pipelines.core.reading.platforms import reddit
 from beam_pipelines.core.reading.platforms.common import edit_time, html_to_text
 from beam_pipelines.core.reading.platforms.twitter import with_edit_history
 from beam_pipelines.core.reading.posts import (
@@ -24,8 +27,12 @@ from beam_pipelines.core.reading.posts import (
 )
 from beam_pipelines.core.reading.times import TimeReader
 
-_REDDIT_REMOVED = ("[removed]", "[deleted]", "[ Removed by Reddit ]", "[deleted by user]")
-_NOT_EDITED = ("", "false", "0", "0.0", "na", "n/a", "nan", "nat", "none", "null")
+# These values of `visibility` or `subreddit_type` say that not everyone may read the post.
+_PRIVATE_AUDIENCES = frozenset(
+    {"private", "direct", "limited", "list", "mutual", "mutuals_only"}  # Mastodon and its forks
+    | {"followers", "followers_only", "specified", "friends"}  # Misskey and others
+    | {"employees_only", "gold_only"}  # Reddit
+)
 # The fields of MetadataColumns from `time` to `locked`. A slice is the quickest way to them.
 _OPTIONAL_COLUMNS = slice(
     MetadataColumns._fields.index("time"), MetadataColumns._fields.index("locked") + 1
@@ -45,7 +52,7 @@ def row_to_post(
     id = None if id_at is None else as_id(values[id_at])
     language = None if language_at is None else as_language(values[language_at])
     post = post_from_tuple(
-        (position, id, text, language, None, None, None, None, None, repair, None, None, None)
+        (position, id, text, language, None, None, None, None, None, repair, None, None, None, None)
     )
     return post if metadata is None else _with_metadata(post, values, metadata, clock)
 
@@ -55,14 +62,15 @@ def _with_metadata(
 ) -> Post | Reject:
     """Adds the time, the author and the kept cells, or rejects a private or removed post."""
     indexes: Any = metadata[_OPTIONAL_COLUMNS]
-    time, author, handle, repost_of, time_of_day, title, audience, edited, edit_history, locked = [
+    time, author, handle, repost_of, time_of_day, audience, locked = [
         None if index is None else values[index] for index in indexes
     ]
     account = as_account(author, handle)
     if (
         account.is_private
-        or (audience and as_text(audience).strip().lower() in ("private", "direct"))
-        or (locked and as_text(locked).strip().lower() in ("true", "1"))
+        or metadata.is_private
+        or (audience and as_text(audience).strip().lower() in _PRIVATE_AUDIENCES)
+        or (locked and is_true(locked))
     ):
         return not_public(post.position)
     text, repair = post.text, post.repair
@@ -72,29 +80,33 @@ def _with_metadata(
         text, repair = joined, "takeout_segments"
     if audience and text.startswith("<p>"):  # These are Mastodon's statuses.
         text = html_to_text(text)
-    if metadata.is_reddit:
-        parts = [part for part in (as_text(title), text) if part.strip()]
-        text = "\n\n".join(part for part in parts if part.strip() not in _REDDIT_REMOVED)
-        if parts and not text:
-            # It has no id, which could name two posts: Reddit numbers comments and submissions
-            # apart.
-            return Reject(post.position, "delete_notice", parts[-1])
     if ":" in as_text(time_of_day) and (date := as_text(time).removesuffix(" 00:00:00")):
         time = time if ":" in date else f"{date} {time_of_day}"
-    post = Post(  # Keywords would slow every row down.
-        post.position,
-        post.id,
-        text,
-        post.language,
-        None if time is None else clock.read(time, metadata.time_name),
-        account.author,
-        account.handle,
-        as_reference(repost_of) if repost_of else None,
-        tuple(as_text(values[index]) for index in metadata.keep) if metadata.keep else None,
-        repair,
+    language, language_hint = post.language, None
+    if metadata.has_language_hint:
+        language, language_hint = None, language
+    post = post_from_tuple(
+        (
+            post.position,
+            post.id,
+            text,
+            language,
+            None if time is None else clock.read(time, metadata.time_name),
+            account.author,
+            account.handle,
+            as_reference(repost_of) if repost_of else None,
+            tuple(as_text(values[index]) for index in metadata.keep) if metadata.keep else None,
+            repair,
+            None,
+            None,
+            None,
+            language_hint,
+        )
     )
-    if edited and as_text(edited).strip().lower() not in _NOT_EDITED:
+    if metadata.reddit:
+        return reddit.from_row(post, values, metadata.reddit)
+    if metadata.edited is not None and is_filled(edited := values[metadata.edited]):
         return post._replace(edited_at=edit_time(edited, post.created_at))
-    if edit_history and "," in (history := as_text(edit_history)):
-        return with_edit_history(post, re.findall(r"\d+", history))
+    if metadata.edit_history is not None:
+        return with_edit_history(post, re.findall(r"\d+", as_text(values[metadata.edit_history])))
     return post

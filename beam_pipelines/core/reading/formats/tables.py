@@ -199,11 +199,13 @@ def _rows_to_posts(
     header, width, columns, start, wordless = layout
     kept = columns.metadata.keep if columns.metadata else ()
     needed = max((columns.text, *kept)) + 1  # A row may stop short, but not before these columns.
+    # A broken row cannot show that it is one of the public ones.
+    hides_broken_rows = bool(columns.metadata and columns.metadata.may_be_private)
     for row in rows:
         if row.position < start:
             continue
         if isinstance(row, Reject):
-            yield row
+            yield row._replace(text="") if hides_broken_rows else row
             continue
         position, values = row
         if header and (position == header.position or _repeats_header(values, header.values)):
@@ -214,7 +216,8 @@ def _rows_to_posts(
                     f"a row has {len(values)} cells where the table has {width}; "
                     "text that holds the separator or a line break needs double quotes"
                 )
-                yield Reject(position, "unreadable", " | ".join(values), detail)
+                raw = "" if hides_broken_rows else " | ".join(values)
+                yield Reject(position, "unreadable", raw, detail)
                 continue
             values = values + [""] * (width - len(values))
         if wordless and _is_late_header(values, columns.text, wordless):

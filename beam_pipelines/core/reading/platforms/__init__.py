@@ -4,7 +4,16 @@ A platform has a set of keys and a reader. The reader is asked about each object
 the keys, and returns no records if the object is not that platform's.
 """
 
-from beam_pipelines.core.reading.platforms import bluesky, mastodon, meta, others, telegram, twitter
+from beam_pipelines.core.reading.platforms import (
+    bluesky,
+    discord,
+    mastodon,
+    meta,
+    others,
+    reddit,
+    telegram,
+    twitter,
+)
 from beam_pipelines.core.reading.platforms.common import Extracted, Payload, PlatformReader
 
 # They are asked in this order.
@@ -13,10 +22,10 @@ _PLATFORMS: tuple[tuple[set[str], PlatformReader], ...] = (
     (mastodon.KEYS, mastodon.read),
     (others.WEIBO_KEYS, others.read_weibo),
     (twitter.KEYS, twitter.read),
-    (others.REDDIT_KEYS, others.read_reddit),
+    (reddit.KEYS, reddit.read),
     (telegram.KEYS, telegram.read),
     (others.YOUTUBE_KEYS, others.read_youtube),
-    (others.DISCORD_KEYS, others.read_discord),
+    (discord.KEYS, discord.read),
     (meta.KEYS, meta.read),
 )
 

@@ -20,6 +20,12 @@ from beam_pipelines.core.reading.platforms.common import (
 KEYS = {"$type", "did", "record", "value", "thread", "replies", "parent", "error", "rev"}
 
 _POST_TYPE = "app.bsky.feed.post"
+_PROFILE_TYPE = "app.bsky.actor.profile"
+# A notice bans an account for good, so the states that pass by design are not among these: an
+# account is `deactivated` during a move to another server, and `suspended` for a set time.
+_CLOSED_STATES = ("deleted", "takendown")
+# The first is an author's request not to be shown to the public. The others are moderators'.
+_HIDING_LABELS = ("!no-unauthenticated", "!takedown", "!hide")
 _EVENT_PREFIX = "network.bsky.jetstream."
 _WORD_START = re.compile(rb"[\w\xe3-\xed]")  # The high bytes start Chinese, Japanese and Korean.
 
@@ -40,18 +46,24 @@ def read(payload: Payload) -> list[Extracted]:
     thread = child(payload, "thread") or payload
     if _post_record(child(thread, "post")) or _is_missing(thread):
         return _thread(thread)
-    return [_view(payload)] if _post_record(payload) else []
+    if _post_record(payload):
+        return [_view(payload)]
+    is_hidden_profile = "did" in payload and _is_hidden(payload)
+    return [delete_notice(author=payload["did"])] if is_hidden_profile else []
 
 
 def _event(event: Payload, commit: Payload) -> Extracted:
     did, account = event.get("did"), child(event, "account")
-    if account.get("active") is False and account.get("status") == "deleted":
+    if account.get("active") is False and account.get("status") in _CLOSED_STATES:
         return delete_notice(author=did or account.get("did"))
+    if commit.get("collection") == _PROFILE_TYPE and _is_hidden(child(commit, "record")):
+        return delete_notice(author=did)
     if commit.get("collection") == _POST_TYPE:
         uri = f"at://{did}/{_POST_TYPE}/{commit.get('rkey')}"
-        if commit.get("operation") == "delete":
+        record = child(commit, "record")
+        if commit.get("operation") == "delete" or _is_hidden(record):
             return delete_notice(uri)
-        if record := child(commit, "record"):
+        if record:
             event_time = first_value(event, "time_us", "time")
             return make_post(
                 {**record, **event},
@@ -59,7 +71,7 @@ def _event(event: Payload, commit: Payload) -> Extracted:
                 _text(record),
                 first_value(record, "createdAt") or event_time,
                 as_account(did),
-                language=record.get("langs"),
+                language_hint=record.get("langs"),
                 edited=commit.get("operation") == "update" and (event_time or True),
             )
     return not_a_post(event)
@@ -81,6 +93,15 @@ def _is_missing(node: Payload) -> bool:
     return first_string(node, "$type").endswith(("#notFoundPost", "#blockedPost"))
 
 
+def _is_hidden(item: Payload) -> bool:
+    """True if a post or a profile has a label that keeps it from the public."""
+    if not item.get("labels"):
+        return False
+    # A view lists its labels, and a record holds its author's own under `values`.
+    labels = children(item, "labels") or children(child(item, "labels"), "values")
+    return any(label.get("val") in _HIDING_LABELS and not label.get("neg") for label in labels)
+
+
 def _post_record(view: Payload) -> Payload:
     """Returns the post's own record inside a view of it, or an empty object."""
     records = (child(view, "record"), child(view, "value"), view)
@@ -95,9 +116,13 @@ def _view(view: Payload) -> Extracted:
     record, uri = _post_record(view), first_string(view, "uri")
     did = re.match(r"at://(did:[^/]+)", uri)
     account = as_account(did and did[1], child(view, "author"))
+    if _is_hidden(child(view, "author")):
+        return delete_notice(uri, account.author)
+    if _is_hidden(view) or _is_hidden(record):
+        return delete_notice(uri)
     time = first_value(record, "createdAt", "created_at")
     return make_post(
-        {**record, **view}, uri, _text(record), time, account, language=record.get("langs")
+        {**record, **view}, uri, _text(record), time, account, language_hint=record.get("langs")
     )
 
 

@@ -69,7 +69,7 @@ def _status(status: Payload) -> Extracted:
         text,
         time,
         account,
-        language=language,
+        language_hint=language,
         repost_of=boosted.get("id"),
         edited=None if boosted else status.get("edited_at"),
     )
@@ -106,7 +106,9 @@ def _note(note: Payload, activity: Payload) -> Extracted:
     edited = note.get("updated")
     if activity.get("type") == "Update":
         edited = edited or activity.get("published") or True
-    return make_post(note, note.get("id"), text, time, account, language=languages, edited=edited)
+    return make_post(
+        note, note.get("id"), text, time, account, language_hint=languages, edited=edited
+    )
 
 
 def _address(value: object) -> str:

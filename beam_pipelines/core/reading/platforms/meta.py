@@ -17,7 +17,6 @@ from beam_pipelines.core.reading.platforms.common import (
 )
 
 _SETTING_KEYS = {"string_map_data", "string_list_data", "label_values"}
-_CHAT_KEYS = {"thread_path", "thread_type", "is_still_participant"}
 _FACEBOOK_POST_KEYS = {"timestamp", "data", "attachments", "title", "tags"}
 KEYS = {
     *_SETTING_KEYS,
@@ -54,10 +53,10 @@ def reader_for(path: str) -> PlatformReader | None:
 
 def read(payload: Payload) -> list[Extracted]:
     messages = children(payload, "messages")
-    if "participants" in payload and any("sender_name" in message for message in messages):
-        if not _CHAT_KEYS.isdisjoint(payload):
-            return [PRIVATE] * len(messages)
-        return [_message(message) for message in messages]
+    has_senders = any("sender_name" in each or "senderName" in each for each in messages)
+    # The export of encrypted chats has `threadName`, and is in no folder that would tell.
+    if "participants" in payload and (has_senders or "threadName" in payload):
+        return [PRIVATE] * max(1, len(messages))
     extracted = _web_post(payload) or _downloaded_post(payload)
     return [extracted] if extracted else []
 
@@ -79,11 +78,6 @@ def _part_of_download(payload: Payload) -> list[Extracted]:
     items = children(payload, *payload) if len(payload) == 1 and "media" not in payload else []
     records = list(filter(None, map(_downloaded_post, items or [payload])))
     return records or [not_a_post()]
-
-
-def _message(message: Payload) -> Extracted:
-    text, time = first_string(message, "content"), message.get("timestamp_ms")
-    return _repaired_post(message, text, time, first_string(message, "sender_name"))
 
 
 def _downloaded_post(item: Payload) -> Extracted | None:

@@ -1,10 +1,9 @@
-"""Reads the platforms that need only a few lines each: Discord, Reddit, Weibo and YouTube."""
+"""Reads the platforms that need only a few lines each: Weibo and YouTube."""
 
 import re
 
 from beam_pipelines.core.reading.cells import as_account
 from beam_pipelines.core.reading.platforms.common import (
-    PRIVATE,
     Extracted,
     Payload,
     child,
@@ -16,44 +15,8 @@ from beam_pipelines.core.reading.platforms.common import (
     not_a_post,
 )
 
-DISCORD_KEYS = {"guild"}
-REDDIT_KEYS = {"kind"}
 WEIBO_KEYS = {"mblogid", "attitudes_count", "rootid"}
 YOUTUBE_KEYS = {"snippet", "extractor"}
-
-
-def read_discord(payload: Payload) -> list[Extracted]:
-    """Rejects the private channels in DiscordChatExporter's files.
-
-    A server's messages are plain records, which are read by the names of their keys.
-    """
-    kind = first_string(child(payload, "channel"), "type")
-    is_private = kind.startswith("Direct") or "Private" in kind
-    return [PRIVATE] * len(children(payload, "messages")) if is_private else []
-
-
-def read_reddit(payload: Payload) -> list[Extracted]:
-    """Unpacks a listing of Reddit's API.
-
-    What it holds are plain records, as the lines of a dump are.
-    """
-    # The kinds t1, t3 and t4 are a comment, a submission and a private message.
-    if payload["kind"] not in ("Listing", "t1", "t3", "t4") or not child(payload, "data"):
-        return []
-    records: list[Extracted] = []
-    waiting = [payload]
-    while waiting:
-        thing = waiting.pop()
-        kind, data = thing.get("kind"), child(thing, "data")
-        if kind == "Listing":
-            waiting += reversed(children(data, "children"))
-        elif kind in ("t1", "t3"):
-            records.append((None, data))
-            if replies := child(data, "replies"):
-                waiting.append(replies)
-        else:
-            records.append(PRIVATE if kind == "t4" else not_a_post(thing))
-    return records or [not_a_post(payload)]
 
 
 def read_weibo(status: Payload) -> list[Extracted]:

@@ -26,10 +26,13 @@ _TWEET_KEYS = (
     | {"retweetedTweet", "rawContent", "renderedContent"}  # snscrape
 )
 _MESSAGE_KEYS = {"direct_message", "message_create", "dm_conversation_id", "sender_screen_name"}
-_WITHHELD_KEYS = {"status_withheld", "withheld", "drop"}
+_WITHHELD_KEYS = {"status_withheld", "withheld"}  # In some countries only, so nothing is removed.
+# After these events the post, or all the posts of the account, are no longer public.
+_POST_EVENTS = ("delete", "drop")
+_ACCOUNT_EVENTS = ("user_delete", "user_protect", "user_suspend")
 _NOTICE_KEYS = (
     {"limit", "scrub_geo", "disconnect", "warning", "errors", "meta", "undrop"}
-    | {"user_withheld", "user_undelete", "user_protect", "user_unprotect", "user_suspend"}
+    | {"user_withheld", "user_undelete", "user_unprotect"}
     | {"user_unsuspend", "user_profile_modification"}
 )
 # These keys hold the list of a tweet's versions, or an object on the way to it.
@@ -43,7 +46,8 @@ KEYS = {
     *_TWEET_KEYS,
     *_MESSAGE_KEYS,
     *(_WITHHELD_KEYS | _NOTICE_KEYS),
-    *("delete", "user_delete", "tweet_edit", "action", "tweet_count", "includes", "legacy"),
+    *(_POST_EVENTS + _ACCOUNT_EVENTS),
+    *("tweet_edit", "action", "tweet_count", "includes", "legacy"),
 }
 
 
@@ -92,14 +96,15 @@ def _version_ids(holder: Payload) -> list[str]:
 def _notice(payload: Payload) -> Extracted | None:
     """Returns the reject for a deletion or another of the API's notices, else None."""
     keys = {key for key in payload if not key.startswith("__")}  # Collectors add their own.
-    if notice := child(payload, "delete"):
-        status = child(notice, "status") or child(notice, "tweet") or child(notice, "post")
+    if notice := _first_child(payload, _POST_EVENTS):
+        status = _first_child(notice, ("status", "tweet", "post"))
         return delete_notice(first_value(status, "id_str", "id"))  # A deleted like gives None.
-    if notice := child(payload, "user_delete"):
+    if notice := _first_child(payload, _ACCOUNT_EVENTS):
         return delete_notice(author=first_value(child(notice, "user") or notice, "id_str", "id"))
     if payload.get("action") == "delete" and "reason" in payload and not _full_text(payload):
-        # This is a line of the results of a batch compliance job.
-        return delete_notice(payload.get("id") if payload["reason"] == "deleted" else None)
+        # This is a line of the results of a batch compliance job. Whether the tweet was deleted or
+        # its account is protected, suspended or deactivated, X asks that it be removed.
+        return delete_notice(None if payload["reason"] == "scrub_geo" else payload.get("id"))
     if keys and keys <= _WITHHELD_KEYS:
         return delete_notice()
     is_count = "tweet_count" in keys and keys <= {"tweet_count", "start", "end"}
@@ -123,6 +128,8 @@ def _tweet(
         if reference.get("type") in ("retweeted", "reposted"):
             original = tweets.get(as_id(reference.get("id")) or "", reference)
     if original_text := _full_text(original):
+        if _user(original, users).get("protected") is True:
+            return PRIVATE
         prefix = re.match(r"RT @(\w+):", text)
         name = first_string(_user(original, users), "screen_name", "username")
         text = f"RT @{name or (prefix[1] if prefix else 'user')}: {original_text}"
@@ -168,6 +175,10 @@ def _from_web_page(result: Payload) -> Payload:
         "edit_control": result.get("edit_control"),
         "retweeted_status": original and _from_web_page(original),
     }
+
+
+def _first_child(payload: Payload, keys: Sequence[str]) -> Payload:
+    return next(filter(None, (child(payload, key) for key in keys)), {})
 
 
 def _by_id(items: list[Payload]) -> dict[str, Payload]:

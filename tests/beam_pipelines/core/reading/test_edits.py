@@ -24,7 +24,7 @@ from tests.beam_pipelines.core.reading.test_platforms import (
 
 LATER_ISO, LATER = "2024-03-05T17:31:00.000Z", micros(2024, 3, 5, 17, 31)
 UPDATE = COMMIT | {"operation": "update", "record": RECORD}
-REDDIT = {"id": "1", "body": "ciao", "subreddit": "a", "created_utc": SECONDS}
+REDDIT = {"id": "k1abcde", "body": "ciao", "subreddit": "a", "created_utc": SECONDS}
 TELEGRAM = {"id": 1, "text": "ciao", "edited_unixtime": str(SECONDS + 60)}
 
 
@@ -38,6 +38,7 @@ TELEGRAM = {"id": 1, "text": "ciao", "edited_unixtime": str(SECONDS + 60)}
         {"type": "Create", "object": NOTE | {"updated": LATER_ISO}},
         {"type": "Update", "published": LATER_ISO, "object": NOTE},
         {"id": "1", "snippet": SNIPPET | {"updatedAt": LATER_ISO}},
+        REDDIT | {"edited": SECONDS + 60.0},
         {"id": "1", "content": "ciao", "timestampEdited": LATER_ISO},
         {"chats": {"list": [{"id": 7, "type": "public_supergroup", "messages": [TELEGRAM]}]}},
     ],
@@ -52,6 +53,7 @@ def test_an_edit_has_its_time(payload):
         {"did": DID, "kind": "commit", "commit": UPDATE},
         {"event": "status.update", "payload": json.dumps(STATUS | {"created_at": ISO})},
         {"type": "Update", "object": NOTE | {"published": ISO}},
+        REDDIT | {"edited": True},
     ],
 )
 def test_an_edit_with_no_time_still_comes_after_its_post(payload):
@@ -66,6 +68,7 @@ def test_an_edit_with_no_time_still_comes_after_its_post(payload):
         REDDIT | {"edited": False},
         TWEET | {"edit_history_tweet_ids": ["1"]},
         # These ids may name other posts in other files, which must not be replaced.
+        REDDIT | {"id": "1", "edited": True},
         {"id": "1", "text": "ciao", "edited_at": LATER_ISO},
         {"type": "public_supergroup", "messages": [TELEGRAM]},
     ],
@@ -111,5 +114,8 @@ def test_tables_tell_of_edits():
         old, new, other = read(table)
         assert (old.reason, old.id, new.replaces) == ("delete_notice", "1", ("1",))
         assert other.edited_at is None
-    for table in (f"id,content,spoiler_text,edited_at\n1,a,,\n2,b,,{LATER_ISO}\n",):
+    for table in (
+        f"id,body,subreddit,created_utc,edited\nk1abcd,a,x,1,False\nk2abcd,b,x,1,{SECONDS + 60}\n",
+        f"id,content,spoiler_text,edited_at\n1,a,,\n2,b,,{LATER_ISO}\n",
+    ):
         assert [post.edited_at for post in read(table, "a.csv")] == [None, LATER]

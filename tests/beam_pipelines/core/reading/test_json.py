@@ -66,7 +66,8 @@ PAYLOADS = [
 @pytest.mark.parametrize(("payload", "expected"), PAYLOADS)
 def test_a_payload_gives_the_same_post_in_every_container(payload, expected):
     posts = read(json_lines(payload, payload))
-    assert [post[:4] for post in posts] == [(1, *expected), (2, *expected)]
+    found = [(*post[:3], post.language or post.language_hint) for post in posts]
+    assert found == [(1, *expected), (2, *expected)]
     assert read(json.dumps([payload, payload])) == posts
     assert read(json.dumps(payload, indent=1) * 2) == posts
     assert read("window.YTD.tweets.part0 = " + json.dumps([payload, payload], indent=2)) == posts

@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 
@@ -6,7 +7,14 @@ import pytest
 from beam_pipelines.core.reading.posts import Post, ReadSettings, Reject
 from beam_pipelines.core.reading.read_posts import read_message, read_posts
 from beam_pipelines.errors import UserError
-from tests.beam_pipelines.core.reading.support import json_lines, labelled, micros, read, texts
+from tests.beam_pipelines.core.reading.support import (
+    json_lines,
+    labelled,
+    micros,
+    parquet,
+    read,
+    texts,
+)
 
 ISO, TWITTER, SECONDS = "2024-03-05T17:30:00.000Z", "Tue Mar 05 17:30:00 +0000 2024", 1709659800
 THEN = micros(2024, 3, 5, 17, 30)
@@ -36,7 +44,7 @@ def only(payload):
     return record
 
 
-ADA = ("1", None, "9", "ada")  # Id, language, author and handle.
+ADA = ("1", None, "9", "ada")  # Id, language hint, author and handle.
 SNIPPET = {"textDisplay": "<b>ciao</b>", "authorDisplayName": "@ada", "publishedAt": ISO}
 POSTS = {
     "twitter v1.1": (TWEET | {"created_at": TWITTER}, ADA),
@@ -141,8 +149,8 @@ POSTS = {
 
 @pytest.mark.parametrize(("payload", "expected"), POSTS.values(), ids=POSTS)
 def test_each_platform_gives_text_time_and_author(payload, expected):
-    id, language, author, handle = expected
-    assert only(payload) == Post(1, id, "ciao", language, THEN, author, handle)
+    id, hint, author, handle = expected
+    assert only(payload) == Post(1, id, "ciao", None, THEN, author, handle, language_hint=hint)
 
 
 def test_a_repost_names_its_original():
@@ -165,6 +173,8 @@ def account_event(status):
 
 
 DELETE = COMMIT | {"operation": "delete"}
+PROFILE = {"operation": "update", "collection": "app.bsky.actor.profile", "rkey": "self"}
+OPT_OUT = [{"val": "!no-unauthenticated"}]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +183,18 @@ DELETE = COMMIT | {"operation": "delete"}
         ({"delete": {"status": {"id": 2**60 + 1, "user_id": 9}}}, str(2**60 + 1), None),
         ({"data": {"delete": {"tweet": {"id": "1", "author_id": "9"}}}}, "1", None),
         ({"id": "1", "action": "delete", "reason": "deleted"}, "1", None),
+        *(
+            ({"id": "1", "action": "delete", "reason": reason}, "1", None)
+            for reason in ("protected", "suspended", "deactivated", "bounced")
+        ),
+        ({"drop": {"status": {"id_str": "1"}}}, "1", None),
+        ({"user_suspend": {"id": 9}}, None, "9"),
+        ({"data": {"user_protect": {"user": {"id": "9"}}}}, None, "9"),
+        (v2_frame("account", **account_event("takendown")), None, DID),
+        (v2_frame("commit", **PROFILE, record={"labels": {"values": OPT_OUT}}), None, DID),
+        ({"did": DID, "handle": "ada.example", "labels": OPT_OUT}, None, DID),
+        ({"uri": URI, "record": RECORD, "author": {"did": DID, "labels": OPT_OUT}}, URI, DID),
+        ({"uri": URI, "record": RECORD, "labels": [{"val": "!takedown"}]}, URI, None),
         ({"user_delete": {"id": 9}}, None, "9"),
         ({"data": {"user_delete": {"user": {"id": "9"}}}}, None, "9"),
         ({"did": DID, "kind": "commit", "commit": DELETE}, URI, None),
@@ -193,12 +215,16 @@ def test_a_notice_names_what_it_deletes(payload, id, author):
     [
         {"status_withheld": {"id": 1, "user_id": 9}},
         {"data": {"withheld": {"tweet": {"id": "1"}}}},
-        {"data": {"user_protect": {"user": {"id": "9"}}}},
+        {"data": {"user_unprotect": {"user": {"id": "9"}}}},
         {"scrub_geo": {"user_id": 9, "up_to_status_id": 1}},
         {"delete": {"favorite": {"tweet_id": 1, "user_id": 9}}},
-        {"id": "9", "action": "delete", "reason": "deactivated"},
+        {"id": "9", "action": "delete", "reason": "scrub_geo"},
         {"did": DID, "kind": "commit", "commit": DELETE | {"collection": "app.bsky.feed.like"}},
-        v2_frame("account", **account_event("deactivated")),
+        *(
+            v2_frame("account", **account_event(status))
+            for status in ("deactivated", "suspended", "desynchronized", "throttled")
+        ),
+        v2_frame("commit", **PROFILE, record={"labels": {"values": [{"val": "bot"}]}}),
         v2_frame("info", name="OutdatedCursor", message="moved up"),
         {"$type": "error", "error": "ConsumerTooSlow", "message": "too slow"},
         {"type": "Undo", "actor": ACTOR, "object": {"type": "Like", "object": NOTE["id"]}},
@@ -237,6 +263,12 @@ CHAT = {"participants": [{"name": "Ada"}], "messages": [{"sender_name": "Ada", "
         {"guild": {}, "channel": {"type": "DirectTextChat"}, "messages": [{"content": "ciao"}]},
         {"kind": "t4", "data": {"body": "ciao"}},
         CHAT | {"thread_path": "inbox/ugo_1"},
+        CHAT,
+        {"threadName": "Ugo", "participants": ["Ada", "Ugo"], "messages": [{"text": "ciao"}]},
+        {"id": "9abc", "userId": "9", "text": "ciao", "visibility": "followers"},
+        {"id": "9abc", "userId": "9", "text": "ciao", "visibility": "specified"},
+        {"From": "ugo", "Content": "ciao", "IsSender": False},
+        TWEET | {"retweeted_status": TWEET | {"user": {"protected": True}}},
     ],
 )
 def test_what_is_not_public_leaves_no_text(payload):
@@ -302,15 +334,79 @@ def test_facets_end_links_and_handles():
 
 
 def test_a_submission_is_its_title_and_body():
-    bodies = ["", "Il corpo", "[removed]", "[deleted]"]
-    expected = ["Titolo", "Titolo\n\nIl corpo", "Titolo", "Titolo"]
+    bodies = ["", "Il corpo"]
+    expected = ["Titolo", "Titolo\n\nIl corpo"]
     rows = [{"id": "a", "title": "Titolo", "selftext": b, "author": "[deleted]"} for b in bodies]
     assert [post[2:6] for post in read(json_lines(*rows))] == [(t, *[None] * 3) for t in expected]
     assert texts("id,title,selftext\n" + "".join(f"a,Titolo,{b}\n" for b in bodies)) == expected
     assert texts("title,body,num_comments\nTitolo,Il corpo,3\n") == expected[1:2]
     assert texts("title,body,subreddit,parent_id\nTitolo,Un commento,a,t3_b\n") == ["Un commento"]
     assert texts(json_lines({"subreddit": "a", "title": "Titolo"})) == ["Titolo"]
-    assert texts(json_lines(*rows), text_field="title") == ["Titolo"] * 4
+    assert texts(json_lines(*rows), text_field="title") == ["Titolo"] * 2
+
+
+SUBMISSION = {"id": "1abcde", "title": "Titolo", "selftext": "Il corpo", "created_utc": SECONDS}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"_meta": {"was_deleted_later": True, "removal_type": "deleted"}},
+        {"_meta.was_deleted_later": True},
+        {"removed_by_category": "moderator"},
+        {"title": "[ Removed by moderator ]"},
+        {"selftext": "[deleted]"},
+        {"selftext": "[removed]"},
+        {"selftext": "[ Removed by Reddit on account of violating the [content policy](/help). ]"},
+    ],
+)
+def test_a_reddit_post_that_is_gone_is_a_notice(change):
+    row = SUBMISSION | change
+    notice = Reject(1, "delete_notice", "", id="1abcde")
+    assert only(row) == notice
+    assert read(parquet(**{name: [value] for name, value in row.items()})) == [notice]
+    csv.writer(table := io.StringIO()).writerows([row, row.values()])
+    assert read(table.getvalue(), "a.csv") == [notice._replace(position=2)]
+
+
+def test_a_reddit_notice_names_no_id_that_another_post_may_have():
+    gone = SUBMISSION | {"selftext": "[removed]"}
+    for id in ("7", "1234567", "c1abcd"):
+        assert only(gone | {"id": id}).id is None
+    (notice,) = read("post_id,body,subreddit,created_utc\n1abcde,[removed],a,1\n", "a.csv")
+    assert (notice.reason, notice.id) == ("delete_notice", None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"_meta": {"retrieved_2nd_on": SECONDS}, "removed_by_category": None},
+        {"_meta": {"was_initially_deleted": True}, "removed_by_category": "automod_filtered"},
+        {"selftext": "[removed] è la risposta, dice [lui]"},
+    ],
+)
+def test_a_reddit_post_that_is_there_stays(change):
+    assert only(SUBMISSION | change).text.startswith("Titolo\n\n")
+
+
+def test_a_label_that_was_taken_back_hides_nothing():
+    author = {"did": DID, "labels": [{"val": "!no-unauthenticated", "neg": True}]}
+    assert only({"uri": URI, "record": RECORD, "author": author}).text == "ciao"
+
+
+def test_only_an_apps_setting_is_a_language_hint():
+    def tags(record):
+        return record.language, record.language_hint
+
+    assert tags(only(TWEET | {"lang": "it"})) == ("it", None)
+    assert tags(only(STATUS | {"language": "it"})) == (None, "it")
+    for header, expected in (
+        ("lang,a,b", ("it", None)),
+        ("langs,a,b", (None, "it")),
+        ("language,uri,cid", (None, "it")),
+        ("language,spoiler_text,b", (None, "it")),
+    ):
+        assert tags(*read(f"text,{header}\nciao,it,x,y\n", "a.csv")) == expected
 
 
 def test_a_telegram_mention_by_name_leaves_no_name():

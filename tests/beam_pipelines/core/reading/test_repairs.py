@@ -56,8 +56,8 @@ def test_twarcs_line_breaks_only_in_its_tables():
 
 def test_metas_bytes():
     text, name = (each.encode().decode("latin-1") for each in ("Più tè 😍", "Noè"))
-    messages = [{"sender_name": name, "content": each} for each in (text, "già a posto")]
-    posts = read(json.dumps({"participants": [], "messages": messages}))
+    comments = [{"comment": {"author": name, "comment": each}} for each in (text, "già a posto")]
+    posts = read(json.dumps([{"timestamp": 1, "data": [comment]} for comment in comments]))
     assert [(post.text, post.author, post.repair) for post in posts] == [
         *(("Più tè 😍", "Noè", "meta_bytes"), ("già a posto", "Noè", None))
     ]

@@ -80,7 +80,10 @@ def test_dropped_connections_replays_and_restarts_lose_and_double_nothing(site, 
     assert_holds(site, range(64))
     assert len(server.requests) > 6
     for query in server.requests:
-        assert query.get("collections", query.get("wantedCollections")) == [POSTS]
+        assert query.get("collections", query.get("wantedCollections")) == [
+            POSTS,
+            "app.bsky.actor.profile",
+        ]
     assert "go back" not in capsys.readouterr().err
 
 
