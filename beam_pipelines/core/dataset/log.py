@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,6 +17,7 @@ from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
     COMMITS,
     MANIFEST,
+    WORK,
     Commit,
     DamagedError,
     numbered_name,
@@ -23,7 +25,7 @@ from beam_pipelines.core.dataset.commits import (
 )
 from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
 from beam_pipelines.core.dataset.post_files import DATA_FOLDERS
-from beam_pipelines.core.dataset.publishing import is_published
+from beam_pipelines.core.dataset.publishing import is_published, name_before_commit
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.errors import UserError
 
@@ -34,6 +36,9 @@ REPORT = "report.html"
 SPLITS = ".huggingface.yaml"
 
 _DEAD_AFTER_SECONDS = 7 * 86400  # A bucket has no locks to show whether a run is alive.
+_TAG_OF_DATA_FILE = re.compile(
+    r"\w+/\.*([0-9a-f]{16})-\d{5}"
+)  # Or of its hidden name, or its draft.
 
 
 class Conflict(UserError):
@@ -224,6 +229,7 @@ class Log:
         if current:
             self._publish(current)
             self._delete_superseded(current)
+            self._delete_late_files(current)
         return bool(dead or to_cancel)
 
     def clean_up(self, run: Run) -> None:
@@ -343,6 +349,25 @@ class Log:
         for kind in (CHECKPOINTS, COMMITS):
             numbers = numbers_in(self.folder, kind)
             self.folder.delete(numbered_name(kind, n) for n in numbers if n <= dataset.started)
+
+    def _delete_late_files(self, dataset: Dataset) -> None:
+        """Deletes what cancelled runs have written since their lists were deleted.
+
+        Such a run cleans up after itself, unless it is killed. The log's record of its tag is then
+        the only proof of whose files they are.
+        """
+        cancelled, folder = set(dataset.cancelled), self.folder
+        if not cancelled:
+            return
+        live = {*dataset.paths, *map(name_before_commit, dataset.paths)}
+        names = (name for kind in DATA_FOLDERS for name in folder.names(kind) if name not in live)
+        matches = filter(None, map(_TAG_OF_DATA_FILE.match, names))
+        folder.delete([match.string for match in matches if match[1] in cancelled])
+        for tag in cancelled.intersection(name.partition("/")[2] for name in folder.names(WORK)):
+            run = Run(folder, tag)
+            with contextlib.suppress(files.FolderLocked), run.work.lock():
+                if not run.read_stored():  # The same command may have claimed the tag anew.
+                    run.work.delete_all()
 
     def _write_checkpoint(self) -> None:
         dataset = self.dataset

@@ -173,8 +173,12 @@ class Writers(RuleBasedStateMachine):
             assert self.id is None and not self.must_change
             return
         strays = [folder.join(name) for name in sorted(self.foreign) if is_data_file_name(name)]
-        assert [fault.partition(" is a stray")[0] for fault in find_faults(folder)] == strays
         dataset = Dataset.read(folder)
+        named = [fault.partition(" is a stray")[0] for fault in find_faults(folder)]
+        # What a cancelled run wrote before it was killed is a stray until the next writer comes.
+        assert [
+            each for each in named if not any(tag in each for tag in dataset.cancelled)
+        ] == strays
         assert self.may_change if dataset.id != self.id else not self.must_change
         if self.id is None:
             self.plant(FOREIGN)

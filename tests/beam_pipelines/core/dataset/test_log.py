@@ -1,4 +1,4 @@
-"""Commits that replace single files of an increment."""
+"""Commits that replace single files of an increment, and runs that are cancelled."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from beam_pipelines.core.dataset import compaction, log, post_files
 from beam_pipelines.core.dataset.commits import Amendment, Commit, Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Conflict
+from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.verifying import find_faults
 from tests.beam_pipelines.core.dataset import support
 
@@ -68,6 +69,18 @@ def test_a_compaction_does_not_undo_an_amendment_that_overtook_it(writer, folder
         compaction.compact(writer)
     assert len(writer.dataset.increments) == 1
     assert len(support.seen_in(folder)) == 41 - shard.rows
+    assert find_faults(folder) == [] and not support.unlisted(folder)
+
+
+def test_what_a_cancelled_run_writes_before_its_kill_is_deleted(writer, folder):
+    run = Run(folder, log.new_tag())
+    run.claim()
+    writer.log.sweep(cancel_if=lambda run: True)
+    run.output.write_corpus(0, post_files.read_parquet(folder, writer.dataset.shards("corpus")[0]))
+    run.output.write_rejects(0, [{"text": "late"}])
+    run.work.write("report.html", b"late")
+    assert len(find_faults(folder)) == 2
+    support.opened(folder)
     assert find_faults(folder) == [] and not support.unlisted(folder)
 
 
