@@ -1,13 +1,14 @@
 """The local streaming service: rate, memory, latency, idle CPU, and start-up on a long history.
 
 The rate stands beside that of rondine-prepare on the same posts with the same preprocessing.
---only runs one part.
+--only runs one part. The part `stored` shows whether deletions slow a large dataset's commits.
 """
 
 import json
 import os
 import random
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -31,9 +32,24 @@ FLAGS = {"commit_seconds": COMMIT_SECONDS, "settle_seconds": SETTLE_SECONDS}
 
 EVENTS_A_SECOND = 5000
 DELETES = 0.05  # Of the events. A tenth of them name a post that the dataset holds.
-PARTS = ("folder", "pubsub", "jetstream", "history")
+DELETING_SECONDS = 20  # How often the part `stored` has deletions applied.
+PARTS = ("folder", "pubsub", "jetstream", "stored", "history")
 
 Posts = list[dict[str, str]]
+
+
+class _OftenDeleting(Site):
+    """Its service applies deletions within a benchmark's time, and not about once an hour."""
+
+    def command(self, **flags: object) -> list[str]:
+        script = (
+            "from beam_pipelines import stream\n"
+            "from beam_pipelines.streaming import service\n"
+            "assert service._HOUSEKEEPING_SECONDS\n"
+            f"service._HOUSEKEEPING_SECONDS = {DELETING_SECONDS}\n"
+            "stream.main()"
+        )
+        return [sys.executable, "-c", script, *super().command(**flags)[3:]]
 
 
 def main() -> None:
@@ -41,6 +57,8 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--copies", type=int, default=4, choices=range(1, 21), metavar="1..20")
     parser.add_argument("--events", type=int, default=300_000, help="to send through a Jetstream")
+    parser.add_argument("--rate", type=int, default=EVENTS_A_SECOND, help="in the part `stored`")
+    parser.add_argument("--stored", type=int, nargs="+", default=[300_000, 3_000_000])
     parser.add_argument("--messages", type=int, default=100_000, help="to send through Pub/Sub")
     parser.add_argument("--commits", type=int, default=10_000, help="in the long history")
     parser.add_argument("--preprocessing", type=Path, help="a dataset, or one is made")
@@ -62,6 +80,9 @@ def main() -> None:
             _from_pubsub(Site(folder / "pubsub", given), posts[: arguments.messages])
         if "jetstream" in parts:
             _from_a_jetstream(Site(folder / "jetstream", given), posts, arguments.events)
+        if "stored" in parts:
+            site = _OftenDeleting(folder / "stored", given)
+            _as_the_dataset_grows(site, posts, arguments.stored, arguments.events, arguments.rate)
         if "history" in parts:
             _after_a_long_history(Site(folder / "history", given), posts, arguments.commits)
 
@@ -138,7 +159,7 @@ def _from_pubsub(site: Site, posts: Posts) -> None:
 
 def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
     """Events come at a steady rate."""
-    events = list(islice(_events(_copies(posts, range(26))), count))
+    events = list(islice(_events(enumerate(_copies(posts, range(26)))), count))
     with (
         jetstream.Recorded("v2", events) as server,
         site.process(input=server.url, **FLAGS) as process,
@@ -174,13 +195,77 @@ def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
         print(said.splitlines()[-2])
 
 
-def _events(posts: Iterable[dict[str, str]]) -> Iterator[tuple]:
+def _as_the_dataset_grows(
+    site: Site, posts: Posts, sizes: list[int], count: int, rate: int
+) -> None:
+    """Fills one dataset to each size, and there sends it `count` events, `rate` a second."""
+    numbered, waits = enumerate(_copies(posts, range(26))), []
+    for size in sorted(sizes):
+        _fill(site, numbered, size)
+        waits.append(_longest_wait(site, list(islice(_events(numbered), count)), rate))
+    print(f"The longest wait at the largest size, against the smallest: {waits[-1] / waits[0]:.2f}")
+
+
+def _fill(site: Site, numbered: Iterator[tuple[int, dict[str, str]]], size: int) -> None:
+    """Streams posts from files, under Bluesky's ids, until the dataset holds at least so many."""
+    with site.process(commit_seconds=COMMIT_SECONDS) as process:
+        service, dataset = psutil.Process(process.pid), Dataset.read(Folder(str(site.output)))
+        while (missing := size - dataset.counts.kept) > 0:
+            read = dataset.counts.read
+            records = (
+                {"id": jetstream.uri(n, _account(n)), "author": _account(n), "text": post["text"]}
+                for n, post in islice(numbered, max(missing, POSTS_IN_A_FILE))
+            )
+            for content in _files(records):
+                site.put(f"stored-{read:09}.jsonl", content)
+                read += content.count("\n")
+            if read == dataset.counts.read:
+                sys.exit(f"The input has too few posts to store {size:,}.")
+            while (dataset := dataset.latest()).counts.read < read and _resident(service):
+                time.sleep(0.5)
+        process.terminate()
+        process.communicate()
+
+
+def _longest_wait(site: Site, events: list[tuple], rate: int) -> float:
+    """Returns the longest time from an event's being sent to its commit."""
+    dataset = Dataset.read(Folder(str(site.output)))
+    before, longest = dataset.counts, 0.0
+    with (
+        jetstream.Recorded("v2", events) as server,
+        site.process(input=server.url, **FLAGS) as process,
+    ):
+        wait_for(lambda: server.readers)
+        service = psutil.Process(process.pid)
+        started, cpu = time.monotonic(), _cpu(service)
+        while (read := dataset.counts.read - before.read) < len(events) and _resident(service):
+            server.due = min(len(events), int((time.monotonic() - started) * rate))
+            time.sleep(0.1)
+            longest = max(longest, time.monotonic() - started - read / rate)
+            dataset = dataset.latest()
+        removed = (dataset.counts - before).dropped.get("removed", 0)
+        print(
+            f"At {before.kept:,} stored posts, {len(events):,} events at {rate:,} a second: the "
+            f"longest wait for a commit was {longest:.1f} s. Meanwhile {removed:,} posts were "
+            f"removed, and the service took {_cpu(service) - cpu:.0f} CPU s.",
+            flush=True,
+        )
+        process.terminate()  # It applies the deletions that are left.
+        process.communicate()
+    return longest
+
+
+def _account(number: int) -> str:
+    return f"did:plc:{number % 30_000:024}"
+
+
+def _events(numbered: Iterable[tuple[int, dict[str, str]]]) -> Iterator[tuple]:
     chance = random.Random(0)
-    for number, post in enumerate(posts):
-        yield jetstream.created(number, post["text"], f"did:plc:{number % 30_000:024}", "en")
+    for number, post in numbered:
+        yield jetstream.created(number, post["text"], _account(number), "en")
         if chance.random() < DELETES / (1 - DELETES):
             gone = chance.randrange(-9 * number, number + 1)
-            yield jetstream.deleted(gone, f"did:plc:{gone % 30_000:024}")
+            yield jetstream.deleted(gone, _account(gone))
 
 
 def _after_a_long_history(site: Site, posts: Posts, count: int) -> None:
