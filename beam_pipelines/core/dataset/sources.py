@@ -32,6 +32,8 @@ class FileProgress:
     last_id: str | None = None
     after_commit: int = 0  # The last record was committed later than this commit.
     unfinished: bool = False
+    # Until the file has been read to its end, the name of other content that was at its path.
+    overwrites: str = ""
     fault: str = ""  # Why reading stopped before the end.
     undecoded: bool = False  # Some record was not in the encoding.
     # The numbers of records and of bytes that were read in each other encoding.

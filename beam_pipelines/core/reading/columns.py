@@ -186,7 +186,8 @@ class Columns(NamedTuple):
     def used_indexes(self) -> list[int]:
         """Returns the index of every column that must be read, in order."""
         metadata = self.metadata or MetadataColumns()
-        keep, *others = *metadata, *(metadata.reddit or ())
+        keep, *others = metadata
+        others.extend(metadata.reddit or ())
         values = (self.text, self.short_text, self.id, self.language, *keep, *others)
         return sorted({value for value in values if type(value) is int})  # Which leaves out bools.
 

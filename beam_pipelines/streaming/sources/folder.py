@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
 from beam_pipelines.core.base.console import say
+from beam_pipelines.core.dataset.inputs.edited_files import held_records
 from beam_pipelines.core.dataset.inputs.known_inputs import KnownInputs
 from beam_pipelines.core.dataset.inputs.resuming import FileReader
 from beam_pipelines.core.dataset.removal.remove import remove_half_written
@@ -90,8 +91,21 @@ class FolderSource:
                 if reader.half_written.path in batch.consumed and batch.records:
                     return False  # Only a committed post can be removed.
                 remove_half_written(self._writer, reader.half_written, self._dataset)
+            if reader.progress.overwrites:
+                if reader.progress.overwrites in batch.consumed and batch.records:
+                    return False  # Only committed posts can be looked up.
+                self._pass_over_held_posts(reader)
             queued.reader, queued.records = reader, reader.records()
         return self._read(queued, queued.reader, batch)
+
+    def _pass_over_held_posts(self, reader: FileReader) -> None:
+        """Makes the reader of a file that was edited in place skip the posts that are stored."""
+        old, cleaner = self._known.progress_of(reader.progress.overwrites), self._writer.cleaner
+        reader.held = self._dataset.read_consistently(
+            lambda dataset: held_records(reader, old, dataset, cleaner)
+        )
+        if reader.held:  # After another edit, the search must go as far back again.
+            reader.progress.after_commit = min(reader.progress.after_commit, old.after_commit)
 
     def _plan(self, queued: _QueuedFile, batch: Batch) -> FileReader | None:
         """Returns a reader if the file has new records. An archive queues its members instead."""

@@ -154,9 +154,20 @@ class KnownInputs:
                 return _skipped_as(new, f"a copy: {old.path}")
         elif longer := self._longer_copy(file, whole):
             return _skipped_as(new, f"a copy: the start of {longer}")
-        if old:
-            return self._with_old_name(resuming.resume_after_bytes(new, old, shared), old)
-        return self._plan_by_records(new)
+        planned = (
+            self._with_old_name(resuming.resume_after_bytes(new, old, shared), old)
+            if old
+            else self._plan_by_records(new)
+        )
+        previous = self._by_name.get(self._by_place.get(file.place, ""))
+        if previous and previous.records and isinstance(planned, FileReader):
+            is_continued = planned.progress.path == previous.path
+            planned.progress.overwrites = previous.overwrites if is_continued else previous.path
+        return planned
+
+    def progress_of(self, name: str) -> FileProgress:
+        """Returns how far the file with this name in the dataset has been read."""
+        return self._by_name[name]
 
     def unreadable_progress(self, file: InputFile, fault: str) -> FileProgress | None:
         """Returns what to note of a file that cannot even be planned, or None if that is known."""

@@ -1,7 +1,7 @@
 """Reads the records of a file that a dataset lacks, and finds where they begin if it has grown."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Container, Generator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
@@ -48,6 +48,8 @@ class FileReader:
     lines_before: int = 0  # The number of lines that begin before `start`.
     # The earlier progress, if its last post was half written and has since been completed.
     half_written: FileProgress | None = None
+    # The numbers, from 0, of records that are passed over since the dataset has them already.
+    held: Container[int] = ()
     lines_in_part: int = 0  # The number of lines in the part that `records` last read.
     _last: Post | Reject | None = None
 
@@ -94,13 +96,15 @@ class FileReader:
                 progress.digests = before, digest
                 progress.records += 1
                 self._last = record
+                if self.held and progress.records - 1 in self.held:
+                    continue
                 if already_read and any(record.position in positions for positions in already_read):
                     continue
                 if type(record) is Reject and is_undecodable(record):
                     progress.undecoded = True
                 yield record
             self.lines_in_part = count_lines(file, part) if part else 0
-        progress.unfinished, progress.fault = False, ""
+        progress.unfinished, progress.fault, progress.overwrites = False, "", ""
 
     def reached(self) -> FileProgress:
         """Returns a copy of the progress so far, which also says where to find the last record."""

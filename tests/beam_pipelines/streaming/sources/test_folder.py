@@ -12,6 +12,7 @@ import pytest
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.inputs.known_inputs import KnownInputs
 from beam_pipelines.core.reading import input_file
 from beam_pipelines.core.reading import read_posts as reading
 from beam_pipelines.streaming.sources import source, watcher
@@ -269,3 +270,50 @@ def test_no_bad_file_stops_the_stream_at_any_restart(site, monkeypatch):
     assert kept(site.output) == ["1", "2"]
     assert sorted(reject["file"] for reject in rejects(site.output)) == sorted(bad)
     assert str(site.inbox) not in str([rejects(site.output), commits(site.output)])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param({"horizon_hours": 0.0001}, marks=pytest.mark.extended), {"dedup": "none"}],
+    ids=["past the horizon", "without dedup"],
+)
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.txt", text)])
+def test_a_file_that_is_edited_in_place_gives_each_post_once(site, name, write, flags):
+    versions = [
+        (1, 2, 3),
+        (1, 2, 3, 4, 5),
+        (1, 2, 3, 5, 6),  # It still begins with all of its first version.
+        (1, 3, 5, 6, 7),
+        (8, 3, 5, 7),
+        (8, 3, 5, 7, 9),
+    ]
+    with site.serving(**flags) as until:
+        for numbers in versions:
+            time.sleep(3600 * flags.get("horizon_hours", 0))
+            site.put(name, write(*numbers))
+            until(max(numbers))
+    assert len(set(held(site).values())) == len(held(site)) == total_read(site.output) == 9
+
+
+def test_an_edited_file_whose_reading_is_interrupted(site, monkeypatch):
+    site.put("a.txt", text(1, 2, 3, 4))
+    site.serve(4, dedup="none")
+    site.put("a.txt", text(5, 6, 2, 3, 4, 7))
+    monkeypatch.setattr(source, "RECORDS_IN_A_BATCH", 1)
+    # A file is planned again whenever another writer may have read from it.
+    monkeypatch.setattr(KnownInputs, "catch_up", always(KnownInputs.catch_up))
+    site.serve(7, dedup="none")
+    assert len(set(held(site).values())) == len(held(site)) == 7
+
+
+def always(method):
+    return lambda *arguments: method(*arguments) or True
+
+
+def test_new_posts_at_an_old_path_are_not_taken_for_the_old_ones(site):
+    site.put("a.txt", text(1, 2, 3, 4))
+    site.put("b.jsonl", lines(11, 12))
+    site.serve(6, dedup="none")
+    site.put("a.txt", text(5, 2, 6, 7))
+    site.put("b.jsonl", lines((11, post(13)), (12, post(14))))
+    site.serve(12, dedup="none")
