@@ -34,6 +34,7 @@ from beam_pipelines.core.reading.posts import (
     Reject,
     damaged,
     is_decoded,
+    post_from_tuple,
     replace_undecodable,
     without_surrogates,
 )
@@ -112,7 +113,8 @@ class PayloadReader:
                     raw = text_of_whole(_raw_json(source)) if source else ""
                     yield self._with_cells(record._replace(position=position, text=raw), source)
                 else:
-                    post = self._with_chosen_text(record._replace(position=position), source)
+                    post = post_from_tuple((position, *record[1:]))
+                    post = self._with_chosen_text(post, source)
                     record = self._with_named_keys(post, source, is_platform=True)
                     yield self._with_cells(record, source)
         else:

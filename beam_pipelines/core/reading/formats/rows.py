@@ -80,7 +80,11 @@ def _with_metadata(
         text, repair = joined, "takeout_segments"
     if audience and text.startswith("<p>"):  # These are Mastodon's statuses.
         text = html_to_text(text)
-    if ":" in as_text(time_of_day) and (date := as_text(time).removesuffix(" 00:00:00")):
+    if (
+        time_of_day
+        and ":" in as_text(time_of_day)
+        and (date := as_text(time).removesuffix(" 00:00:00"))
+    ):
         time = time if ":" in date else f"{date} {time_of_day}"
     language, language_hint = post.language, None
     if metadata.has_language_hint:
@@ -106,7 +110,9 @@ def _with_metadata(
     if metadata.reddit:
         return reddit.from_row(post, values, metadata.reddit)
     if metadata.edited is not None and is_filled(edited := values[metadata.edited]):
-        return post._replace(edited_at=edit_time(edited, post.created_at))
+        # A spreadsheet writes both times alike, so the clock knows the order of day and month.
+        edited_at = clock.read(edited, "") if post.created_at else None
+        return post._replace(edited_at=edited_at or edit_time(edited, post.created_at))
     if metadata.edit_history is not None:
         return with_edit_history(post, re.findall(r"\d+", as_text(values[metadata.edit_history])))
     return post

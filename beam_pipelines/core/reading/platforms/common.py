@@ -86,12 +86,18 @@ def children(payload: Payload, *keys: str) -> list[Payload]:
 
 def first_value(payload: Payload, *keys: str) -> Any:
     """Returns the first value under these keys that is neither null nor "", else None."""
-    return next((value for key in keys if (value := payload.get(key)) not in (None, "")), None)
+    for key in keys:  # This runs several times for each post, and a generator is slower.
+        if (value := payload.get(key)) not in (None, ""):
+            return value
+    return None
 
 
 def first_string(payload: Payload, *keys: str) -> str:
     """Returns the first string under these keys that is not empty, else ""."""
-    return next((value for key in keys if isinstance(value := payload.get(key), str) and value), "")
+    for key in keys:
+        if isinstance(value := payload.get(key), str) and value:
+            return value
+    return ""
 
 
 def html_to_text(markup: str) -> str:

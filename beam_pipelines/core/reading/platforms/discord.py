@@ -22,7 +22,7 @@ from beam_pipelines.core.reading.posts import SHAPE_ERRORS
 
 KEYS = {"guild"}
 
-_PACKAGE_MESSAGES = re.compile(r"(?:^|/)messages\.(?:csv|json)(?:\.\w+)?$")
+_PACKAGE_MESSAGES = re.compile(r"messages[^/]*$", re.IGNORECASE)  # It may be a renamed copy.
 _PACKAGE_COLUMNS = {"id", "timestamp", "contents", "attachments"}
 _PACKAGE_LISTS = re.compile(r"(?:^|/)(?:c?\d+/channel|[Mm]essages/index)\.json$")
 # Direct messages, group chats and private threads, as older and newer packages name them.

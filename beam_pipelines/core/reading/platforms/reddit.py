@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from beam_pipelines.core.reading.cells import as_text, is_filled, is_true
+from beam_pipelines.core.reading.cells import as_id, as_text, is_filled, is_true
 from beam_pipelines.core.reading.columns import RedditColumns
 from beam_pipelines.core.reading.platforms.common import (
     PRIVATE,
@@ -59,18 +59,22 @@ def from_row(post: Post, values: Sequence[Any], columns: RedditColumns) -> Post 
         None if index is None else values[index] for index in columns
     ]
     parts = [part for part in (as_text(title), post.text) if part.strip()]
-    # A notice or an edit acts on every post with its id.
-    unique_id = post.id if own_id and _UNIQUE_ID.fullmatch(post.id or "") else None
     if (
         any(map(_PLACEHOLDER.fullmatch, parts))
         or _has_flag(meta, "was_deleted_later", was_deleted_later)
         or (is_filled(removed_by) and not _has_flag(meta, "was_initially_deleted", was_restored))
     ):
-        return Reject(post.position, "delete_notice", "", id=unique_id)
-    if unique_id and is_filled(edited):
+        return Reject(post.position, "delete_notice", "", id=_unique_id(own_id))
+    if is_filled(edited) and _unique_id(own_id):
         post = post._replace(edited_at=edit_time(edited, post.created_at))
     text = "\n\n".join(parts)
     return post if text == post.text else post._replace(text=text)
+
+
+def _unique_id(cell: object) -> str | None:
+    """Returns the id only if no other post can have it, since a notice or an edit acts on all."""
+    id = as_id(cell)
+    return id if id and _UNIQUE_ID.fullmatch(id) else None
 
 
 def _has_flag(meta: object, key: str, flattened: object) -> bool:

@@ -117,5 +117,6 @@ def test_tables_tell_of_edits():
     for table in (
         f"id,body,subreddit,created_utc,edited\nk1abcd,a,x,1,False\nk2abcd,b,x,1,{SECONDS + 60}\n",
         f"id,content,spoiler_text,edited_at\n1,a,,\n2,b,,{LATER_ISO}\n",
+        "text,spoiler_text,date,edited_at\na,,25/02/2024,\nb,,05/03/2024,05/03/2024 17:31\n",
     ):
         assert [post.edited_at for post in read(table, "a.csv")] == [None, LATER]

@@ -71,6 +71,7 @@ def test_discords_package(name, channel, is_public):
 
 
 def test_discords_other_files():
+    assert texts(DISCORD_FILES["messages.csv"], "Messages (1).CSV") == ["<not_public>"]
     for name, content in (
         ("messages/c7/channel.json", {"id": "7", "type": "DM", "recipients": ["1", "2"]}),
         ("messages/index.json", {"7": "Direct Message with ugo"}),
