@@ -35,7 +35,7 @@ ifndef INPUT
 	$(BIN)/rondine-finetune --init_checkpoint=$(call quoted,$(OUT)/model) --model_dir=$(call quoted,$(OUT)/classifier) \
 		--train_file=$(call quoted,$(SAMPLE)/train.csv) --test_file=$(call quoted,$(SAMPLE)/test.csv)
 	$(BIN)/rondine-predict --model_dir=$(call quoted,$(OUT)/classifier) --input=$(call quoted,$(SAMPLE)/posts.csv) \
-		--output=$(call quoted,$(OUT)/labelled.csv)
+		--output=$(call quoted,$(OUT)/labelled.csv) --overwrite
 	@echo $(call quoted,Open $(OUT)/data/report.html and $(OUT)/labelled.csv. The README has the recipe for real posts.)
 endif
 

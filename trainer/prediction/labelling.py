@@ -56,12 +56,17 @@ def _dataset_at(path: str) -> Dataset | None:
     return Dataset.read(folder) if Dataset.exists(folder) else None
 
 
-def check_output(output: str, table: Table) -> None:
-    """Refuses an --output that cannot be written, or that would spoil the input or a dataset."""
+def check_output(output: str, table: Table, overwrite: bool) -> None:
+    """Refuses an --output that cannot be written, or that would spoil a file or a dataset."""
     path = files.absolute(output)
     if os.path.dirname(path).endswith("/corpus") and _dataset_at(path):
         raise UserError(f"--output={output} is inside the dataset's corpus. Name another folder.")
     check_table_output(output, table.files)
+    if not overwrite and files.info(path):
+        raise UserError(
+            f"--output={output} exists already. Name another file, or add --overwrite.",
+            flag="output",
+        )
 
 
 def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch, Predictions]]:
@@ -85,7 +90,7 @@ def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch,
         yield batch, predictions
 
 
-def write_labelled(model: LoadedModel, table: Table, output: str) -> None:
+def write_labelled(model: LoadedModel, table: Table, output: str, overwrite: bool) -> None:
     """Writes the table's own columns followed by the answers, and then prints a summary."""
     predictor = model.predictor
     answer_schema = predictor.schema
@@ -115,6 +120,7 @@ def write_labelled(model: LoadedModel, table: Table, output: str) -> None:
                 *(batch.rows[source] for source in origin_columns.values()),
             ]
             yield pa.table(columns, schema=schema)
+        check_output(output, table, overwrite)  # A file may have appeared there meanwhile.
 
     say(f"Labelling {table.row_count:,} rows.")
     write_table(output, schema, with_progress(labelled_batches(), len, table.row_count, "rows"))

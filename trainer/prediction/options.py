@@ -63,6 +63,7 @@ class _FileOptions(Options):
         ".csv file.",
         None,
     )
+    overwrite: bool = option("Replace --output if it exists.", False)
     text_field: str | None = option("The column or key of --input that holds the text.", None)
     encoding: str = option("The encoding of --input.", "utf-8")
     json: bool = option("Print one JSON object for each text.", False)

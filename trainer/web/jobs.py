@@ -147,7 +147,7 @@ class JobRunner:
         """Records how the current command ended, and starts the next one if it succeeded."""
         with self._changed:
             self._changed.notify_all()
-            if status is None and self._has_left_a_dataset(job.current_command):
+            if status is None and self._has_left_its_output(job.current_command):
                 status = 0  # Running it again would be refused.
             job.exit_status = None if status is None else int(status)
             if status == 0:
@@ -160,9 +160,11 @@ class JobRunner:
                 job.state = "stopped" if status in _STOPPED_STATUSES else "failed"
             self._save(job)
 
-    def _has_left_a_dataset(self, command: Command) -> bool:
+    def _has_left_its_output(self, command: Command) -> bool:
+        """True if its dataset or its table is there. Either appears only when it is whole."""
         outputs = [word.partition("=")[2] for word in command if word.startswith("--output=")]
-        return any((self._workdir / output / MANIFEST).exists() for output in outputs)
+        paths = (self._workdir / output for output in outputs)
+        return any(path.is_file() or (path / MANIFEST).exists() for path in paths)
 
     def _save(self, job: Job) -> None:
         write_struct(self._file(job, ".json"), job)

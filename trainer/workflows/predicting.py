@@ -159,7 +159,7 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
 
 def _label_table(options: PredictOptions, output: str) -> None:
     model, table = _load_for_input(options, on_text=None)
-    labelling.write_labelled(model, table, output)
+    labelling.write_labelled(model, table, output, options.overwrite)
 
 
 def _load_for_input(options: PredictOptions, on_text: OnText | None) -> tuple[LoadedModel, Table]:
@@ -167,6 +167,6 @@ def _load_for_input(options: PredictOptions, on_text: OnText | None) -> tuple[Lo
     assert options.input is not None
     table, normalized_by = labelling.open_input(options.input, options.text_field, options.encoding)
     if options.output is not None:
-        labelling.check_output(options.output, table)
+        labelling.check_output(options.output, table, options.overwrite)
     _ = table.row_count  # Counting reads every file through.
     return load_folder(options.model_dir, options, on_text, normalized_by), table

@@ -54,6 +54,7 @@ def model(loaded, monkeypatch):
 
 
 def label(source, output, **flags):
+    flags.setdefault("overwrite", True)
     predict(PredictOptions(model_dir="m", input=source, output=output, **flags))
     content = read_file(str(output))
     if str(output).endswith(".parquet"):
@@ -276,6 +277,26 @@ def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
     ):
         label(source, output)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_file_that_exists_is_replaced_only_with_overwrite(model, tmp_path, bucket):
+    source = save(tmp_path / "a.csv")
+    for output in (str(tmp_path / "b.csv"), f"{bucket}/b.csv"):
+        write_table(output, pa.schema({"corrected": pa.string()}), [])
+        with pytest.raises(UserError, match=r"exists already.*--overwrite"):
+            predict(PredictOptions(model_dir="m", input=source, output=output))
+        assert b"corrected" in read_file(output)
+        assert len(label(source, output, overwrite=True)) == len(ROWS)
+
+
+def test_a_file_that_appears_during_the_run_is_not_replaced(model, tmp_path):
+    def answer(texts, real=model.predictor.predict):
+        (tmp_path / "b.csv").write_text("mine")
+        return real(texts)
+
+    with mock.patch.object(model.predictor, "predict", answer), pytest.raises(UserError):
+        label(save(tmp_path / "a.csv"), tmp_path / "b.csv", overwrite=False)
+    assert (tmp_path / "b.csv").read_text() == "mine"
 
 
 def test_another_encoding_fails_as_it_does_in_prepare(model, tmp_path):

@@ -174,3 +174,11 @@ def test_a_prepare_that_outlived_its_server_is_done(app):
     job.commands, job.pid = [["rondine-prepare", "--output=made"]], os.getpid()
     app.jobs._save(job)
     assert [job.state for job in JobRunner(app.folders).of_kind("train")] == ["done"]
+
+
+def test_a_labelling_that_outlived_its_server_is_not_run_over_its_table(app):
+    (app.folders.workdir / "made.csv").touch()
+    job = job_of("")
+    job.commands, job.pid = [["rondine-predict", "--output=made.csv"]], os.getpid()
+    app.jobs._save(job)
+    assert [job.state for job in JobRunner(app.folders).of_kind("train")] == ["done"]
