@@ -1,25 +1,19 @@
-"""Answers every row of --input, in order and in constant memory, and writes the labelled table."""
+"""Answers every row of --input, in order, and writes the labelled table."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say, with_progress
-from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.dataset.dataset import Dataset
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
-from beam_pipelines.core.reading.find_files import find_files
-from beam_pipelines.core.reading.open_table import Table, TableBatch, open_table
-from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
+from beam_pipelines.core.reading.open_table import Table, TableBatch
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
+from trainer.prediction.labelling_input import LabellingInput, dataset_at
 from trainer.prediction.loaded_model import LoadedModel, PredictionCache
 from trainer.prediction.predictor import Predictions, Predictor
 from trainer.prediction.results import printable_line
@@ -27,39 +21,10 @@ from trainer.prediction.results import printable_line
 _MAX_LABELS_IN_SUMMARY = 20
 
 
-class LabellingInput(NamedTuple):
-    """The rows to label, and the normalizer that their texts have been through, if any."""
-
-    table: Table
-    normalized_by: NormalizerSettings | None
-
-
-def open_input(pattern: str, text_field: str | None, encoding: str) -> LabellingInput:
-    """Opens --input, which may be a dataset: that stands for the committed files of its corpus."""
-    settings = ReadSettings(Fields(text_field, time=NO_FIELD, author=NO_FIELD), encoding)
-    dataset = _dataset_at(pattern)
-    if dataset and files.absolute(pattern) in (dataset.folder.path, dataset.folder.join("corpus")):
-        dataset.check()
-        paths = list(map(dataset.locate, dataset.shards("corpus")))
-        shards = [file for path in paths for file in find_files(path).files]
-        table = open_table(shards, settings, typed_as=pattern)
-    else:
-        table = open_table(pattern, settings)
-    if dataset and text_field in (None, "text"):
-        return LabellingInput(table, dataset.preprocessing().settings)
-    return LabellingInput(table, None)
-
-
-def _dataset_at(path: str) -> Dataset | None:
-    """Returns the dataset that is at this path, or whose corpus is or holds it."""
-    folder = Folder(re.sub(r"/corpus(/[^/]*)?$", "", files.absolute(path)))
-    return Dataset.read(folder) if Dataset.exists(folder) else None
-
-
 def check_output(output: str, table: Table, overwrite: bool) -> None:
     """Refuses an --output that cannot be written, or that would spoil a file or a dataset."""
     path = files.absolute(output)
-    if os.path.dirname(path).endswith("/corpus") and _dataset_at(path):
+    if os.path.dirname(path).endswith("/corpus") and dataset_at(path):
         raise UserError(f"--output={output} is inside the dataset's corpus. Name another folder.")
     check_table_output(output, table.files)
     if not overwrite and files.info(path):
@@ -69,7 +34,9 @@ def check_output(output: str, table: Table, overwrite: bool) -> None:
         )
 
 
-def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch, Predictions]]:
+def predict_rows(
+    model: LoadedModel, posts: LabellingInput
+) -> Iterator[tuple[TableBatch, Predictions]]:
     """Yields each batch of rows with its predictions. A row that is no post is skipped.
 
     A repeated text is computed once, unless hundreds of thousands of others came between.
@@ -77,7 +44,7 @@ def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch,
     cache = PredictionCache()
     # Samples are printed as they grow, so each row's line must end before the next row's begins.
     batch_size = 1 if model.predictor.continues_text else model.predictor.batch_size
-    for batch in table.batches(batch_size):
+    for batch in posts.batches(batch_size):
         texts = batch.rows["text"].to_pylist()
         reasons = batch.rows["reason"].to_pylist()
         rejects = [index for index, reason in enumerate(reasons) if reason]
@@ -90,9 +57,9 @@ def predict_rows(model: LoadedModel, table: Table) -> Iterator[tuple[TableBatch,
         yield batch, predictions
 
 
-def write_labelled(model: LoadedModel, table: Table, output: str, overwrite: bool) -> None:
+def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overwrite: bool) -> None:
     """Writes the table's own columns followed by the answers, and then prints a summary."""
-    predictor = model.predictor
+    predictor, table = model.predictor, posts.table
     answer_schema = predictor.schema
     if output.lower().endswith(".parquet"):
         answer_schema = predictor.parquet_schema
@@ -109,7 +76,7 @@ def write_labelled(model: LoadedModel, table: Table, output: str, overwrite: boo
     summary = _Summary(predictor)
 
     def labelled_batches() -> Iterator[pa.Table]:
-        for batch, predictions in predict_rows(model, table):
+        for batch, predictions in predict_rows(model, posts):
             answers = predictor.columns(predictions)
             summary.add(predictions, answers)
             columns = [

@@ -8,7 +8,6 @@ import orjson
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.reading.open_table import Table
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
@@ -19,6 +18,7 @@ from trainer.prediction import labelling
 from trainer.prediction.classifier import ClassifierPredictor
 from trainer.prediction.embedder import EmbeddingPredictor
 from trainer.prediction.generation.predictors import BartPredictor, GptPredictor
+from trainer.prediction.labelling_input import LabellingInput, open_input
 from trainer.prediction.loaded_model import LoadedModel
 from trainer.prediction.mask_filler import FillMaskPredictor
 from trainer.prediction.options import ModelOptions, PredictOptions
@@ -142,8 +142,8 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
         for text in options.text:
             yield _Answer(model.predictor, model.predict_one(text), is_post=True)
         return
-    model, table = _load_for_input(options, on_text)
-    for batch, predictions in labelling.predict_rows(model, table):
+    model, posts = _load_for_input(options, on_text)
+    for batch, predictions in labelling.predict_rows(model, posts):
         rows = batch.rows.to_pydict()
         results = model.predictor.results(rows["text"], predictions)
         for index, result in enumerate(results):
@@ -158,15 +158,17 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
 
 
 def _label_table(options: PredictOptions, output: str) -> None:
-    model, table = _load_for_input(options, on_text=None)
-    labelling.write_labelled(model, table, output, options.overwrite)
+    model, posts = _load_for_input(options, on_text=None)
+    labelling.write_labelled(model, posts, output, options.overwrite)
 
 
-def _load_for_input(options: PredictOptions, on_text: OnText | None) -> tuple[LoadedModel, Table]:
+def _load_for_input(
+    options: PredictOptions, on_text: OnText | None
+) -> tuple[LoadedModel, LabellingInput]:
     """Loads the model last, so that a bad --input or --output fails at once."""
     assert options.input is not None
-    table, normalized_by = labelling.open_input(options.input, options.text_field, options.encoding)
+    posts = open_input(options.input, options.text_field, options.encoding)
     if options.output is not None:
-        labelling.check_output(options.output, table, options.overwrite)
-    _ = table.row_count  # Counting reads every file through.
-    return load_folder(options.model_dir, options, on_text, normalized_by), table
+        labelling.check_output(options.output, posts.table, options.overwrite)
+    _ = posts.table.row_count  # Counting reads every file through.
+    return load_folder(options.model_dir, options, on_text, posts.normalized_by), posts

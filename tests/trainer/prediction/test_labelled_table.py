@@ -64,21 +64,21 @@ def label(source, output, **flags):
     return list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
 
 
-def save(path):
+def save(path, rows=ROWS):
     if path.suffix == ".xlsx":
         book = openpyxl.Workbook()
-        for cells in [["Export of May"], [], list(ROWS[0]), *(list(row.values()) for row in ROWS)]:
+        for cells in [["Export of May"], [], list(rows[0]), *(list(row.values()) for row in rows)]:
             book.active.append(cells)
         book.active["C6"].data_type = "s"
         book.active.insert_cols(1)
         book.create_sheet("Notes").append(["Collected in May"])
         book.save(path)
     elif path.suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(ROWS), path)
+        pq.write_table(pa.Table.from_pylist(rows), path)
     elif path.suffix == ".jsonl":
-        path.write_text("".join(f"{json.dumps(row)}\n" for row in ROWS))
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     else:
-        toys.write_table(path, ROWS)
+        toys.write_table(path, rows)
     return path
 
 
@@ -193,6 +193,74 @@ def test_a_folder_gives_all_its_columns_and_keeps_what_is_no_post(model, tmp_pat
     )
     assert rows[1]["skipped"] == "delete_notice" and rows[3]["skipped"].startswith("unreadable")
     assert (rows[3]["raw_record"], rows[4]["source_file"]) == (lines[3], f"{folder}/b.txt")
+
+
+def filled(row):
+    return {name: cell for name, cell in row.items() if cell not in (None, "")}
+
+
+@pytest.mark.parametrize("source", ["a.csv", "a.jsonl", "a.parquet"])
+def test_a_private_message_is_a_blank_row(model, tmp_path, source):
+    rows = [
+        {"id": "1", "text": "gol", "visibility": "public", "to": "all"},
+        {"id": "2", "text": "pasta secret", "visibility": "direct", "to": "friend"},
+    ]
+    public, private = label(save(tmp_path / source, rows), tmp_path / "b.jsonl")
+    assert (public["to"], public["label"]) == ("all", "gol")
+    assert filled(private) == {"truncated": False, "skipped": "not_public"}
+
+
+def tweet(number, text, account="10", **more):
+    user = {"id_str": account, "screen_name": f"account{account}"}
+    return {"id_str": str(number), "full_text": text, "user": user, **more}
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet", None])
+def test_what_a_notice_deletes_is_a_blank_row(model, tmp_path, monkeypatch, capsys, output):
+    monkeypatch.chdir(tmp_path)
+    deleted, of_closed_account = tweet(1, "pasta secret"), tweet(2, "sole secret", account="11")
+    records = {
+        "a.jsonl": [
+            deleted,
+            tweet(3, "RT @account10: pasta secret", "12", retweeted_status=deleted),
+            tweet(4, "RT @account11: sole secret", "12", retweeted_status=of_closed_account),
+            of_closed_account,
+            tweet(5, "gol"),
+        ],
+        "b.jsonl": [{"delete": {"status": {"id_str": "1"}}}, {"user_delete": {"id": 11}}],
+    }
+    Path("in").mkdir()
+    for name, lines in records.items():
+        Path("in", name).write_text("\n".join(map(json.dumps, lines)))
+    if output:
+        rows = label("in", output)
+        assert [row["skipped"] or None for row in rows] == [
+            *["removed"] * 4,
+            None,
+            *["delete_notice"] * 2,
+        ]
+        assert filled(rows[0]).keys() == {"truncated", "skipped", "source_file"}
+    else:
+        assert toys.run(command, "--model_dir=m", "--input=in") == 0
+        rows = capsys.readouterr()
+    assert "gol" in str(rows) and "secret" not in str(rows)
+
+
+def test_only_the_last_version_of_an_edited_post_is_labelled(model, tmp_path):
+    def frame(operation, text, time):
+        record = {"$type": "app.bsky.feed.post", "text": text, "createdAt": "2025-01-01T00:00:00Z"}
+        commit = {"collection": record["$type"], "rkey": "k", "record": record}
+        commit["operation"] = operation
+        return json.dumps({"did": "did:plc:a", "kind": "commit", "time_us": time, "commit": commit})
+
+    frames = [
+        frame("create", "gol secret", 1735689600000000),
+        frame("update", "gol", 1735689700000000),
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(frames))
+    rows = label(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
+    assert [(row["label"], row["skipped"]) for row in rows] == [(None, "edited"), ("gol", None)]
+    assert "secret" not in str(rows)
 
 
 @pytest.mark.parametrize("part", ["", "corpus"])

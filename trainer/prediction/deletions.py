@@ -1,0 +1,115 @@
+"""Finds the posts of an input that must not reach a labelled table, and blanks their rows."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from beam_pipelines.core.base import files
+from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.open_table import ROW_SCHEMA, Table, TableBatch
+from beam_pipelines.core.reading.posts import Post, Reject, position_id, post_id
+
+REMOVED = "removed"
+_EDITED = "edited"
+_DELETE_NOTICE = "delete_notice"
+# The reader's own reasons for which a row is blank. Some notices are the deleted post itself.
+_PRIVATE_REASONS = ("not_public", _DELETE_NOTICE)
+
+
+class Deletion(NamedTuple):
+    """What a blank row says in place of its post."""
+
+    reason: str
+    id: str  # Its file's name and its position, since its own id would still point to the post.
+
+
+# A row is known by its file's absolute path, its position, and its id: a line may hold many posts.
+RowKey: TypeAlias = tuple[str, int, str]
+Deletions: TypeAlias = Mapping[RowKey, Deletion]
+
+
+def deleted_by_notices(table: Table) -> Deletions:
+    """Returns the posts that a notice or an edit anywhere in the input deletes, and their reposts.
+
+    An input that has neither is read only once.
+    """
+    notices = _Notices()
+    for file in table.files:
+        for record in file.posts(table.settings):
+            notices.add(record)
+    if notices.authors:  # Their posts' ids must be known before those posts' reposts can be.
+        for _, post in _posts(table):
+            if post.id and post.author in notices.authors:
+                notices.ids.add(post.id)
+    if not (notices.ids or notices.authors or notices.last_versions):
+        return {}
+    return {
+        (file.display_path, post.position, post_id(file.name, post)): Deletion(
+            reason, position_id(file.name, post.position)
+        )
+        for file, post in _posts(table)
+        if (reason := notices.reason_to_delete(post))
+    }
+
+
+def with_blank_rows(batch: TableBatch, deletions: Deletions) -> TableBatch:
+    """Returns the batch without the text and the cells of any private or deleted post."""
+    reasons = batch.rows["reason"].to_pylist()
+    if not deletions and not any(reason in _PRIVATE_REASONS for reason in reasons):
+        return batch
+    rows = batch.rows.to_pylist()
+    paths = {name: files.absolute(name) for name in {row["file"] for row in rows}}
+    kept: list[int | None] = list(range(len(rows)))
+    for index, row in enumerate(rows):
+        deletion = deletions.get((paths[row["file"]], row["position"], row["id"]))
+        if deletion:
+            row |= {"reason": deletion.reason, "id": deletion.id, "detail": None}
+        if deletion or row["reason"] in _PRIVATE_REASONS:
+            row["text"], kept[index] = "", None
+    cells = batch.cells.take(pa.array(kept, pa.int64()))  # A null index gives a row of nulls.
+    return TableBatch(pa.Table.from_pylist(rows, ROW_SCHEMA), cells)
+
+
+@dataclass
+class _Notices:
+    """What the deletion notices and the edits of an input say."""
+
+    ids: set[str] = field(default_factory=set)
+    authors: set[str] = field(default_factory=set)
+    # For an edited post's id and author, the time of its last edit and a hash of that text.
+    last_versions: dict[tuple[str | None, str | None], tuple[int, int]] = field(
+        default_factory=dict
+    )
+
+    def add(self, record: Post | Reject) -> None:
+        if isinstance(record, Reject):
+            if record.reason == _DELETE_NOTICE:
+                self.ids.update(filter(None, [record.id]))
+                self.authors.update(filter(None, [record.author]))
+            return
+        if record.replaces:
+            self.ids.update(record.replaces)
+        if record.edited_at is not None and record.id:
+            key = record.id, record.author
+            if key not in self.last_versions or record.edited_at >= self.last_versions[key][0]:
+                self.last_versions[key] = record.edited_at, _text_hash(record)
+
+    def reason_to_delete(self, post: Post) -> str | None:
+        if post.id in self.ids or post.repost_of in self.ids or post.author in self.authors:
+            return REMOVED
+        last_version = self.last_versions.get((post.id, post.author))
+        return _EDITED if last_version and last_version[1] != _text_hash(post) else None
+
+
+def _text_hash(post: Post) -> int:
+    return xxh3_64_intdigest(post.text.encode(errors="replace"))
+
+
+def _posts(table: Table) -> Iterator[tuple[InputFile, Post]]:
+    """Yields each post with its file, also one that has no text, since its cells are copied."""
+    settings = replace(table.settings, whole_rows=True)
+    for file in table.files:
+        yield from ((file, each) for each in file.posts(settings) if isinstance(each, Post))
