@@ -13,7 +13,13 @@ from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
 from beam_pipelines.core.reading.open_table import Table, TableBatch
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
-from trainer.prediction.labelling_input import LabellingInput, dataset_at
+from trainer.prediction.labelling_input import (
+    CLASH_PREFIX,
+    SKIPPED_COLUMN,
+    TRUNCATED_COLUMN,
+    LabellingInput,
+    dataset_at,
+)
 from trainer.prediction.loaded_model import LoadedModel, PredictionCache
 from trainer.prediction.predictor import Predictions, Predictor
 from trainer.prediction.results import printable_line
@@ -66,8 +72,8 @@ def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overw
     origin_columns = _origin_columns(table)
     added = [
         *answer_schema,
-        pa.field("truncated", pa.bool_()),
-        pa.field("skipped", pa.string()),
+        pa.field(TRUNCATED_COLUMN, pa.bool_()),
+        pa.field(SKIPPED_COLUMN, pa.string()),
         *(pa.field(name, pa.string()) for name in origin_columns),
     ]
     names = _free_names([field.name for field in added], table.schema.names)
@@ -120,7 +126,7 @@ def _free_names(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
     names = []
     for name in wanted:
         while name.casefold() in used:
-            name = f"predicted_{name}"
+            name = CLASH_PREFIX + name
         used.add(name.casefold())
         names.append(name)
     return names

@@ -2,16 +2,25 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from beam_pipelines.core.base import files
+from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
-from beam_pipelines.core.reading.find_files import find_files
+from beam_pipelines.core.reading.find_files import describe_skipped, find_files
+from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.listing import SkippedFile
 from beam_pipelines.core.reading.open_table import Table, TableBatch, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
 from trainer.prediction.deletions import Deletions, deleted_by_notices, with_blank_rows
+
+# Every labelled table has these two columns side by side. Any added column whose name the input has
+# too gets the prefix.
+TRUNCATED_COLUMN, SKIPPED_COLUMN = "truncated", "skipped"
+CLASH_PREFIX = "predicted_"
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ def open_input(pattern: str, text_field: str | None, encoding: str) -> Labelling
     settings = ReadSettings(Fields(text_field, time=NO_FIELD), encoding)
     dataset = dataset_at(pattern)
     if dataset is None:
-        return LabellingInput(open_table(pattern, settings))
+        return LabellingInput(_without_labelled_tables(open_table(pattern, settings)))
     if files.absolute(pattern) in (dataset.folder.path, dataset.folder.join("corpus")):
         dataset.check()
         paths = list(map(dataset.locate, dataset.shards("corpus")))
@@ -52,3 +61,21 @@ def dataset_at(path: str) -> Dataset | None:
     """Returns the dataset that is at this path, or whose corpus is or holds it."""
     folder = Folder(re.sub(r"/corpus(/[^/]*)?$", "", files.absolute(path)))
     return Dataset.read(folder) if Dataset.exists(folder) else None
+
+
+def _without_labelled_tables(table: Table) -> Table:
+    """Passes over earlier outputs that lie among other files, whose rows they would repeat."""
+    if len(table.files) == 1:
+        return table
+    labelled = {file for file in table.files if _is_labelled_table(file, table)}
+    others = tuple(file for file in table.files if file not in labelled)
+    if not (labelled and others):
+        return table
+    say(describe_skipped(sorted(SkippedFile(file.name, "a labelled table") for file in labelled)))
+    return replace(table, files=others)
+
+
+def _is_labelled_table(file: InputFile, table: Table) -> bool:
+    columns = replace(table, files=(file,)).columns
+    names = (re.sub(f"^({CLASH_PREFIX})+", "", name) for name in columns)
+    return (TRUNCATED_COLUMN, SKIPPED_COLUMN) in pairwise(names)

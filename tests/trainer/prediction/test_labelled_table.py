@@ -347,6 +347,20 @@ def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize("earlier", ["b.csv", "b.jsonl", "b.parquet"])
+@pytest.mark.parametrize("source", ["a.csv", "tweets.jsonl"])
+def test_an_earlier_labelled_table_in_the_input_folder_is_passed_over(
+    model, tmp_path, capsys, source, earlier
+):
+    rows = ROWS if source == "a.csv" else [tweet(1, "gol", truncated=False)]
+    save(tmp_path / source, rows)
+    first = label(tmp_path, tmp_path / earlier)
+    assert label(tmp_path, tmp_path / earlier) == first
+    assert f"Passed over 1: {earlier} (a labelled table)." in capsys.readouterr().err
+    assert len(label(tmp_path / earlier, tmp_path / "again.csv")) == len(rows)
+    assert len(label(tmp_path, tmp_path / "c.csv")) == len(rows)
+
+
 def test_a_file_that_exists_is_replaced_only_with_overwrite(model, tmp_path, bucket):
     source = save(tmp_path / "a.csv")
     for output in (str(tmp_path / "b.csv"), f"{bucket}/b.csv"):
