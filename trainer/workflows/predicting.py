@@ -1,5 +1,6 @@
 """Runs a trained model on some texts or on the rows of a table: the body of rondine-predict."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import orjson
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.errors import UserError
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
@@ -67,24 +69,30 @@ def load_source(
 
 
 def for_normalized_texts(source: Pretrained, applied: NormalizerSettings) -> Pretrained:
-    """Fits a model to a dataset's corpus, which keeps only normalized texts.
+    """Fits a model to a dataset's corpus, which keeps only normalized texts, or refuses it.
 
-    If those have been through the model's own profile, they are not normalized again.
+    Texts that have been through the model's own profile are not normalized again.
     """
-    trained = source.preprocessing.settings
-    if (trained.profile, trained.lowercase) == (applied.profile, applied.lowercase):
-        untouched = NormalizerSettings("none", "none", lowercase=False)
-        return replace(source, preprocessing=replace(source.preprocessing, settings=untouched))
-    if applied.profile != "none" or (applied.lowercase and not trained.lowercase):
-        say(
-            f"The dataset holds only normalized texts ({_describe(applied)}), and the model was "
-            f"trained on others ({_describe(trained)}). The raw posts would get better answers."
-        )
-    return source
-
-
-def _describe(settings: NormalizerSettings) -> str:
-    return f"{settings.profile}, {'lower-cased' if settings.lowercase else 'cased'}"
+    preprocessing = source.preprocessing
+    own = preprocessing.settings
+    has_lost_case = applied.lowercase and not own.lowercase and preprocessing.tokenizer.keeps_case
+    if applied.profile == "none" and not has_lost_case:
+        return source
+    # These profiles write tags for capitals, and split hashtags, by their own letter case.
+    has_other_case = own.lowercase != applied.lowercase if own.splits_hashtags else has_lost_case
+    if applied.profile == own.profile and not has_other_case:
+        case_only = NormalizerSettings("none", "none", own.lowercase and not applied.lowercase)
+        return replace(source, preprocessing=replace(preprocessing, settings=case_only))
+    if applied.profile == own.profile:
+        difference = f"are {'lower-cased' if applied.lowercase else 'cased'}, unlike the model's"
+    else:
+        difference = f"have the {applied.profile} profile, where the model has {own.profile}"
+    raise UserError(
+        f"The dataset holds only normalized texts, which {difference}. So the answers would "
+        "differ from those for the posts. Give the raw posts as --input, or a dataset that was "
+        f"prepared with --base_model={shlex.quote(source.name)}.",
+        flag="input",
+    )
 
 
 def predict(options: PredictOptions, on_text: OnText | None = None) -> Iterator[Result]:

@@ -20,7 +20,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_pipelines.core.base.files import read_file
+from beam_pipelines.core.normalizers.lexicon import Lexicon
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.write_table import write_table
+from beam_pipelines.core.tokenizers.building import from_wordpiece
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer import predict as command
@@ -274,12 +278,39 @@ def test_a_dataset_gives_its_corpus(model, tmp_path, part):
         label(dataset / part, dataset / "corpus" / "b.parquet")
 
 
-def test_a_corpus_is_not_normalized_twice(classifier, capsys):
-    source = open_pretrained(classifier.model_dir)
-    own = source.preprocessing.settings
-    assert predicting.for_normalized_texts(source, own).preprocessing.normalize("A 12") == "A 12"
-    assert predicting.for_normalized_texts(source, replace(own, profile="light")) == source
-    assert "raw posts" in capsys.readouterr().err
+def with_profile(source, profile, lowercase, pieces=toys.PIECES):
+    settings, tokenizer = NormalizerSettings(profile, "none", lowercase), from_wordpiece(pieces)
+    return replace(source, preprocessing=Preprocessing(settings, Lexicon(), tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("own", "applied", "read"),
+    [
+        (("social", True), ("social", True), "A 12"),
+        (("social", True), ("none", False), "a <number>"),
+        (("light", True), ("light", False), "a 12"),
+    ],
+)
+def test_a_corpus_is_normalized_only_as_far_as_it_still_needs(loaded, capsys, own, applied, read):
+    source = with_profile(loaded.predictor.source, *own)
+    settings = NormalizerSettings(applied[0], "it", applied[1])
+    assert predicting.for_normalized_texts(source, settings).preprocessing.normalize("A 12") == read
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("own", "applied", "message"),
+    [
+        (("light", False), ("social", True), "the social profile, where the model has light"),
+        (("social", True), ("light", True), "the light profile, where the model has social"),
+        (("light", False), ("light", True), "are lower-cased"),
+        (("social", True), ("social", False), "are cased"),
+    ],
+)
+def test_a_corpus_that_was_normalized_otherwise_is_refused(loaded, own, applied, message):
+    source = with_profile(loaded.predictor.source, *own, [*toys.PIECES, *"AEIOSTaeiost"])
+    with pytest.raises(UserError, match=f"{message}.*raw posts"):
+        predicting.for_normalized_texts(source, NormalizerSettings(applied[0], "it", applied[1]))
 
 
 def test_a_repeated_text_is_computed_once(model, tmp_path):
