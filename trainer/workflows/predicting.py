@@ -73,6 +73,8 @@ def for_normalized_texts(source: Pretrained, applied: NormalizerSettings) -> Pre
 
     Texts that have been through the model's own profile are not normalized again.
     """
+    if applied.profile != "none":  # A dataset for a published model has the light profile.
+        source = source.with_light_profile()
     preprocessing = source.preprocessing
     own = preprocessing.settings
     has_lost_case = applied.lowercase and not own.lowercase and preprocessing.tokenizer.keeps_case

@@ -19,15 +19,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_pipelines.core.base.files import read_file
+from beam_pipelines.core.base.files import Folder, read_file
 from beam_pipelines.core.normalizers.lexicon import Lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.options.flags import PrepareOptions
+from beam_pipelines.core.options.preprocessing import settle_preprocessing
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.write_table import write_table
 from beam_pipelines.core.tokenizers.building import from_wordpiece
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer import predict as command
+from trainer.exchange.export import exported_files
 from trainer.exchange.opening import open_pretrained
 from trainer.predict import PredictOptions, predict
 from trainer.prediction import loaded_model
@@ -311,6 +314,19 @@ def test_a_corpus_that_was_normalized_otherwise_is_refused(loaded, own, applied,
     source = with_profile(loaded.predictor.source, *own, [*toys.PIECES, *"AEIOSTaeiost"])
     with pytest.raises(UserError, match=f"{message}.*raw posts"):
         predicting.for_normalized_texts(source, NormalizerSettings(applied[0], "it", applied[1]))
+
+
+def test_a_dataset_that_was_prepared_for_a_published_model_suits_it(trained, tmp_path, capsys):
+    published = tmp_path / "published"
+    source = open_pretrained(str(trained))
+    source = replace(source, preprocessing=Preprocessing.plain(toys.TOKENIZER))
+    for name, content in exported_files(source).items():
+        if not name.startswith("preprocessing/"):
+            Folder.at(str(published)).write(name, content)
+    plan = settle_preprocessing(PrepareOptions(output="data", base_model=published))
+    assert (plan.normalizer.profile, plan.normalizer.lowercase) == ("light", True)
+    model = predicting.load_folder(str(published), ModelOptions(embed=True), None, plan.normalizer)
+    assert model(["gol palla"])[0].embedding and not capsys.readouterr().err
 
 
 def test_a_repeated_text_is_computed_once(model, tmp_path):
