@@ -1,14 +1,17 @@
 """Answers every row of --input, in order, and writes the labelled table."""
 
 import os
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say, with_progress
+from beam_pipelines.core.base.processes import handling_signals
 from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
 from beam_pipelines.core.reading.open_table import Table, TableBatch
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
@@ -27,13 +30,18 @@ from trainer.prediction.results import printable_line
 _MAX_LABELS_IN_SUMMARY = 20
 
 
-def check_output(output: str, table: Table, overwrite: bool) -> None:
+def check_output(output: str, posts: LabellingInput, overwrite: bool) -> None:
     """Refuses an --output that cannot be written, or that would spoil a file or a dataset."""
     path = files.absolute(output)
     if os.path.dirname(path).endswith("/corpus") and dataset_at(path):
         raise UserError(f"--output={output} is inside the dataset's corpus. Name another folder.")
-    check_table_output(output, table.files)
-    if not overwrite and files.info(path):
+    # A corpus is read from a copy, and its own files may be gone by now.
+    check_table_output(output, posts.table.files if posts.due is None else ())
+    _check_not_replacing(output, overwrite)
+
+
+def _check_not_replacing(output: str, overwrite: bool) -> None:
+    if not overwrite and files.info(files.absolute(output)):
         raise UserError(
             f"--output={output} exists already. Name another file, or add --overwrite.",
             flag="output",
@@ -93,10 +101,11 @@ def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overw
                 *(batch.rows[source] for source in origin_columns.values()),
             ]
             yield pa.table(columns, schema=schema)
-        check_output(output, table, overwrite)  # A file may have appeared there meanwhile.
+        _check_not_replacing(output, overwrite)  # A file may have appeared there meanwhile.
 
     say(f"Labelling {table.row_count:,} rows.")
-    write_table(output, schema, with_progress(labelled_batches(), len, table.row_count, "rows"))
+    with handling_signals(_exit_tidily, (signal.SIGTERM, signal.SIGHUP)):
+        write_table(output, schema, with_progress(labelled_batches(), len, table.row_count, "rows"))
     for field, name in zip(added, names, strict=True):
         if name != field.name:
             say(
@@ -105,6 +114,11 @@ def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overw
                 )
             )
     say("\n".join(summary.lines(output)))
+
+
+def _exit_tidily(number: signal.Signals) -> NoReturn:
+    """Exits by an exception, which deletes the table's draft. That holds raw posts."""
+    raise SystemExit(128 + number)
 
 
 def _origin_columns(table: Table) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Runs a trained model on some texts or on the rows of a table: the body of rondine-predict."""
 
+import contextlib
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
@@ -152,7 +153,11 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
         for text in options.text:
             yield _Answer(model.predictor, model.predict_one(text), is_post=True)
         return
-    model, posts = _load_for_input(options, on_text)
+    with _load_for_input(options, on_text) as (model, posts):
+        yield from _answers_for_rows(model, posts)
+
+
+def _answers_for_rows(model: LoadedModel, posts: LabellingInput) -> Iterator[_Answer]:
     for batch, predictions in labelling.predict_rows(model, posts):
         rows = batch.rows.to_pydict()
         results = model.predictor.results(rows["text"], predictions)
@@ -168,17 +173,18 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
 
 
 def _label_table(options: PredictOptions, output: str) -> None:
-    model, posts = _load_for_input(options, on_text=None)
-    labelling.write_labelled(model, posts, output, options.overwrite)
+    with _load_for_input(options, on_text=None) as (model, posts):
+        labelling.write_labelled(model, posts, output, options.overwrite)
 
 
+@contextlib.contextmanager
 def _load_for_input(
     options: PredictOptions, on_text: OnText | None
-) -> tuple[LoadedModel, LabellingInput]:
+) -> Iterator[tuple[LoadedModel, LabellingInput]]:
     """Loads the model last, so that a bad --input or --output fails at once."""
     assert options.input is not None
-    posts = open_input(options.input, options.text_field, options.encoding)
-    if options.output is not None:
-        labelling.check_output(options.output, posts.table, options.overwrite)
-    _ = posts.table.row_count  # Counting reads every file through.
-    return load_folder(options.model_dir, options, on_text, posts.normalized_by), posts
+    with open_input(options.input, options.text_field, options.encoding) as posts:
+        if options.output is not None:
+            labelling.check_output(options.output, posts, options.overwrite)
+        _ = posts.table.row_count  # Counting reads every file through.
+        yield load_folder(options.model_dir, options, on_text, posts.normalized_by), posts

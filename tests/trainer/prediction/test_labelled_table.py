@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import shutil
+import signal
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -27,6 +28,7 @@ from beam_pipelines.core.options.preprocessing import settle_preprocessing
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.write_table import write_table
 from beam_pipelines.core.tokenizers.building import from_wordpiece
+from beam_pipelines.dataset import CompactOptions, compact
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer import predict as command
@@ -270,7 +272,7 @@ def test_only_the_last_version_of_an_edited_post_is_labelled(model, tmp_path):
     assert "secret" not in str(rows)
 
 
-@pytest.mark.parametrize("part", ["", "corpus"])
+@pytest.mark.parametrize("part", ["", "corpus", "corpus/*.parquet"])
 def test_a_dataset_gives_its_corpus(model, tmp_path, part):
     dataset = shutil.copytree(toys.ROOT / "tests/released/format-1/dataset", tmp_path / "data")
     rows = label(dataset / part, tmp_path / "b.parquet")
@@ -279,6 +281,35 @@ def test_a_dataset_gives_its_corpus(model, tmp_path, part):
     )
     with pytest.raises(UserError, match="inside the dataset"):
         label(dataset / part, dataset / "corpus" / "b.parquet")
+
+
+def test_a_compaction_beside_the_run_takes_nothing_from_it(model, tmp_path):
+    dataset = shutil.copytree(toys.ROOT / "tests/released/format-2/dataset", tmp_path / "data")
+    before = label(dataset, tmp_path / "b.parquet")
+    files = set((dataset / "corpus").iterdir())
+
+    def answer(texts, real=model.predictor.predict):
+        if files <= set((dataset / "corpus").iterdir()):
+            compact(CompactOptions(data=dataset))
+        return real(texts)
+
+    with mock.patch.object(model.predictor, "predict", answer):
+        during = label(dataset, tmp_path / "b.parquet")
+    assert not files <= set((dataset / "corpus").iterdir())
+    assert [(x["id"], x["label"]) for x in during] == [(x["id"], x["label"]) for x in before]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_run_that_is_told_to_stop_leaves_no_draft(model, tmp_path, number):
+    source = save(tmp_path / "a.csv")
+    before = signal.signal(number, lambda *_: pytest.fail("The process would have died."))
+    try:
+        with mock.patch.object(model.predictor, "predict", lambda _: signal.raise_signal(number)):
+            flags = ["--model_dir=m", f"--input={source}", f"--output={tmp_path}/b.csv"]
+            assert toys.run(command, *flags) == 128 + number
+    finally:
+        signal.signal(number, before)
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def with_profile(source, profile, lowercase, pieces=toys.PIECES):
