@@ -79,10 +79,8 @@ class _Notices:
 
     ids: set[str] = field(default_factory=set)
     authors: set[str] = field(default_factory=set)
-    # For an edited post's id and author, the time of its last edit and a hash of that text.
-    last_versions: dict[tuple[str | None, str | None], tuple[int, int]] = field(
-        default_factory=dict
-    )
+    # For an edited post's id, the time of its last edit and a hash of that text.
+    last_versions: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def add(self, record: Post | Reject) -> None:
         if isinstance(record, Reject):
@@ -93,14 +91,14 @@ class _Notices:
         if record.replaces:
             self.ids.update(record.replaces)
         if record.edited_at is not None and record.id:
-            key = record.id, record.author
-            if key not in self.last_versions or record.edited_at >= self.last_versions[key][0]:
-                self.last_versions[key] = record.edited_at, _text_hash(record)
+            known = self.last_versions.get(record.id)
+            if known is None or record.edited_at >= known[0]:
+                self.last_versions[record.id] = record.edited_at, _text_hash(record)
 
     def reason_to_delete(self, post: Post) -> str | None:
         if post.id in self.ids or post.repost_of in self.ids or post.author in self.authors:
             return REMOVED
-        last_version = self.last_versions.get((post.id, post.author))
+        last_version = self.last_versions.get(post.id or "")
         return _EDITED if last_version and last_version[1] != _text_hash(post) else None
 
 
