@@ -15,15 +15,16 @@ _END = r"/?(?:[?#].*)?"
 # People paste links, and each stands for what a payload calls that post or account.
 _POST_LINKS = {
     rf"{_X}/(?:\w+|i/web)/status/(\d+).*": r"\1",
-    rf"{_BLUESKY}/post/(\w+){_END}": r"at://\1/app.bsky.feed.post/\2",
+    rf"{_BLUESKY}/post/([\w.:~-]+){_END}": r"at://\1/app.bsky.feed.post/\2",
 }
 _ACCOUNT_LINKS = {
     rf"{_X}/(\w+){_END}": r"\1",
     rf"{_BLUESKY}{_END}": r"\1",
     rf"(?:https?://(?:\w+\.)?reddit\.com)?/?u(?:ser)?/([\w-]+){_END}": r"\1",
 }
-# A separator means several names on one line, except in an id such as `a,b.txt:3`.
-_SEPARATOR = re.compile(r"[,;\t](?!.*:\d+$)")
+# A separator means several names on one line, except in an id such as `a,b.txt:3` or
+# `a,b.csv#7`, which starts with a file's name.
+_SEPARATOR = re.compile(r"[,;\t](?!.*:\d+$|[^#]*\.\w+(?:~\d+)?#[^,;\t]+$)")
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 
 

@@ -85,3 +85,11 @@ def test_a_list_may_be_several_files_in_an_archive(tmp_path):
     members = {"a.csv": f"why,tweet_id\nasked,{A}\n", "b.txt": f"{B}\n"}
     (tmp_path / "ids.zip").write_bytes(zip_of(members))
     assert read_ids(str(tmp_path / "ids.zip")) == [A, B]
+
+
+def test_an_id_with_its_file_and_a_link_with_a_handle(tmp_path):
+    with_files = ["a.csv#7", "2024/b.jsonl~2#k1", "c,d.csv#7"]
+    link = "https://bsky.app/profile/ada.example/post/3k-a.b?ref=x"
+    (tmp_path / "ids.txt").write_text("\n".join([*with_files, link]))
+    address = "at://ada.example/app.bsky.feed.post/3k-a.b"
+    assert read_ids(str(tmp_path / "ids.txt")) == [*with_files, address]
