@@ -12,7 +12,7 @@ _COMMONEST_MISTAKES = 10
 
 def describe_rows(role: str, eval_set: EvalSet, step: int) -> str:
     """Returns the heading of a score: which rows it is of, and whether the model saw them."""
-    rows, chose = len(eval_set.table), eval_set.chose_checkpoint
+    rows, chose = len(eval_set.table), eval_set.checkpoint_selection_rows
     source = f"{'held out of' if eval_set.is_held_out else 'of'} {eval_set.table.name}"
     fairness = describe_fairness(rows, chose)
     return f"\n{role.capitalize()} score of step {step:,}, on {rows:,} rows {source}.\n{fairness}"

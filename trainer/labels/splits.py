@@ -23,7 +23,7 @@ class EvalSet:
 
     table: LabelledTable
     is_held_out: bool  # True if the rows come from the training file.
-    chose_checkpoint: int | None  # How many of them chose the checkpoint, if that is known.
+    checkpoint_selection_rows: int | None  # How many of them chose the checkpoint, if known.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Splitter:
         return self._split(history)
 
     def with_eval_file(self, history: TrainingHistory) -> TrainingHistory:
-        """Records that the rows of --eval_file choose checkpoints too. It may be a new file."""
+        """Returns the history, with --eval_file's rows among those that select checkpoints."""
         if "eval" not in self.eval_files:
             return history
         return history.with_choosing(self._fingerprints(self.eval_files["eval"]))
@@ -138,7 +138,7 @@ class Splitter:
     def _split(self, history: TrainingHistory | None) -> Split:
         if history is None:
             eval_sets = {
-                role: EvalSet(table, is_held_out=False, chose_checkpoint=None)
+                role: EvalSet(table, is_held_out=False, checkpoint_selection_rows=None)
                 for role, table in self.eval_files.items()
             }
             return Split(None, eval_sets, None)
@@ -175,7 +175,9 @@ class Splitter:
         return EvalSet(
             table.take(unseen),
             is_held_out=role not in self.eval_files,
-            chose_checkpoint=int(fingerprints.take(unseen).has_copy_in(history.choosing).sum()),
+            checkpoint_selection_rows=int(
+                fingerprints.take(unseen).has_copy_in(history.choosing).sum()
+            ),
         )
 
     def _check_every_class_is_left(self, train: LabelledTable) -> None:
@@ -233,6 +235,8 @@ def hold_out(groups: np.ndarray, class_ids: np.ndarray) -> np.ndarray:
         for group in candidates:
             missing = wanted[class_id] - taken[class_id]
             if missing > 0:
+                # A group may overshoot if it has at most two rows of the class, or a quarter of
+                # its quota.
                 take_if_it_fits(group, class_id, room=max(2, wanted[class_id] // 4, missing))
         # If every group was too large, the class gives its smallest one.
         for group in candidates[np.argsort(sizes, kind="stable")]:

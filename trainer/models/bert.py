@@ -59,7 +59,7 @@ class Bert(Module):
         segment_ids: Tensor,
         sequence_ids: Tensor,
         dropout: Dropout,
-        at: Tensor | None = None,
+        output_positions: Tensor | None = None,
     ) -> Tensor:
         """Returns the final states, as `Encoder.states` describes them."""
         x = self.tokens(input_ids) + self.positions(layers.positions_in_sequence(sequence_ids))
@@ -70,13 +70,13 @@ class Bert(Module):
         bias = layers.attention_bias(layers.same_sequence(sequence_ids, sequence_ids))
         for layer in self.layers[:-1]:
             x = layer(x, x, bias, dropout)
-        if at is None:
+        if output_positions is None:
             return self.layers[-1](x, x, bias, dropout)
 
         # Nothing reads the last layer's other outputs, so most of its work can be left undone.
-        query_ids = layers.take_positions(sequence_ids, at)
+        query_ids = layers.take_positions(sequence_ids, output_positions)
         bias = layers.attention_bias(layers.same_sequence(query_ids, sequence_ids))
-        return self.layers[-1](layers.take_positions(x, at), x, bias, dropout)
+        return self.layers[-1](layers.take_positions(x, output_positions), x, bias, dropout)
 
 
 class BertEncoder(Encoder):
@@ -91,11 +91,11 @@ class BertEncoder(Encoder):
         input_ids: Tensor,
         sequence_ids: Tensor,
         dropout: Dropout,
-        at: Tensor | None = None,
+        output_positions: Tensor | None = None,
         segment_ids: Tensor | None = None,
     ) -> Tensor:
         segment_ids = ops.zeros_like(input_ids) if segment_ids is None else segment_ids
-        return self.bert(input_ids, segment_ids, sequence_ids, dropout, at)
+        return self.bert(input_ids, segment_ids, sequence_ids, dropout, output_positions)
 
     def head_input(self, states: Tensor) -> Tensor:
         """Applies the pooler, which makes the state of [CLS] a summary of its text."""

@@ -64,14 +64,14 @@ class Encoder(Model):
         input_ids: Tensor,
         sequence_ids: Tensor,
         dropout: Dropout,
-        at: Tensor | None = None,
+        output_positions: Tensor | None = None,
         segment_ids: Tensor | None = None,
     ) -> Tensor:
         """Returns the final state of every token, [batch, length, width].
 
         All ids are [batch, length]. `sequence_ids` says which post a token is in, with 0 for
         padding, so an attention mask will do. `segment_ids` is only for `config.reads_pairs`.
-        Given the positions `at`, [batch, count], it returns only theirs: [batch, count, width].
+        Given `output_positions`, [batch, count], it returns only theirs: [batch, count, width].
         """
         raise NotImplementedError
 

@@ -35,7 +35,7 @@ class RotaryEmbedding:
     sin: Tensor
 
     @classmethod
-    def at(cls, positions: Tensor, head_width: int, theta: float) -> Self:
+    def output_positions(cls, positions: Tensor, head_width: int, theta: float) -> Self:
         exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
         frequencies = np.float32(theta) ** -exponents
         angles = ops.cast(positions, "float32")[:, None, :, None] * frequencies
@@ -84,14 +84,21 @@ class ModernBertLayer(Module):
         self.is_global = index % config.global_attn_every_n_layers == 0
 
     def __call__(
-        self, x: Tensor, pattern: AttentionPattern, dropout: Dropout, at: Tensor | None = None
+        self,
+        x: Tensor,
+        pattern: AttentionPattern,
+        dropout: Dropout,
+        output_positions: Tensor | None = None,
     ) -> Tensor:
-        """Returns the output of every token, or only of those at the positions `at`."""
+        """Returns the output of every token, or only of those at `output_positions`."""
         normed = self.attention_norm(x) if self.attention_norm else x
         kv = self.attention.project_kv(normed)
         kv = kv._replace(keys=pattern.key_rope(kv.keys))
-        if at is not None:
-            x, normed = layers.take_positions(x, at), layers.take_positions(normed, at)
+        if output_positions is not None:
+            x, normed = (
+                layers.take_positions(x, output_positions),
+                layers.take_positions(normed, output_positions),
+            )
         attended = self.attention(normed, kv, pattern.bias, dropout, apply_rope=pattern.query_rope)
         x = x + dropout(attended, self.attention.dropout_rate)
         return x + self.feed_forward(self.feed_forward_norm(x), dropout)
@@ -114,7 +121,7 @@ class ModernBertEncoder(Encoder):
         input_ids: Tensor,
         sequence_ids: Tensor,
         dropout: Dropout,
-        at: Tensor | None = None,
+        output_positions: Tensor | None = None,
         segment_ids: Tensor | None = None,
     ) -> Tensor:
         x = ops.cast(self.embedding_norm(self.tokens(input_ids)), self.dtype)
@@ -125,8 +132,8 @@ class ModernBertEncoder(Encoder):
         for layer in lower_layers:
             x = layer(x, global_pattern if layer.is_global else local_pattern, dropout)
         # Nothing reads the last layer's other outputs, so most of its work can be left undone.
-        pattern = self._attention_pattern(sequence_ids, last_layer.is_global, at)
-        return self.final_norm(last_layer(x, pattern, dropout, at))
+        pattern = self._attention_pattern(sequence_ids, last_layer.is_global, output_positions)
+        return self.final_norm(last_layer(x, pattern, dropout, output_positions))
 
     def head_input(self, states: Tensor) -> Tensor:
         """Applies the hidden layer that the masked-LM head and a classifier share."""
@@ -137,12 +144,16 @@ class ModernBertEncoder(Encoder):
         return scale_residual_projections(super().initial_weights(random), len(self.layers))
 
     def _attention_pattern(
-        self, sequence_ids: Tensor, is_global: bool, at: Tensor | None = None
+        self, sequence_ids: Tensor, is_global: bool, output_positions: Tensor | None = None
     ) -> AttentionPattern:
         config = self.config
         key_positions = ops.arange(sequence_ids.shape[1])[None]
-        query_positions = key_positions if at is None else at
-        query_ids = sequence_ids if at is None else layers.take_positions(sequence_ids, at)
+        query_positions = key_positions if output_positions is None else output_positions
+        query_ids = (
+            sequence_ids
+            if output_positions is None
+            else layers.take_positions(sequence_ids, output_positions)
+        )
         allowed = layers.same_sequence(query_ids, sequence_ids)
         if not is_global:
             distances = ops.abs(query_positions[:, :, None] - key_positions[:, None])
@@ -151,8 +162,8 @@ class ModernBertEncoder(Encoder):
         head_width = config.hidden_size // config.num_attention_heads
         return AttentionPattern(
             bias=layers.attention_bias(allowed),
-            query_rope=RotaryEmbedding.at(query_positions, head_width, theta),
-            key_rope=RotaryEmbedding.at(key_positions, head_width, theta),
+            query_rope=RotaryEmbedding.output_positions(query_positions, head_width, theta),
+            key_rope=RotaryEmbedding.output_positions(key_positions, head_width, theta),
         )
 
 

@@ -51,15 +51,15 @@ class _Batch(NamedTuple):
 
 
 class Batcher:
-    """Runs texts through a runner. `positions` is the longest row that the model can read.
+    """Runs texts through a runner. `max_length` is the longest row that the model can read.
 
     Each method cuts a text at `max_tokens`, which counts its start and end tokens.
     """
 
-    def __init__(self, runner: Runner, special: SpecialIds, positions: int) -> None:
+    def __init__(self, runner: Runner, special: SpecialIds, max_length: int) -> None:
         self._runner = runner
         self._special = special
-        self._positions = positions
+        self._max_length = max_length
         self._threads = ThreadPoolExecutor(runner.concurrent_batches)
 
     def slot_outputs(
@@ -93,7 +93,7 @@ class Batcher:
             length *= 2
 
     def _run(self, ids: Sequences, max_tokens: int) -> Iterator[tuple[_Batch, np.ndarray]]:
-        batches = self._batches(ids, min(max_tokens, self._positions))
+        batches = self._batches(ids, min(max_tokens, self._max_length))
         if self._runner.concurrent_batches == 1 or len(ids) == 1:
             for batch in batches:
                 yield batch, self._runner(batch.packing.texts)
@@ -111,16 +111,16 @@ class Batcher:
         if not len(ids):
             return
         sizes = np.minimum(ids.lengths + 2, max_tokens)
-        batch_rows = self._runner.fixed_batch_rows(_common_row_length(sizes, self._positions))
+        batch_rows = self._runner.fixed_batch_rows(_common_row_length(sizes, self._max_length))
         if batch_rows is None:
             yield from self._bucketed_batches(ids, sizes)
         else:
-            packing = pack_texts(ids, self._special, max_tokens, self._positions)
+            packing = pack_texts(ids, self._special, max_tokens, self._max_length)
             yield from _fixed_batches(packing, batch_rows)
 
     def _bucketed_batches(self, ids: Sequences, sizes: np.ndarray) -> Iterator[_Batch]:
         """Sorts texts into buckets by length, so that one long text does not lengthen every row."""
-        low, high = 0, min(ROW_LENGTH, self._positions)
+        low, high = 0, min(ROW_LENGTH, self._max_length)
         while low < sizes.max():
             bucket = np.flatnonzero((low < sizes) & (sizes <= high))
             for indices, rows, length in _split_bucket(bucket, sizes[bucket], high):
@@ -128,7 +128,7 @@ class Batcher:
                 texts = ids.take(indices)
                 packing = lay_out(texts, sizes[indices], rows, length, self._special, slots)
                 yield _Batch(indices, packing)
-            low, high = high, min(_BUCKET_RATIO * high, self._positions)
+            low, high = high, min(_BUCKET_RATIO * high, self._max_length)
 
 
 def _split_bucket(
@@ -167,25 +167,25 @@ def _fixed_batches(packing: Packing, batch_rows: int) -> Iterator[_Batch]:
         yield _Batch(indices, Packing(texts, packing.rows[indices] - first, packing.slots[indices]))
 
 
-def pack_texts(ids: Sequences, special: SpecialIds, max_tokens: int, positions: int) -> Packing:
+def pack_texts(ids: Sequences, special: SpecialIds, max_tokens: int, max_length: int) -> Packing:
     """Packs all the texts into rows of one length, as training needs them.
 
     A text is cut at `max_tokens`, which counts its start and end tokens.
     """
     sizes = np.minimum(ids.lengths + 2, max_tokens)
-    length = _common_row_length(sizes, positions)
+    length = _common_row_length(sizes, max_length)
     return lay_out(ids, sizes, pack(sizes, length), length, special)
 
 
-def _common_row_length(sizes: np.ndarray, positions: int) -> int:
-    """Padding takes positions as a text does, so it never makes a row longer than `positions`."""
-    return max(min(ROW_LENGTH, positions, int(sizes.sum())), int(sizes.max()))
+def _common_row_length(sizes: np.ndarray, max_length: int) -> int:
+    """Padding takes positions as a text does, so it never makes a row longer than `max_length`."""
+    return max(min(ROW_LENGTH, max_length, int(sizes.sum())), int(sizes.max()))
 
 
-def training_length(ids: Sequences, positions: int) -> int:
+def training_length(ids: Sequences, max_length: int) -> int:
     """Returns where training cuts texts by default.
 
     Every row is as long as the longest text, so the longest 1% are cut, to spare the rest.
     """
     nearly_all = int(np.percentile(ids.lengths, 99, method="higher")) + 2
-    return min(max(ROW_LENGTH, nearly_all), _MAX_TRAINING_LENGTH, positions)
+    return min(max(ROW_LENGTH, nearly_all), _MAX_TRAINING_LENGTH, max_length)

@@ -41,11 +41,11 @@ class ClassifierPredictor(PackedPredictor):
         from trainer.models.layers import Dropout
         from trainer.models.model import load_model
 
-        self.source.check_head()
-        model: Any = load_model(self.source)
+        self.pretrained.check_head()
+        model: Any = load_model(self.pretrained)
         self._use_tensorflow(model, lambda texts: model.class_logits(texts, Dropout()))
 
-        self._config = self.source.config
+        self._config = self.pretrained.config
         self._label_columns = self._config.label_columns
         has_several = len(self._label_columns) > 1
         label_names, probability_names = [], []
@@ -67,7 +67,7 @@ class ClassifierPredictor(PackedPredictor):
         return logits
 
     def predict(self, texts: Sequence[str]) -> Predictions:
-        ids = self.source.preprocessing.encode(texts)
+        ids = self.pretrained.preprocessing.encode(texts)
         probs = class_probabilities(self.logits(ids), self._config)
         return self._whole_text_predictions(ids, probs)
 

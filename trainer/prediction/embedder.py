@@ -33,18 +33,18 @@ class EmbeddingPredictor(PackedPredictor):
     def _load(self) -> None:
         from trainer.models.model import load_model
 
-        pooling = self.source.state.details.pooling or "mean"
+        pooling = self.pretrained.state.details.pooling or "mean"
         if pooling not in _POOLINGS:
             raise UserError(
-                f"{self.source.name} makes its embeddings by {pooling}, which is not supported. "
-                f"These are: {', '.join(_POOLINGS)}."
+                f"{self.pretrained.name} makes its embeddings by {pooling}, which is not "
+                f"supported. These are: {', '.join(_POOLINGS)}."
             )
         self._pool = _POOLINGS[pooling]
-        model: Any = load_model(self.source)
+        model: Any = load_model(self.pretrained)
         self._use_tensorflow(model, model.token_states)
 
     def predict(self, texts: Sequence[str]) -> Predictions:
-        ids = self.source.preprocessing.encode(texts)
+        ids = self.pretrained.preprocessing.encode(texts)
         embeddings = self._blank_values(len(ids))
         for index, states in self._batcher.token_outputs(ids, self.max_tokens):
             embeddings[index] = self._pool(states)
@@ -53,7 +53,7 @@ class EmbeddingPredictor(PackedPredictor):
 
     def columns(self, predictions: Predictions) -> list[pa.Array]:
         is_skipped = predictions.is_skipped
-        lengths = np.where(is_skipped, 0, self.source.config.width)
+        lengths = np.where(is_skipped, 0, self.pretrained.config.width)
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
         numbers = predictions.values[~is_skipped].ravel()
         return [pa.ListArray.from_arrays(offsets, numbers, mask=pa.array(is_skipped))]
@@ -62,7 +62,7 @@ class EmbeddingPredictor(PackedPredictor):
         return list(map(Embedded, texts, values.tolist()))
 
     def _blank_values(self, count: int) -> np.ndarray:
-        return np.zeros((count, self.source.config.width))
+        return np.zeros((count, self.pretrained.config.width))
 
     def _skipped_line(self, result: Result) -> str:
-        return " ".join(["nan"] * self.source.config.width)
+        return " ".join(["nan"] * self.pretrained.config.width)

@@ -34,15 +34,15 @@ class FillMaskPredictor(PackedPredictor):
 
         from trainer.models.model import load_model
 
-        self.source.check_head()
-        model: Any = load_model(self.source)
+        self.pretrained.check_head()
+        model: Any = load_model(self.pretrained)
         if "transform.kernel" in model.untrained_weights:
-            raise UserError(f"{self.source.name} was saved without the head that fills masks.")
+            raise UserError(f"{self.pretrained.name} was saved without the head that fills masks.")
         self._use_tensorflow(model, model.token_states)
         self._token_probs = tf.function(
             lambda states: tf.nn.softmax(model.token_logits(states)), autograph=False
         )
-        self._tokenizer = self.source.preprocessing.tokenizer
+        self._tokenizer = self.pretrained.preprocessing.tokenizer
 
     @classmethod
     def check_text(cls, text: str) -> None:
@@ -55,10 +55,10 @@ class FillMaskPredictor(PackedPredictor):
 
     def predict(self, texts: Sequence[str]) -> Predictions:
         predictions = self.blank_predictions(len(texts))
-        limit = self.source.config.max_length
+        limit = self.pretrained.config.max_length
         with_masks: dict[int, list[int]] = {}
         for index, text in enumerate(texts):
-            ids = self.source.preprocessing.encode_with_masks(text)
+            ids = self.pretrained.preprocessing.encode_with_masks(text)
             if len(ids) + 2 > limit:
                 predictions.skip_too_long(index, len(ids) + 2, limit)
             elif self._tokenizer.special.mask in ids:
@@ -78,7 +78,7 @@ class FillMaskPredictor(PackedPredictor):
         """Yields each mask's text index and final state. A text's masks come in their order."""
         indices = list(ids_by_text)
         ids = Sequences.from_lists(list(ids_by_text.values()))
-        for number, states in self._batcher.token_outputs(ids, self.source.config.max_length):
+        for number, states in self._batcher.token_outputs(ids, self.pretrained.config.max_length):
             without_start = states[1:]
             for position in np.flatnonzero(ids[number] == self._tokenizer.special.mask):
                 yield indices[number], without_start[position].copy()

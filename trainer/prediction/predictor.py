@@ -67,14 +67,14 @@ class Predictor(ABC):
 
     def __init__(
         self,
-        source: Pretrained,
+        pretrained: Pretrained,
         options: ModelOptions | None = None,
         on_text: OnText | None = None,
     ) -> None:
-        self.source = source
+        self.pretrained = pretrained
         self.options = options or ModelOptions()
         self.batch_size = self.options.batch_size or self.default_batch_size
-        self.max_tokens = source.max_tokens
+        self.max_tokens = pretrained.max_tokens
         self._on_text = on_text
         self._load()
 
@@ -85,7 +85,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def _load(self) -> None:
-        """Builds the model from `self.source`, and sets `self.schema`."""
+        """Builds the model from `self.pretrained`, and sets `self.schema`."""
 
     @abstractmethod
     def predict(self, texts: Sequence[str]) -> Predictions:
@@ -156,8 +156,10 @@ class PackedPredictor(Predictor):
         """Makes the batcher, whose runner calls `forward` of `model` on packed texts."""
         from trainer.prediction.tensorflow_runner import TensorFlowRunner
 
-        special = self.source.preprocessing.tokenizer.special
-        self._batcher = Batcher(TensorFlowRunner(forward), special, self.source.config.max_length)
+        special = self.pretrained.preprocessing.tokenizer.special
+        self._batcher = Batcher(
+            TensorFlowRunner(forward), special, self.pretrained.config.max_length
+        )
         self._is_quick_to_trace = len(model.weights()) <= _MAX_TENSORS_TO_WARM_UP
 
     def warm_up(self) -> None:

@@ -28,7 +28,7 @@ from trainer.training.objective import ROW_WEIGHT, Batch, Mean, RowNoise
 from trainer.training.options import FinetuneOptions
 from trainer.training.outcome import Metrics
 
-# By --class_weights: a text weighs its class's frequency to the minus this power.
+# A text's weight is frequency(class) ** -exponent. The keys are --class_weights.
 _WEIGHT_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "balanced": 1.0}
 
 

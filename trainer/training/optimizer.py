@@ -40,13 +40,15 @@ class AdamW:
         """Returns the loss's multiplier, which keeps small float16 gradients from vanishing."""
         return tf.identity(self._state["loss_scale"]) if self.scales_loss else tf.constant(1.0)
 
-    def apply(self, sums: dict[str, Tensor], weight: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+    def apply(
+        self, gradient_sums: dict[str, Tensor], loss_denominator: Tensor, rate: Tensor, step: Tensor
+    ) -> Tensor:
         """Updates the weights from a whole batch's summed gradients, and returns the mean's norm.
 
         `step` counts from 1. With loss scaling, an update whose gradients overflowed is left out.
         """
-        to_mean = tf.math.divide_no_nan(1.0, weight * self.loss_scale())
-        norm = tf.linalg.global_norm(list(sums.values())) * to_mean
+        to_mean = tf.math.divide_no_nan(1.0, loss_denominator * self.loss_scale())
+        norm = tf.linalg.global_norm(list(gradient_sums.values())) * to_mean
         # Without this dependency, weights would decay even in a step whose batch failed to arrive.
         with tf.control_dependencies([norm]):
             rate = tf.identity(rate)
@@ -54,7 +56,8 @@ class AdamW:
         factor = to_mean * (limit / tf.maximum(norm, limit) if limit else 1.0)
 
         def update() -> Tensor:
-            self._update({name: total * factor for name, total in sums.items()}, rate, step)
+            gradients = {name: total * factor for name, total in gradient_sums.items()}
+            self._update(gradients, rate, step)
             return norm
 
         if not self.scales_loss:

@@ -184,7 +184,11 @@ def seeded_dropouts(seed: Tensor, lanes: int) -> list[Dropout]:
     @functools.cache
     def draw(call: int, count: int) -> Tensor:
         words = tf.random.stateless_uniform(
-            [math.ceil(count / 4)], seed + tf.constant([call, 0]), None, None, tf.int32
+            [math.ceil(count / 4)],
+            seed + tf.constant([call, 0]),
+            minval=None,
+            maxval=None,
+            dtype=tf.int32,
         )
         return tf.reshape(tf.bitcast(words, tf.uint8), [-1])
 

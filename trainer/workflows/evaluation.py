@@ -46,7 +46,7 @@ def score_model(source: Pretrained, scorer: Scorer, split: Split) -> Outcome:
             "file": eval_set.table.base_name,
             "rows": len(eval_set.table),
             "held_out": eval_set.is_held_out,
-            "chose_checkpoint": eval_set.chose_checkpoint,
+            "chose_checkpoint": eval_set.checkpoint_selection_rows,
             **table_metrics,
             "columns": {name: asdict(score) for name, score in columns.items()},
         }
@@ -109,7 +109,7 @@ def store_scores(folder: ModelFolder, scores: dict[str, Any]) -> None:
 
 def _report_agreement(student: ClassifierPredictor, texts: list[str], logits: np.ndarray) -> float:
     """Prints and returns how often the student has the label that the teacher's `logits` give."""
-    config, tokenizer = student.source.config, student.source.preprocessing.tokenizer
+    config, tokenizer = student.pretrained.config, student.pretrained.preprocessing.tokenizer
     teacher_ids = predicted_classes(logits, config)
     student_ids = predicted_classes(student.logits(tokenizer.encode(texts)), config)
     agreement = float((student_ids == teacher_ids).mean())

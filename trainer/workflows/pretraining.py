@@ -25,7 +25,10 @@ from trainer.training.start import Start, StartFinder
 
 
 def run(options: TrainOptions, owns_process: bool) -> Outcome:
-    """Only a run that `owns_process` may change TensorFlow's threads, as that cannot be undone."""
+    """Opens the data, plans the run, and trains.
+
+    Only a run that `owns_process` may change TensorFlow's threads, as that cannot be undone.
+    """
     if options.check:
         _check(options)
         return Outcome(0, {})

@@ -163,7 +163,7 @@ def _seed_pieces(
     # A group has the starts, and the shortest and longest length, of some pieces. The first few
     # are endings and middles, and the rest beginnings. No piece is in two, so each counts alone.
     inside = range(1, pc.max(pc.utf8_length(words)).as_py())
-    groups = [(inside, min(length, 5), length) for length in (_LONGEST_PIECE, 4, 3, 2)]
+    groups = [(inside, 5, _LONGEST_PIECE), (inside, 4, 4), (inside, 3, 3), (inside, 2, 2)]
     groups += [(range(1), length, length) for length in range(2, _LONGEST_PIECE + 1)]
     with ThreadPoolExecutor(_THREADS) as threads:
         table = pa.concat_tables(threads.map(lambda group: score(*group), groups))

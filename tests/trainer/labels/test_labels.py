@@ -150,7 +150,7 @@ def test_copies_are_held_out_together_and_every_class_is_on_both_sides():
     split = splitter(table(texts, labels)).for_new_run()
     held = split.eval_sets["eval"]
     assert Counter(held.table.labels) == {("rare",): 3, ("usual",): 30}
-    assert (len(split.train), held.chose_checkpoint) == (267, 33)
+    assert (len(split.train), held.checkpoint_selection_rows) == (267, 33)
     assert not {n // 3 for n in held.table.positions} & {n // 3 for n in split.train.positions}
 
 
@@ -170,7 +170,7 @@ def test_rows_that_are_to_be_scored_leave_training():
     dividing = splitter(train, eval=dev, test=test)
     split = dividing.for_new_run()
     assert split.train.texts == ["che sole", "che pioggia", "uno"]
-    assert [(len(x.table), x.chose_checkpoint) for x in split.eval_sets.values()] == [
+    assert [(len(x.table), x.checkpoint_selection_rows) for x in split.eval_sets.values()] == [
         (2, 2),
         (1, 0),
     ]
@@ -194,7 +194,7 @@ def test_what_earlier_classifiers_learnt_is_no_test(tmp_path):
     test = table(["CHE SOLE", "due", "che vento", "nuovo"], "abab", "test.csv")
     _, scored, notes = run(["sei", "sette"], second, eval=table(["uno"], "a"), test=test)
     assert scored["test"].table.texts == ["che vento", "nuovo"]
-    assert scored["test"].chose_checkpoint == 1
+    assert scored["test"].checkpoint_selection_rows == 1
     assert "trained on 1 of the eval rows" in notes[0] and "2 rows of test.csv" in notes[1]
 
 

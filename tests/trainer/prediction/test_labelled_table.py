@@ -326,7 +326,7 @@ def with_profile(source, profile, lowercase, pieces=toys.PIECES):
     ],
 )
 def test_a_corpus_is_normalized_only_as_far_as_it_still_needs(loaded, capsys, own, applied, read):
-    source = with_profile(loaded.predictor.source, *own)
+    source = with_profile(loaded.predictor.pretrained, *own)
     settings = NormalizerSettings(applied[0], "it", applied[1])
     assert predicting.for_normalized_texts(source, settings).preprocessing.normalize("A 12") == read
     assert not capsys.readouterr().err
@@ -342,7 +342,7 @@ def test_a_corpus_is_normalized_only_as_far_as_it_still_needs(loaded, capsys, ow
     ],
 )
 def test_a_corpus_that_was_normalized_otherwise_is_refused(loaded, own, applied, message):
-    source = with_profile(loaded.predictor.source, *own, [*toys.PIECES, *"AEIOSTaeiost"])
+    source = with_profile(loaded.predictor.pretrained, *own, [*toys.PIECES, *"AEIOSTaeiost"])
     with pytest.raises(UserError, match=f"{message}.*raw posts"):
         predicting.for_normalized_texts(source, NormalizerSettings(applied[0], "it", applied[1]))
 

@@ -26,13 +26,13 @@ class BartPredictor(Predictor):
         from trainer.models.model import load_model
         from trainer.prediction.generation.bart import BartGenerator
 
-        self.source.check_head()
-        model: Any = load_model(self.source)
-        self._generator = BartGenerator(model, self.source.preprocessing)
+        self.pretrained.check_head()
+        model: Any = load_model(self.pretrained)
+        self._generator = BartGenerator(model, self.pretrained.preprocessing)
 
     def predict(self, texts: Sequence[str]) -> Predictions:
         predictions = self.blank_predictions(len(texts))
-        limit = self.source.config.max_length
+        limit = self.pretrained.config.max_length
         sources: dict[int, list[int]] = {}
         for index, text in enumerate(texts):
             ids = self._generator.encode(text)
@@ -67,10 +67,10 @@ class GptPredictor(Predictor):
         from trainer.models.model import load_model
         from trainer.prediction.generation.gpt import GptGenerator
 
-        self.source.check_head()
-        model: Any = load_model(self.source)
+        self.pretrained.check_head()
+        model: Any = load_model(self.pretrained)
         self._generator = GptGenerator(
-            model, self.source.preprocessing, self._settings(self.options)
+            model, self.pretrained.preprocessing, self._settings(self.options)
         )
 
     def _settings(self, options: ModelOptions) -> "GenerationSettings":
