@@ -1,6 +1,9 @@
 """Commits that replace single files of an increment, and runs that are cancelled."""
 
+import errno
+import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -87,3 +90,11 @@ def test_what_a_cancelled_run_writes_before_its_kill_is_deleted(writer, folder):
 def test_a_start_cannot_withdraw_a_file_outside_the_folder():
     with pytest.raises(ValueError, match="leads out"):
         replace(Commit(operation="start", tag=""), withdraws=("corpus/../../thesis.tex",))
+
+
+def test_a_dataset_is_written_on_a_disk_without_hard_links(folder, monkeypatch):
+    monkeypatch.setattr(os, "link", mock.Mock(side_effect=OSError(errno.ENOSYS, "Not implemented")))
+    support.start(folder, range(10))
+    with support.overtaken(monkeypatch, lambda: support.stream(support.opened(folder), [10])):
+        support.stream(support.opened(folder), [11])
+    assert len(support.seen_in(folder)) == 12 and not support.unlisted(folder)

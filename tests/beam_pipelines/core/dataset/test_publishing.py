@@ -1,7 +1,9 @@
 """What a user finds who reads corpus/ as a folder, at every step of a writer and after its kill."""
 
 import itertools
+import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -63,3 +65,18 @@ def test_a_writer_that_is_already_open_publishes_what_a_killed_one_left(folder, 
         assert interruptions.run(lambda: COMMANDS["compact"](folder), kill_at="commit+1")
     support.stream(survivor, [20])
     assert seen(folder) == support.ids(folder) and len(seen(folder)) == 21
+
+
+@pytest.mark.extended
+def test_hugging_face_passes_over_what_is_not_committed(original, tmp_path, peer_python):
+    folder = Folder(shutil.copytree(original.path, str(tmp_path / "data")))
+    with support.Interruptions().installed() as interruptions:
+        assert interruptions.run(lambda: COMMANDS["compact"](folder), kill_at="commit+0")
+    assert any(name.endswith(".pending") for name in folder.names("corpus"))
+    script = (
+        "import datasets, sys\n"
+        "print([sum(datasets.load_dataset(path).num_rows.values()) for path in sys.argv[1:]])"
+    )
+    offline = os.environ | {"HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    command = [peer_python, "-c", script, folder.path, folder.join("corpus")]
+    assert subprocess.check_output(command, env=offline, text=True) == "[20, 20]\n"
