@@ -108,7 +108,7 @@ def verify(options: VerifyOptions) -> list[str]:
 
 def compact(options: CompactOptions) -> Removal:
     """Applies the deletion notices that are due, compacts, and returns what they took out."""
-    writer = _writer(options)
+    writer = Writer.open(Dataset.read(Folder.at(options.data)), repair=True)
     removed = apply_due(writer)
     compaction.compact(writer)
     return removed
@@ -159,7 +159,8 @@ def _show_compaction(options: CompactOptions) -> None:
     print("Before:", _describe_size(info(InfoOptions(data=options.data))))
     removed = compact(options)
     if removed.posts:
-        print(f"Posts removed, as deletion notices asked: {removed.posts:,}.")
+        print(f"Posts removed, as deletion notices and edits asked: {removed.posts:,}.")
+    _show_restored(removed)
     print("Now:", _describe_size(info(InfoOptions(data=options.data))))
 
 
@@ -176,6 +177,9 @@ def _show_removal(options: RemoveOptions) -> None:
     if removed.without_author:
         print(f"Posts with no author, which only --ids can remove: {removed.without_author:,}.")
     print(f"Posts removed: {removed.posts:,}. Rejects blanked: {removed.rejects:,}.")
+    if removed.copies:
+        print(f"Copies and retweets removed from copies/: {removed.copies:,}.")
+    _show_restored(removed)
     if not (removed.ids[0] or removed.authors[0]):
         raise UserError(
             "Nothing that was listed is in the dataset, or it was removed before. A post that "
@@ -187,6 +191,11 @@ def _show_removal(options: RemoveOptions) -> None:
             "The first release made this dataset's preprocessing/, which may still hold their "
             "words. rondine-prepare --overwrite makes a new one, and leaves these posts out."
         )
+
+
+def _show_restored(removed: Removal) -> None:
+    if removed.restored:
+        print(f"Copies that took a removed post's place: {removed.restored:,}.")
 
 
 def _describe_size(facts: dict[str, Any]) -> str:

@@ -23,6 +23,7 @@ from beam_pipelines.core.dataset.commits import Commit
 from beam_pipelines.core.dataset.dataset import check_sizes
 from beam_pipelines.core.dataset.increment_files import IncrementWriter, WriteResult
 from beam_pipelines.core.dataset.log import Conflict, Log
+from beam_pipelines.core.dataset.removal.bans import join_bans, read_bans
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import SourceEntry
 from beam_pipelines.core.dataset.writer import make_add_commit
@@ -34,13 +35,14 @@ from beam_pipelines.core.options.settings import MAX_EVAL_POSTS
 from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESSING
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
-from beam_pipelines.core.tokenizers.term_counts import WordCounts
+from beam_pipelines.core.tokenizers.term_counts import MIN_POSTS, WordCounts
 from beam_pipelines.errors import UserError
 from beam_pipelines.stages import counting, read, records
 from beam_pipelines.stages.clean import BlockSummary, CleanBlocks
 from beam_pipelines.stages.dedup import CompareBlocks
 from beam_pipelines.stages.ranking import TermRanker
 from beam_pipelines.stages.read import RawBlock
+from beam_pipelines.stages.screening import Screen, ScreenBlocks
 
 _MOST_WARNINGS = 5
 
@@ -70,6 +72,17 @@ class _RawBlocks:
     def records(self) -> int:
         return sum(block.records for block in self.posts)
 
+    @property
+    def has_authors(self) -> bool:
+        return any(block.has_authors for block in self.posts)
+
+    @property
+    def has_several_authors(self) -> bool:
+        """False for one person's archive, of which no word could be shared by several authors."""
+        known = {author for block in self.posts for author in block.some_authors or ()}
+        has_unknown = any(block.some_authors is None for block in self.posts)
+        return self.has_authors and (has_unknown or len(known) >= MIN_POSTS)
+
 
 @contextlib.contextmanager
 def run_stages(
@@ -85,6 +98,8 @@ def run_stages(
         plan = replace(plan, preprocessing=plan.preprocessing.with_language(language))
 
     reused = plan.preprocessing.reused
+    if not reused:
+        _find_removed_posts(workspace, plan, raw, log)
     with ranker or TermRanker() as ranker:
         if reused:
             _save_preprocessing(workspace, reused)
@@ -103,7 +118,7 @@ def run_stages(
         summaries = _deduplicate(workspace, plan, raw, log)
 
     if not reused:
-        _learn_vocabulary(workspace, plan, summaries)
+        _learn_vocabulary(workspace, plan, raw, summaries)
         cleaner = replace(cleaner, has_tokenizer=True)
         if plan.settings.records.long_text == "drop":
             # Only now is it known which posts are too long, and none may go as a copy of those.
@@ -113,7 +128,7 @@ def run_stages(
 
     cleaner = replace(cleaner, settings=_choose_eval_fraction(plan, summaries))
     with log.run(plan.signature) as run:
-        writer = _plan_shards(plan, summaries, cleaner, run)
+        writer = _plan_shards(plan, raw, summaries, cleaner, run)
         commit = _write_records(workspace, plan, raw, summaries, writer, run)
         yield PendingIncrement(run, commit, cleaner)
 
@@ -148,14 +163,41 @@ def _detect_language(workspace: Workspace, plan: Plan, raw: _RawBlocks) -> str:
     return workspace.run_stage("language", "Finding the language", detect)
 
 
+def _find_removed_posts(workspace: Workspace, plan: Plan, raw: _RawBlocks, log: Log) -> None:
+    """Marks the posts that the inputs' notices and edits, or the old dataset's bans, take out."""
+    inherited = log.dataset.shards("removed") if log.is_started else []
+    if not (inherited or any(block.has_bans for block in raw.posts)):
+        return
+    store, tasks = workspace.store, list(enumerate(raw.posts))
+
+    def find() -> None:
+        expected_key = log.dataset.author_key if inherited else None
+        key = AuthorKey.load(expected_key) if raw.has_authors else None
+        cleaner = Cleaner(
+            plan.preprocessing.normalizer, store, plan.settings, plan.signature, has_lexicon=False
+        )
+        screen = Screen(store, cleaner, key, compares_all_texts=bool(inherited))
+        bans = [read_bans(plan.output, shard) for shard in inherited]
+        for step in ("read_notices", "find_posts"):
+            names = workspace.run_beam(step.replace("_", "-"), tasks, ScreenBlocks(screen, step))
+            bans += (blocks.read_table(store, name) for name in names)
+            screen = replace(screen, bans=f"bans/{step}.arrow")
+            blocks.write_table(store, screen.bans, join_bans(bans))
+        workspace.run_beam("find-retweets", tasks, ScreenBlocks(screen, "find_retweets"))
+
+    workspace.run_stage("removed", "Finding removed posts", find)
+
+
 def _learn_lexicon(workspace: Workspace, plan: Plan, raw: _RawBlocks, ranker: TermRanker) -> None:
     """Counts the words by which hashtags are split, and saves them among the working files."""
     language, seed = plan.preprocessing.normalizer.language, plan.settings.records.random_seed
 
     def learn() -> None:
         share = counting.LEXICON_SAMPLE_POSTS / max(1, raw.records)
-        count = counting.CountLexicon(workspace.scratch, share, seed, language)
-        terms = ranker.start().rank(workspace.run_beam("lexicon", raw.posts, count))
+        count = counting.CountLexicon(
+            workspace.scratch, share, seed, language, raw.has_several_authors
+        )
+        terms = ranker.start().rank(workspace.run_beam("lexicon", enumerate(raw.posts), count))
         for name, content in build_lexicon(language, terms).files.items():
             workspace.store.write(f"{PREPROCESSING}/{name}", content)
 
@@ -192,7 +234,7 @@ def _deduplicate(
     name, stored = "dedup-again" if is_second_pass else "dedup", plan.stored_fingerprints
 
     def compare() -> list[Any]:
-        tasks = enumerate([*(None for _ in raw.all), *stored])
+        tasks = enumerate([None] * len(raw.all) + stored)  # None marks a block of this run.
         size = sum(block.records for block in raw.all) + sum(shard.rows for shard in stored)
         transform = CompareBlocks(
             workspace.scratch, plan.output, plan.settings, plan.has_test_sets, len(raw.posts), size
@@ -208,13 +250,17 @@ def _deduplicate(
         raise
 
 
-def _learn_vocabulary(workspace: Workspace, plan: Plan, summaries: Sequence[BlockSummary]) -> None:
+def _learn_vocabulary(
+    workspace: Workspace, plan: Plan, raw: _RawBlocks, summaries: Sequence[BlockSummary]
+) -> None:
     """Learns or fits the tokenizer, and saves the whole preprocessing among the working files."""
 
     def count(by_character: bool) -> WordCounts:
         share = counting.VOCABULARY_SAMPLE_POSTS / max(1, sum(block.posts for block in summaries))
         seed = plan.settings.records.random_seed
-        transform = counting.CountWords(workspace.scratch, share, seed, by_character)
+        transform = counting.CountWords(
+            workspace.scratch, share, seed, by_character, raw.has_several_authors
+        )
         counts = workspace.run_beam("vocabulary", range(len(summaries)), transform)
         return WordCounts(chain(*counts))
 
@@ -235,16 +281,16 @@ def _choose_eval_fraction(plan: Plan, summaries: Sequence[BlockSummary]) -> Sett
         raise UserError(
             "--eval_after needs dates, and no post has one. Name them with --time_field."
         )
-    enough = float(f"{MAX_EVAL_POSTS / max(1, posts):.2g}")
-    return replace(settings, eval_fraction=min(settings.eval_fraction, enough))
+    max_eval_fraction = float(f"{MAX_EVAL_POSTS / max(1, posts):.2g}")
+    return replace(settings, eval_fraction=min(settings.eval_fraction, max_eval_fraction))
 
 
 def _plan_shards(
-    plan: Plan, summaries: Sequence[BlockSummary], cleaner: Cleaner, run: Run
+    plan: Plan, raw: _RawBlocks, summaries: Sequence[BlockSummary], cleaner: Cleaner, run: Run
 ) -> IncrementWriter:
     """Returns a writer that knows where the split falls, and how many shards each side has."""
     author_key = None
-    if any(block.has_authors for block in summaries):
+    if raw.has_authors:
         author_key = AuthorKey.load(plan.dataset.author_key if plan.dataset else None)
     fraction = cleaner.settings.eval_fraction
     eval_below = int(fraction * HASH_RANGE)

@@ -44,13 +44,15 @@ class Cleaner:
     settings: Settings
     version: str = ""  # Workers cache what they load, so this must change when the files do.
     has_tokenizer: bool = True  # False while the tokenizer is yet to be learnt.
+    has_lexicon: bool = True
 
     @property
     def tokenizer(self) -> Tokenizer:
         return _load_tokenizer(self.preprocessing, self.version)
 
     def normalize(self, raws: list[str]) -> list[str]:
-        return _load_normalizer(self.normalizer, self.preprocessing, self.version).many(raws)
+        folder = self.preprocessing if self.has_lexicon else None
+        return _load_normalizer(self.normalizer, folder, self.version).many(raws)
 
     def clean(self, block: pa.Table, lines_before: int = 0, is_test_set: bool = False) -> pa.Table:
         """Turns a raw block into a clean one, which has the columns `text` and `duplicate_of`.
@@ -58,8 +60,7 @@ class Cleaner:
         A post that is filtered out stays in the block, with a `reason`. `lines_before` is the
         number of lines of the file that precede the part from which the block was read.
         """
-        block = blocks.with_column(block, "position", pc.add(block["position"], lines_before))
-        block = blocks.with_column(block, "id", raw_blocks.post_ids(block))
+        block = with_ids(block, lines_before)
         # Foreign posts may be most of a stream, so they are dropped before anything is normalized.
         block = filter_by_language(block, self.settings, is_test_set)
         texts = self._normalize_kept(block)
@@ -112,6 +113,12 @@ class Cleaner:
         return block
 
 
+def with_ids(block: pa.Table, lines_before: int) -> pa.Table:
+    """Counts a raw block's positions from the start of their file, and gives each post an id."""
+    block = blocks.with_column(block, "position", pc.add(block["position"], lines_before))
+    return blocks.with_column(block, "id", raw_blocks.post_ids(block))
+
+
 def filter_by_language(block: pa.Table, settings: Settings, is_test_set: bool = False) -> pa.Table:
     """Fills in each raw post's language, and drops the foreign posts, except in a test set."""
     wanted = () if is_test_set else settings.languages
@@ -157,6 +164,8 @@ def _copy_priorities(posts: pa.Table, comparable: list[str]) -> np.ndarray:
     is_retweet = retweets.are_retweets(texts)
     if "repost_of" in posts.column_names:
         is_retweet = is_retweet | posts["repost_of"].is_valid().to_numpy()
+    else:  # These are stored posts.
+        is_retweet = is_retweet | posts["is_repost"].fill_null(False).to_numpy()
     others = np.where(
         retweets.are_manual_retweets(texts), rule.Priority.MANUAL_RETWEET, rule.Priority.ORIGINAL
     )

@@ -1,6 +1,6 @@
 """Turns clean posts into training records: a train/eval split, token ids, and shuffled shards.
 
-The steps are the methods of `Encoder`, in order. Nothing here writes a file.
+The steps are the methods of `RecordEncoder`, in order. Nothing here writes a file.
 """
 
 from collections.abc import Iterable, Iterator
@@ -37,6 +37,8 @@ class RecordBatch(NamedTuple):
 
     tfrecords: bytes
     row_lengths: np.ndarray  # [rows], the number of tokens that are not padding.
+    # In packed rows, the `segment_probes` of their segments, and the row of each.
+    segments: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class RecordShard(NamedTuple):
@@ -60,7 +62,7 @@ class EncodedPosts:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RecordEncoder:
     """Encodes the posts of one increment. It keeps no state, so workers can share the work."""
 
     settings: Settings
@@ -154,6 +156,12 @@ class Encoder:
             return RecordShard("eval", partition - self.train_shards, batches)
         return RecordShard("train", partition, batches)
 
+    def pack_again(self, segments: Sequences) -> Iterator[RecordBatch]:
+        """Packs and masks the segments that are left of rows from which others were removed."""
+        records = self.settings.records
+        random = np.random.default_rng([records.random_seed, int(segments.values.sum())])
+        return _serialize(packing.masked_rows(segments, records, self.tokenizer, random))
+
     def _segments(self, posts: pa.Table, ids: Sequences) -> pa.Table:
         """Cuts posts into segments, each with a shard and an order that follow from its text."""
         segments, post_indices = self._fit_to_rows(ids)
@@ -211,6 +219,14 @@ class Encoder:
         return np.insert(ids.values, ids.offsets[1:][ends_text], self.tokenizer.special.end)
 
 
+def segment_probes(segments: Sequences) -> np.ndarray:
+    """Returns a quick uint32 hash of each segment's tokens, by which an index finds its row."""
+    mixed = segments.values.astype(np.uint32) * np.uint32(0x9E3779B1)
+    mixed ^= mixed >> 15
+    sums = np.concatenate([np.zeros(1, np.uint32), np.cumsum(mixed, dtype=np.uint32)])
+    return np.diff(sums[segments.offsets])
+
+
 def split_hashes(fingerprints: pa.Table, settings: Settings) -> np.ndarray:
     """Returns the hash that decides each post's split.
 
@@ -244,4 +260,9 @@ def fingerprints_of_kept(block: pa.Table, fingerprints: pa.Table) -> pa.Table:
 def _serialize(batches: Iterable[packing.Features]) -> Iterator[RecordBatch]:
     for batch in batches:
         is_token = batch.get("input_mask", np.ones_like(batch["input_ids"], bool))
-        yield RecordBatch(to_tfrecords(batch).tobytes(), is_token.sum(axis=1, dtype=np.int32))
+        segments = None
+        if "sequence_ids" in batch:
+            texts, rows = packing.unpack(batch)
+            segments = segment_probes(texts), rows
+        row_lengths = is_token.sum(axis=1, dtype=np.int32)
+        yield RecordBatch(to_tfrecords(batch).tobytes(), row_lengths, segments)

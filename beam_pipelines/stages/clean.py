@@ -9,7 +9,6 @@ import pyarrow as pa
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.dataset.post_files import has_authors
 from beam_pipelines.core.encoding import (
     HASH_RANGE,
     fingerprints_of_kept,
@@ -29,7 +28,6 @@ class BlockSummary:
     index: int
     posts: int
     characters: int
-    has_authors: bool
     has_dates: bool
     late_characters: int  # The characters in the posts from --eval_after on.
     lowest_hash: int  # The range of the hashes that decide the split.
@@ -48,7 +46,6 @@ class BlockSummary:
             index=index,
             posts=len(posts),
             characters=int(lengths.sum()),
-            has_authors=has_authors(block),
             has_dates=posts["created_at"].null_count < len(posts),
             late_characters=int(lengths[is_after_eval_date(posts, settings)].sum()),
             lowest_hash=int(hashes.min(initial=HASH_RANGE - 1)),

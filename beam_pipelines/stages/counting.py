@@ -12,6 +12,7 @@ from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import splitmix64, text_hashes
 from beam_pipelines.core.dedup.partitions import read_deduplicated
+from beam_pipelines.core.dedup.retweets import retweeted_authors
 from beam_pipelines.core.tokenizers.term_counts import (
     count_characters,
     count_lexicon_terms,
@@ -20,6 +21,7 @@ from beam_pipelines.core.tokenizers.term_counts import (
 )
 from beam_pipelines.stages.ranking import MAX_TERMS
 from beam_pipelines.stages.read import RawBlock
+from beam_pipelines.stages.screening import removed_rows
 from beam_pipelines.stages.shuffle import Scratch, Shuffle, map_tuple
 
 # The lexicon and the vocabulary are learnt from at most about so many posts.
@@ -44,7 +46,7 @@ class SamplePosts(beam.PTransform):
 
 @dataclass(eq=False)
 class CountLexicon(beam.PTransform):
-    """Counts the lexicon's terms in about `share` of the posts of RawBlocks.
+    """Counts the lexicon's terms in about `share` of the posts of each (index, `RawBlock`).
 
     It gives a list of (term, count) for each partition, of the terms that several posts have.
     """
@@ -53,13 +55,16 @@ class CountLexicon(beam.PTransform):
     share: float
     seed: int
     language: str
+    by_author: bool  # If true, a term is shared only if several authors have it.
 
     def expand(self, raw_blocks: beam.PCollection) -> beam.PCollection:
         store = self.scratch.store
         top_k = round(1.1 * MAX_TERMS / _PARTITIONS)  # The partitions are not quite even.
         return (
             raw_blocks
-            | beam.FlatMap(_count_lexicon_terms, store, self.share, self.seed, self.language)
+            | beam.FlatMap(
+                _count_lexicon_terms, store, self.share, self.seed, self.language, self.by_author
+            )
             | _SumCounts(self.scratch, top_k, shared_only=True)
         )
 
@@ -75,12 +80,13 @@ class CountWords(beam.PTransform):
     share: float
     seed: int
     characters: bool  # If true, it counts the characters of all posts in place of words.
+    by_author: bool
 
     def expand(self, indices: beam.PCollection) -> beam.PCollection:
         store = self.scratch.store
         return (
             indices
-            | beam.Map(_count_words, store, self.share, self.seed, self.characters)
+            | beam.Map(_count_words, store, self.share, self.seed, self.characters, self.by_author)
             | _SumCounts(self.scratch, _MAX_VOCABULARY_WORDS // _PARTITIONS, shared_only=False)
         )
 
@@ -102,32 +108,58 @@ class _SumCounts(beam.PTransform):
         )
 
 
-def _sample_texts(texts: pa.ChunkedArray, share: float, seed: int) -> pa.Array:
-    """Picks about `share` of the texts by their hashes, so the input's order does not matter."""
-    if share < 1:
-        texts = texts.filter(splitmix64(text_hashes(texts, seed) + np.uint64(1)) < share * 2.0**64)
-    return texts.combine_chunks()
+def _sample(posts: pa.Table, column: str, share: float, seed: int) -> pa.Table:
+    """Picks about `share` of the posts by a hash of a text, so their order does not matter."""
+    if share >= 1:
+        return posts
+    return posts.filter(
+        splitmix64(text_hashes(posts[column], seed) + np.uint64(1)) < share * 2.0**64
+    )
 
 
 def _sample_posts(block: RawBlock, store: Folder, share: float) -> set[tuple[str, str | None]]:
-    posts = blocks.kept_records(blocks.read_table(store, block.name))
-    posts = posts.filter(pc.is_in(posts["raw"], _sample_texts(posts["raw"], share, seed=0)))
+    posts = _sample(blocks.kept_records(blocks.read_table(store, block.name)), "raw", share, seed=0)
     starts = pc.utf8_slice_codeunits(posts["raw"], 0, _MAX_SAMPLED_CHARACTERS)
     return set(zip(starts.to_pylist(), posts["language"].to_pylist(), strict=True))
 
 
 def _count_lexicon_terms(
-    block: RawBlock, store: Folder, share: float, seed: int, language: str
+    task: tuple[int, RawBlock],
+    store: Folder,
+    share: float,
+    seed: int,
+    language: str,
+    by_author: bool,
 ) -> Iterator[pa.Table]:
-    posts = blocks.kept_records(blocks.read_table(store, block.name))
-    return count_lexicon_terms(_sample_texts(posts["raw"], share, seed), language)
+    index, raw = task
+    posts = _sample(
+        _to_learn_from(blocks.read_table(store, raw.name), store, index), "raw", share, seed
+    )
+    authors = _writers(posts) if by_author else None
+    return count_lexicon_terms(posts["raw"].combine_chunks(), language, authors)
 
 
-def _count_words(index: int, store: Folder, share: float, seed: int, characters: bool) -> pa.Table:
-    texts = blocks.kept_records(read_deduplicated(store, index))["text"]
+def _count_words(
+    index: int, store: Folder, share: float, seed: int, characters: bool, by_author: bool
+) -> pa.Table:
+    posts = _to_learn_from(read_deduplicated(store, index), store, index)
     if characters:  # They are never sampled, because an alphabet must be complete.
-        return count_characters(texts.combine_chunks())
-    return count_words(_sample_texts(texts, share, seed))
+        return count_characters(posts["text"].combine_chunks())
+    posts = _sample(posts, "text", share, seed)
+    return count_words(posts["text"].combine_chunks(), _writers(posts) if by_author else None)
+
+
+def _to_learn_from(block: pa.Table, store: Folder, index: int) -> pa.Table:
+    """Returns the posts of a block that are neither dropped nor removed."""
+    is_removed = np.isin(np.arange(len(block)), removed_rows(store, index))
+    return block.filter(blocks.is_kept(block) & ~is_removed)
+
+
+def _writers(posts: pa.Table) -> pa.Array:
+    """Returns who wrote each post's words, or null. A retweet's are those of whom it retweets."""
+    own = pc.coalesce(posts["handle"], posts["author"])
+    names = pc.if_else(own.is_valid(), pc.coalesce(retweeted_authors(posts["raw"]), own), own)
+    return pc.utf8_lower(pc.utf8_ltrim(names, "@")).combine_chunks()
 
 
 def _with_partition(counts: pa.Table) -> pa.Table:

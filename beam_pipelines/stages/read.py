@@ -5,21 +5,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, Self
 
 import apache_beam as beam
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
 from more_itertools import constrained_batches
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.dataset.inputs.resuming import FileReader
+from beam_pipelines.core.dataset.post_files import has_authors, has_edits
 from beam_pipelines.core.dataset.sources import FileProgress, SourceEntry
 from beam_pipelines.core.reading import read_posts
 from beam_pipelines.core.reading.find_files import map_files
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
 from beam_pipelines.core.reading.raw_blocks import to_blocks
+from beam_pipelines.core.tokenizers.term_counts import MIN_POSTS
 from beam_pipelines.errors import UserError
 
 _TASK_BYTES = 8 << 20  # Fixed, so that blocks do not depend on the number of workers.
@@ -53,7 +58,7 @@ class ReadResult:
     """The blocks that a task wrote, and what it read of each of its files."""
 
     name: str
-    blocks: list[tuple[str, int]] = field(default_factory=list)  # Names and record counts.
+    blocks: list["RawBlock"] = field(default_factory=list)
     files: list[FileResult] = field(default_factory=list)  # One for each reader.
     lines: int = 0  # The number of lines in its byte range.
     # An error travels as data, since a runner would retry an exception and then bury it in a log.
@@ -66,7 +71,26 @@ class RawBlock:
 
     name: str
     records: int
-    lines_before: int  # Positions in a part of a file count from the start of that part.
+    lines_before: int = 0  # Positions in a part of a file count from the start of that part.
+    has_bans: bool = False  # True if it has a deletion notice or an edit.
+    has_authors: bool = False
+    # The keys of its posts' first few distinct authors, or None if a post has no author.
+    some_authors: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, name: str, block: pa.Table) -> Self:
+        has_notices = pc.any(pc.equal(block["reason"], "delete_notice")).as_py()
+        posts = blocks.kept_records(block.select(["reason", "author"]))
+        some_authors = None
+        if not posts["author"].null_count:
+            some_authors = tuple((text_hashes(posts["author"].unique()[:MIN_POSTS]) >> 32).tolist())
+        return cls(
+            name,
+            records=len(block),
+            has_bans=bool(has_notices or has_edits(block)),
+            has_authors=has_authors(block),
+            some_authors=some_authors,
+        )
 
 
 @dataclass
@@ -171,7 +195,7 @@ def summarize(tasks: Sequence[ReadTask], results: Iterable[dict[str, Any]]) -> R
             raise UserError(result.error)
         if id(task.readers[0]) not in parts:  # The task begins a file.
             lines_before = 0
-        summary.blocks += [RawBlock(name, records, lines_before) for name, records in result.blocks]
+        summary.blocks += [replace(block, lines_before=lines_before) for block in result.blocks]
         for reader, file in zip(task.readers, result.files, strict=True):
             parts[id(reader)].append((file, lines_before))
         lines_before += result.lines
@@ -227,7 +251,7 @@ def _run_task(task: ReadTask, store: Folder) -> ReadResult:
         for number, block in enumerate(to_blocks(records())):
             name = f"raw/{task.name}-{number:05}.arrow"
             blocks.write_table(store, name, block)
-            result.blocks.append((name, len(block)))
+            result.blocks.append(RawBlock.of(name, block))
     except (UserError, PermissionError, FileNotFoundError) as error:
         result.error = str(error)
     return result

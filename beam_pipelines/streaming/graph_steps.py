@@ -21,12 +21,14 @@ from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit, Counts
 from beam_pipelines.core.dataset.dataset import Dataset, ReplacedError
 from beam_pipelines.core.dataset.log import Conflict, Log, new_tag
+from beam_pipelines.core.dataset.post_files import has_edits
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.writer import Writer
 from beam_pipelines.core.dedup import fingerprint
 from beam_pipelines.core.dedup.rule import Verdict
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.reading.raw_blocks import to_blocks
+from beam_pipelines.streaming.housekeeping import keep_house
 from beam_pipelines.streaming.sources.source import NamedRecord
 
 _POSTS_COMPARED_AT_ONCE = 1 << 16
@@ -71,6 +73,7 @@ class WrittenBlock(NamedTuple):
     verdicts: BlockVerdicts
     run: Run
     commit: Commit  # The commit that would add this block alone.
+    has_edits: bool
 
 
 def clean(records: Iterable[NamedRecord], target: Target) -> Iterator[SerializedBlock]:
@@ -134,7 +137,7 @@ def write(block: SerializedBlock, verdicts: BlockVerdicts, target: Target) -> Wr
         with contextlib.suppress(OSError):
             run.clean_up(())
         raise
-    return WrittenBlock(verdicts._replace(copies={}), run, commit)
+    return WrittenBlock(verdicts._replace(copies={}), run, commit, has_edits(tables.table))
 
 
 def commit(written: Sequence[WrittenBlock], target: Target) -> Counts | None:
@@ -154,6 +157,9 @@ def commit(written: Sequence[WrittenBlock], target: Target) -> Counts | None:
         committer = _committer(target)
         counts = committer.add(whole, [block.run for block in written], verdicts.compared_with)
         committer.end_runs(written)
+        # Notices can wait, but until an edit is applied the dataset has its post twice.
+        if counts is not None and any(block.has_edits for block in written):
+            keep_house(committer.writer)
     return counts
 
 

@@ -5,7 +5,6 @@ costs most of a second. So this loop calls the stages' own functions.
 """
 
 import contextlib
-import math
 import os
 import sqlite3
 import threading
@@ -26,13 +25,13 @@ from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Conflict, new_tag
-from beam_pipelines.core.dataset.removal import remove
-from beam_pipelines.core.dataset.report.report import write_report_files
+from beam_pipelines.core.dataset.post_files import has_edits
 from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.options.flags import StreamOptions
 from beam_pipelines.core.reading.posts import ReadSettings
 from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.errors import UserError
+from beam_pipelines.streaming.housekeeping import HousekeepingProcess, keep_house
 from beam_pipelines.streaming.monitor import Status, serving
 from beam_pipelines.streaming.plan import StreamPlan
 from beam_pipelines.streaming.sources.child_process import SourceProcess
@@ -47,6 +46,8 @@ _TICK_SECONDS = 0.1
 _IDLE_SECONDS = 5.0  # How often a service without records looks at other writers' commits.
 # Deletions are applied this often, which leaves them ten minutes to be done within the hour.
 _HOUSEKEEPING_SECONDS = 3000.0
+# After an edit or a failure they are applied sooner, but in no more than this share of the time.
+_MOST_TIME_FOR_HOUSEKEEPING = 0.2
 _RECORDS_A_SECOND = 4000  # A large batch closes early, by about the time it takes to write.
 
 
@@ -90,6 +91,11 @@ def _describe(counts: Counts) -> str:
     return f"{counts.read:,} read, {counts.kept:,} kept{dropped}."
 
 
+def _say_removed(posts: int) -> None:
+    if posts:
+        say(f"Posts removed, as deletion notices and edits asked: {posts:,}.")
+
+
 class _Service:
     """The loop that fills a batch from the source, commits it, and acknowledges it."""
 
@@ -103,17 +109,23 @@ class _Service:
     ) -> None:
         self._options, self._reading, self._appender = options, reading, appender
         self._folder, self._status, self._stop = appender.writer.log.folder, status, stop
-        self._source_backoff, self._housekeep_at = (
-            Backoff(),
-            time.monotonic() + _HOUSEKEEPING_SECONDS,
-        )
+        self._source_backoff = Backoff()
+        self._housekeeping: HousekeepingProcess | None = None
+        self._housekeeping_began = self._rested_at = time.monotonic()
+        self._is_housekeeping_urgent = False
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:
+            if self._housekeeping:
+                self._housekeeping.close()
+
+    def _run(self) -> None:
         options = self._options
         with stage_progress("Indexing"):
             dataset = self._appender.catch_up()
-        if dataset.due:
-            self._housekeep()
+        self._is_housekeeping_urgent = bool(dataset.due)
         name = Server.at(options.input).name if options.reads_jetstream else options.input
         say(
             f"Adding posts from {name} to {options.output}, each within "
@@ -140,37 +152,58 @@ class _Service:
                     self._commit(batch, planned_on)
                     source.acknowledge(batch)
                     planned_on = replace(planned_on, sources=planned_on.sources | batch.consumed)
-                self._retry(self._appender.catch_up if batch.records else self._catch_up_if_changed)
-                if time.monotonic() >= self._housekeep_at:
-                    self._housekeep()
+                self._retry(partial(self._catch_up, has_committed=bool(batch.records)))
+                self._tend_housekeeping()
 
-    def _catch_up_if_changed(self) -> Dataset:
-        """Lets an idle service notice a removal, or that its dataset was replaced."""
-        before = self._appender.writer.dataset.commit
-        now = self._appender.writer.log.refresh()
-        return now if now.commit == before else self._appender.catch_up()
+    def _catch_up(self, has_committed: bool) -> None:
+        """Updates the index. So even an idle service notices a removal, or another dataset."""
+        appender = self._appender
+        before = appender.writer.dataset.commit
+        if has_committed or appender.is_behind or appender.writer.log.refresh().commit != before:
+            appender.catch_up(in_full=False)
 
-    def _housekeep(self) -> None:
-        """Applies the deletions that are due, and renews the report."""
-        started = time.monotonic()
-        while True:
-            with contextlib.suppress(Conflict):  # `remove` has cancelled a run.
-                self._retry(self._remove_and_report)
-                break
-        # However long it took, there must be time to catch up with the source.
-        self._housekeep_at = max(
-            started + _HOUSEKEEPING_SECONDS, time.monotonic() + _HOUSEKEEPING_SECONDS / 5
+    @property
+    def _needs_tending(self) -> bool:
+        """True if housekeeping has just ended, or should begin."""
+        if self._housekeeping:
+            return not self._housekeeping.is_running
+        due_at = self._housekeeping_began + _HOUSEKEEPING_SECONDS
+        return time.monotonic() >= (
+            min(due_at, self._rested_at) if self._is_housekeeping_urgent else due_at
         )
 
-    def _remove_and_report(self) -> None:
-        writer = self._appender.writer
-        if writer.log.refresh().due:
-            with stage_progress("Deleting"):
-                posts = remove.apply_due(writer).posts  # It renews the report too.
-            say(f"Posts removed, as deletion notices asked: {posts:,}.")
+    def _tend_housekeeping(self) -> None:
+        if not self._needs_tending:
+            return
+        if self._housekeeping:
+            self._end_housekeeping(self._housekeeping)
         else:
-            write_report_files(writer.log)
-        self._appender.catch_up()
+            self._housekeeping = HousekeepingProcess(self._appender.writer)
+            self._housekeeping_began, self._is_housekeeping_urgent = time.monotonic(), False
+
+    def _end_housekeeping(self, process: HousekeepingProcess) -> None:
+        result, self._housekeeping = process.result(), None
+        seconds = time.monotonic() - self._housekeeping_began
+        self._rested_at = self._housekeeping_began + seconds / _MOST_TIME_FOR_HOUSEKEEPING
+        if isinstance(result, Exception):
+            self._status.failures["store"] += 1
+            self._is_housekeeping_urgent = True
+            say(f"warning: applying deletions failed, and will be tried again: {result}")
+        else:
+            _say_removed(result)
+
+    def _housekeep(self) -> None:
+        """Applies all the deletions that are due, and renews the report, as the service ends."""
+        with (
+            stage_progress("Deleting")
+            if self._appender.writer.dataset.due
+            else contextlib.nullcontext()
+        ):
+            if self._housekeeping:
+                self._end_housekeeping(self._housekeeping)
+            posts = self._retry(partial(keep_house, self._appender.writer))
+        _say_removed(posts)
+        self._retry(self._appender.catch_up)
 
     def _open_source(self) -> Source:
         options, appender = self._options, self._appender
@@ -196,9 +229,8 @@ class _Service:
             wait = self._options.commit_seconds - len(batch.records) / _RECORDS_A_SECOND
             if batch.is_full or batch.is_urgent or time.time() >= batch.arrived + wait:
                 return
-            if time.monotonic() >= min(
-                self._housekeep_at, math.inf if batch.records else idle_until
-            ):
+            self._tend_housekeeping()
+            if not batch.records and (time.monotonic() >= idle_until or self._appender.is_behind):
                 return
             time.sleep(_TICK_SECONDS)
 
@@ -209,6 +241,7 @@ class _Service:
             partial(self._appender.add, new_tag(), raw, sources, receipts, planned_on)
         )
         status.counts = Counts.total([status.counts, counts])
+        self._is_housekeeping_urgent |= has_edits(raw)
         status.commits, status.batch = status.commits + 1, Batch()
         number = self._appender.writer.dataset.commit
         say(f"{time.strftime('%H:%M:%S')}  commit {number}: {_describe(counts)}")

@@ -97,8 +97,9 @@ def assert_as_recorded(name, actual):
 
 
 def corpus(folder="dataset"):
-    """Returns the rows of a dataset's corpus by their ids."""
-    rows = pq.read_table(Path(folder, "corpus")).to_pylist()
+    """Returns the rows of a dataset's corpus by their ids, with the columns of format 2."""
+    columns = ["id", "text", "split", "created_at", "author", "language", "removal_keys"]
+    rows = pq.read_table(Path(folder, "corpus"), columns=columns).to_pylist()
     by_id = {row["id"]: row for row in rows}
     assert len(by_id) == len(rows)
     return by_id

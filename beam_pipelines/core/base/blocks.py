@@ -26,6 +26,11 @@ def kept_records(block: pa.Table) -> pa.Table:
     return block.filter(block["reason"].is_null())
 
 
+def as_kept(posts: pa.Table) -> pa.Table:
+    """Returns stored posts in the shape of a block from which none has been dropped."""
+    return posts.append_column("reason", pa.nulls(len(posts), pa.string()))
+
+
 def with_column(block: pa.Table, name: str, values: pa.Array) -> pa.Table:
     """Returns the block with other values in a column that it already has."""
     return block.set_column(block.schema.get_field_index(name), name, values)

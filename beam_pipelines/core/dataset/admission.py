@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
+from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.cleaning import Cleaner
@@ -17,11 +18,13 @@ from beam_pipelines.core.dataset import post_files, sources
 from beam_pipelines.core.dataset.commits import Shard, read_shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.log import Conflict
-from beam_pipelines.core.dataset.rebuilding import Drops, corpus_as_block
+from beam_pipelines.core.dataset.rebuilding import Drops
 from beam_pipelines.core.dataset.sources import SourceEntry
+from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.dedup.rule import Verdict
 from beam_pipelines.core.dedup.verdicts import find_duplicates
+from beam_pipelines.core.settings import Settings
 
 
 def check_sources(consumed: Sequence[SourceEntry], planned_on: Dataset, now: Dataset) -> None:
@@ -63,7 +66,12 @@ def messages_conflict(folder: Folder) -> Conflict:
 
 
 def find_copies(
-    folder: Folder, cleaner: Cleaner, shards: Iterable[Shard], stored: Sequence[Shard], drops: Drops
+    folder: Folder,
+    cleaner: Cleaner,
+    shards: Iterable[Shard],
+    stored: Sequence[Shard],
+    drops: Drops,
+    with_copies: bool = False,
 ) -> None:
     """Adds to `drops` the posts in `shards` that match the fingerprint files in `stored`."""
     if not stored:
@@ -72,13 +80,14 @@ def find_copies(
         for shard in stored:
             table = post_files.read_parquet(folder, shard)
             index.add_posts(shard.path, table, post_files.is_exclusion(shard))
-        for shard in (each for each in shards if each.kind == "corpus"):
-            corpus = post_files.read_parquet(folder, shard)
-            drops.add(
-                shard,
-                corpus,
-                find_duplicates(cleaner.fingerprints(corpus_as_block(corpus)), index, "none"),
-            )
+        for files in BlockFiles.among(shards):
+            tables = [files.read_corpus(folder, cleaner.settings)]
+            if with_copies:
+                tables.append(files.read_copies(folder, cleaner.settings))
+            posts = pa.concat_tables(tables, promote_options="default")
+            if len(posts):
+                fingerprints = cleaner.fingerprints(blocks.as_kept(posts))
+                drops.add(files.stem, find_duplicates(fingerprints, index, "none"))
 
 
 class AuthorLimit:
@@ -87,8 +96,9 @@ class AuthorLimit:
     Within an increment, an author's earliest posts stay, whatever order they came in.
     """
 
-    def __init__(self, folder: Folder, limit: int) -> None:
-        self._folder, self._limit = folder, limit
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self._folder, self._settings = folder, settings
+        self._limit = settings.max_posts_per_author
         self._stored_posts: Counter[str] = Counter()
         self._counted_files: set[str] = set()
 
@@ -97,9 +107,9 @@ class AuthorLimit:
         if not self._limit:
             return
         self._count_stored(stored)
-        files = [shard for shard in shards if shard.kind == "corpus"]
+        files = BlockFiles.among(shards)
         tables = [
-            self._posts_with_authors(number, shard, drops) for number, shard in enumerate(files)
+            self._posts_with_authors(number, each, drops) for number, each in enumerate(files)
         ]
         if not tables:
             return
@@ -113,16 +123,15 @@ class AuthorLimit:
         earlier_posts = (
             np.arange(len(posts)) - np.searchsorted(indices, indices) + already_stored[indices]
         )
-        for post in (
-            posts.filter(earlier_posts >= self._limit).select(["file", "row", "id"]).to_pylist()
-        ):
-            drops.posts[files[post["file"]].path][post["row"]] = Verdict("author_limit", None)
-            drops.ids.add(post["id"])
+        excess = posts.filter(earlier_posts >= self._limit)
+        for post in excess.select(["file", "row"]).to_pylist():
+            verdicts = drops.verdicts.setdefault(files[post["file"]].stem, {})
+            verdicts[post["row"]] = Verdict("author_limit", None)
 
-    def _posts_with_authors(self, number: int, shard: Shard, drops: Drops) -> pa.Table:
-        """Returns the sort keys, file number and row of the posts that have an author and stay."""
-        corpus = post_files.read_parquet(self._folder, shard)
-        rows = np.setdiff1d(np.flatnonzero(corpus["author"].is_valid()), [*drops.posts[shard.path]])
+    def _posts_with_authors(self, number: int, files: BlockFiles, drops: Drops) -> pa.Table:
+        """Returns the sort keys, block number and row of the posts that have an author and stay."""
+        corpus = files.read_corpus(self._folder, self._settings)
+        rows = np.setdiff1d(np.flatnonzero(corpus["author"].is_valid()), [*drops.of(files.stem)])
         posts = corpus.take(rows)
         columns = {name: posts[name] for name in ("author", "created_at", "id")}
         hashes = text_hashes(posts["text"].to_pylist())

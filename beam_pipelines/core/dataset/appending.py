@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import admission, post_files
+from beam_pipelines.core.dataset.amending import MADE_FROM, WITHOUT_ROWS
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit, Counts, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
@@ -27,6 +29,9 @@ from beam_pipelines.core.dataset.writer import Writer, make_add_commit
 from beam_pipelines.core.dedup import fingerprint, verdicts
 from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.dedup.rule import Verdict
+
+# A removal may rewrite any number of files. A batch waits this long for the index to follow it.
+_SECONDS_FOR_AMENDED_FILES = 0.25
 
 
 class CleanBlock(NamedTuple):
@@ -51,7 +56,7 @@ def write_block(
     consumed: Sequence[SourceEntry] = (),
     receipts: Sequence[str] = (),
 ) -> Commit:
-    """Writes a block with its `copies` as rejects, and returns the commit that adds them."""
+    """Writes a block with the verdicts on its `copies`, and returns the commit that adds them."""
     table = verdicts.apply(block.table, block.fingerprints, copies)
     key = author_key if post_files.has_authors(table) else None
     is_from_files = any(map(has_file_content, consumed))
@@ -86,13 +91,21 @@ class Appender:
         self.writer, self._horizon = writer, horizon
         self.index = FingerprintIndex.open(index, dataset.settings.dedup, identity)
         self._latest_counts = Counts()
+        self._indexed_commit = -1
+        self.is_behind = False  # True while the index has yet to follow a removal.
 
     def close(self) -> None:
         self.index.close()
 
-    def catch_up(self) -> Dataset:
-        """Brings the index up to the latest commit, whoever made it."""
-        return self.writer.log.refresh().read_consistently(self._update_index)
+    def catch_up(self, in_full: bool = True) -> Dataset:
+        """Brings the index up to the latest commit, whoever made it.
+
+        Unless `in_full`, it may keep removed posts for now. A post that is then dropped as the copy
+        of one takes its place at the next removal.
+        """
+        deadline = math.inf if in_full else time.monotonic() + _SECONDS_FOR_AMENDED_FILES
+        dataset = self.writer.log.refresh()
+        return dataset.read_consistently(partial(self._update_index, deadline=deadline))
 
     def add(
         self,
@@ -111,7 +124,7 @@ class Appender:
         is recognized.
         """
         writer, cleaner = self.writer, self.writer.cleaner
-        dataset = self.catch_up()
+        dataset = self.catch_up(in_full=False)
         if tag in dataset.tags:
             return self._latest_counts
         admission.check_sources(consumed, planned_on or dataset, dataset)
@@ -135,23 +148,45 @@ class Appender:
             fingerprints, self.index, self.writer.dataset.settings.dedup
         )
 
-    def _update_index(self, dataset: Dataset) -> Dataset:
+    def _update_index(self, dataset: Dataset, deadline: float) -> Dataset:
         """Adds the dataset's new files to the index, and removes those replaced or expired."""
-        now, wanted = time.time(), dict[str, Shard]()
+        now, indexed = time.time(), self.index.files()
+        wanted, new, amended = set(), list[Shard](), list[Shard]()
         for increment in dataset.increments:
             # Only streamed posts expire. What prepare wrote stays in the index.
             if increment.streamed_at and increment.streamed_at + self._horizon <= now:
                 continue
             for shard in increment.shards:
                 if shard.kind in ("fingerprints", "messages"):
-                    wanted[shard.path] = shard
-        indexed = self.index.files()
-        self.index.remove_files(indexed - wanted.keys())
-        for shard in (wanted[path] for path in wanted if path not in indexed):
-            if shard.kind == "messages":
-                receipts = dataset.read_shard(shard).decode().splitlines()
-                self.index.add_receipts(shard.path, receipts)
-            else:
-                table = post_files.read_parquet(dataset.folder, shard)
-                self.index.add_posts(shard.path, table, post_files.is_exclusion(shard))
+                    wanted.add(shard.path)
+                    if shard.path not in indexed:
+                        is_new = increment.number > self._indexed_commit or shard.kind == "messages"
+                        (new if is_new else amended).append(shard)
+        for shard in new:
+            self._index_file(dataset, shard, indexed)
+        self._indexed_commit = dataset.commit
+        self.is_behind = bool(amended)
+        for shard in amended:
+            self._index_file(dataset, shard, indexed)
+            if time.monotonic() > deadline:  # The old files stand in for the others meanwhile.
+                return dataset
+        self.index.remove_files(indexed - wanted)
+        if amended:
+            self.index.wipe_journal()
+        self.is_behind = False
         return dataset
+
+    def _index_file(self, dataset: Dataset, shard: Shard, indexed: set[str]) -> None:
+        """Adds a file to the index, in place of the `indexed` one that it was made from, if any."""
+        if shard.kind == "messages":
+            self.index.add_receipts(shard.path, dataset.read_shard(shard).decode().splitlines())
+            return
+        table = post_files.read_parquet(dataset.folder, shard)
+        metadata = table.schema.metadata or {}
+        if (made_from := metadata.get(MADE_FROM, b"").decode()) in indexed:
+            self.index.shrink_file(
+                made_from, shard.path, [*map(int, metadata[WITHOUT_ROWS].split())]
+            )
+            indexed.remove(made_from)
+        else:
+            self.index.add_posts(shard.path, table, post_files.is_exclusion(shard))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from beam_pipelines.core.dataset.dataset import Increment
-from beam_pipelines.core.dataset.rebuilding import Drops, replace_increments
+from beam_pipelines.core.dataset.rebuilding import replace_increments
 from beam_pipelines.core.dataset.report.report import write_report_files
 from beam_pipelines.core.dataset.writer import Writer
 
@@ -18,14 +18,14 @@ def compact(writer: Writer) -> None:
     log, is_done = writer.log, False
     while not is_done:
         with log.suppress_if_rebuilt():
-            for group in group_for_merging(log.refresh().increments):
+            for group in _group_for_merging(log.refresh().increments):
                 if len(group) > 1 or _is_scattered(group[0]):
-                    replace_increments(log, writer.cleaner, group, Drops(), merging=True)
+                    replace_increments(log, writer.cleaner, group, with_records=True)
             is_done = True
     write_report_files(log)
 
 
-def group_for_merging(increments: Iterable[Increment]) -> list[list[Increment]]:
+def _group_for_merging(increments: Iterable[Increment]) -> list[list[Increment]]:
     """Groups the small increments together, and leaves each large one in a group of its own.
 
     Streamed posts stay apart from prepared ones, since only they expire from a stream's index.

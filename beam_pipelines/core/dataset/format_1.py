@@ -17,7 +17,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 from beam_pipelines.core import encoding
-from beam_pipelines.core.base import files
+from beam_pipelines.core.base import blocks, files
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.json_files import parse_versioned, read_versioned
 from beam_pipelines.core.dataset import post_files, sources
@@ -133,13 +133,13 @@ class LegacyLog:
                 characters = sum(int(encoding.text_lengths(table).sum()) for table in tables)
                 train_characters = int(characters * (1 - settings.eval_fraction))
             for shard in shards_of_run:
-                table = post_files.read_parquet(self.folder, shard)
+                table = post_files.read_corpus(self.folder, shard, settings)
                 if is_running_text:
                     lengths = encoding.text_lengths(table)
                     eval_from = encoding.eval_starts(lengths, train_characters)
-                    table = table.append_column("eval_from", pa.array(eval_from))
+                    table = blocks.with_column(table, "eval_from", pa.array(eval_from))
                     train_characters -= int(lengths.sum())
-                yield post_files.with_all_columns(table, settings)
+                yield table
 
     def read_rejects(self, shard: Shard) -> list[post_files.Reject]:
         """Returns a file's rejects in the current format."""

@@ -1,7 +1,7 @@
-"""Writes the files of an increment: its corpus, fingerprints, rejects, bans and records."""
+"""Writes the files of an increment: its blocks, bans and records."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -16,8 +16,11 @@ from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import post_files
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Counts, Shard, write_shard
-from beam_pipelines.core.dataset.post_files import Reject, RunFiles
+from beam_pipelines.core.dataset.key_index import index_bytes
+from beam_pipelines.core.dataset.post_files import RunFiles
+from beam_pipelines.core.dataset.removal.bans import bans_from_block
 from beam_pipelines.core.dataset.report.statistics import Statistics
+from beam_pipelines.core.dataset.stored_blocks import StoredBlock
 from beam_pipelines.core.dedup import fingerprint
 
 
@@ -42,9 +45,10 @@ class WriteResult:
             sum(result.pending_segments for result in results),
         )
 
-    def finish(self, output: RunFiles) -> tuple[Shard, ...]:
+    def finish(self, output: RunFiles, number: int = 0) -> tuple[Shard, ...]:
         """Writes the statistics to a file, and returns all the files, with that one last."""
-        return (*self.shards, output.write("statistics", 0, self.statistics.to_bytes(), rows=0))
+        statistics = output.write("statistics", number, self.statistics.to_bytes(), rows=0)
+        return (*self.shards, statistics)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class IncrementWriter:
     cleaner: Cleaner
     output: RunFiles
     author_key: AuthorKey | None = None
-    eval_below: int | None = None  # This and the numbers of shards are as in `Encoder`.
+    eval_below: int | None = None  # This and the numbers of shards are as in `RecordEncoder`.
     train_shards: int = 1
     eval_shards: int = 1
     first_shard: int = 0  # The number of the first record file that `write_shard` writes.
@@ -74,59 +78,67 @@ class IncrementWriter:
 
         In running text, `train_characters` of the block come before the held-out end.
         """
-        encoder = self._encoder
+        encoder = self.encoder
         block, ids = encoder.tokenize(post_files.with_hashed_names(block, self.author_key))
         if fingerprints is not None:
             fingerprints = encoding.fingerprints_of_kept(block, fingerprints)
         posts = encoder.split(blocks.kept_records(block), fingerprints, train_characters)
 
-        corpus = post_files.to_corpus(posts, self.cleaner.settings)
-        corpus_result, segments = self.write_corpus(number, corpus, fingerprints, ids)
+        settings = self.cleaner.settings
+        corpus = post_files.to_corpus(posts, settings)
         rejects = post_files.to_rejects(block, self.is_from_files, self.author_key)
-        results = [
-            corpus_result,
-            self.write_rejects(number, rejects),
-            WriteResult(statistics=Statistics.of_raw_posts(posts)),
-        ]
-        bans = post_files.bans_from_notices(block)
-        if len(bans):
-            results.append(WriteResult([self.output.write_bans(number, bans)]))
+        stored = StoredBlock(corpus, fingerprints, post_files.to_copies(block, settings), rejects)
+        encoded, segments = self.encode_corpus(number, corpus, ids)
+        raw_statistics = WriteResult(statistics=Statistics.of_raw_posts(posts))
+        results = [self.write_stored(number, stored), encoded, raw_statistics]
+        if len(bans := bans_from_block(block)):
+            results.append(WriteResult([self.output.write_table("removed", number, bans)]))
         return WriteResult.total(results), segments
 
-    def write_corpus(
-        self,
-        number: int,
-        corpus: pa.Table,
-        fingerprints: pa.Table | None,
-        ids: Sequences | None = None,
-        with_records: bool = True,
+    def write_stored(self, number: int, block: StoredBlock) -> WriteResult:
+        """Writes a block's corpus, fingerprints, copies, rejects and index."""
+        output, corpus, fingerprints = self.output, block.corpus, block.fingerprints
+        if not (len(corpus) or block.rejects):
+            return WriteResult()
+        # The fingerprints and the index follow the order in which the corpus is read back.
+        order = np.argsort(pc.equal(corpus["split"], "eval").to_numpy(), kind="stable")
+        corpus = corpus.take(order)
+        shards = output.write_corpus(number, corpus)
+        if self.cleaner.settings.dedup == "none" or not len(corpus):
+            fingerprints = None
+        else:
+            if fingerprints is None:
+                fingerprints = self.cleaner.fingerprints(blocks.as_kept(corpus))
+            else:
+                fingerprints = fingerprints.take(order)
+            shards.append(
+                output.write_table("fingerprints", number, fingerprint.to_store(fingerprints))
+            )
+        if len(block.copies):
+            shards.append(output.write_table("copies", number, block.copies))
+        if block.rejects:
+            shards.append(output.write_rejects(number, block.rejects))
+        index = replace(block, corpus=corpus, fingerprints=fingerprints).index(self.cleaner)
+        shards.append(output.write("index", number, index, rows=0))
+        return WriteResult(shards, counts_of(block), Statistics.of_rejects(block.rejects))
+
+    def encode_corpus(
+        self, number: int, corpus: pa.Table, ids: Sequences | None = None, with_records: bool = True
     ) -> tuple[WriteResult, pa.Table]:
-        """Writes posts and their fingerprints, and also returns their segments for `write_shard`.
+        """Counts the tokens of posts, and returns their segments for `write_shard`.
 
         Running text has no segments, and its records are written here.
         """
         if not len(corpus):
             return WriteResult(), encoding.no_segments()
-        shards = self.output.write_corpus(number, corpus)
-        if self.cleaner.settings.dedup != "none":
-            stored = fingerprint.to_store(fingerprints)
-            shards.append(self.output.write_table("fingerprints", number, stored))
-        encoded = self._encoder.encode(number, corpus, ids, with_records)
+        encoded = self.encoder.encode(number, corpus, ids, with_records)
         result = WriteResult(
-            shards,
-            Counts(read=len(corpus), kept=len(corpus), changed=encoded.changed),
-            Statistics.of_corpus(corpus, encoded.ids),
+            counts=Counts(changed=encoded.changed),
+            statistics=Statistics.of_corpus(corpus, encoded.ids),
             pending_segments=len(encoded.segments),
         )
-        records = map(self._write_records, encoded.shards)
+        records = map(self.write_records, encoded.shards)
         return WriteResult.total([result, *records]), encoded.segments
-
-    def write_rejects(self, number: int, rejects: Sequence[Reject]) -> WriteResult:
-        if not rejects:
-            return WriteResult()
-        counts = Counts(read=len(rejects), dropped=Counter(reject["reason"] for reject in rejects))
-        shard = self.output.write_rejects(number, rejects)
-        return WriteResult([shard], counts, Statistics.of_rejects(rejects))
 
     def write_shards(self, segments: pa.Table) -> Iterator[WriteResult]:
         """Groups segments by partition in this process, and writes each partition's records."""
@@ -135,13 +147,13 @@ class IncrementWriter:
 
     def write_shard(self, partition: int, segments: pa.Table) -> WriteResult:
         """Writes one record file from all the segments of a partition."""
-        shard = self._encoder.shard(partition, segments)
-        result = self._write_records(shard._replace(number=self.first_shard + shard.number))
+        shard = self.encoder.shard(partition, segments)
+        result = self.write_records(shard._replace(number=self.first_shard + shard.number))
         return replace(result, pending_segments=-len(segments))
 
     @property
-    def _encoder(self) -> encoding.Encoder:
-        return encoding.Encoder(
+    def encoder(self) -> encoding.RecordEncoder:
+        return encoding.RecordEncoder(
             self.cleaner.settings,
             self.cleaner.tokenizer,
             eval_below=self.eval_below,
@@ -149,14 +161,26 @@ class IncrementWriter:
             eval_shards=self.eval_shards,
         )
 
-    def _write_records(self, records: encoding.RecordShard) -> WriteResult:
+    def write_records(self, records: encoding.RecordShard) -> WriteResult:
+        """Writes one record file and, for packed rows, its index."""
         rows_by_length = np.zeros(self.cleaner.settings.records.max_seq_length + 1, np.int64)
+        entries = []
 
         def parts() -> Iterator[tuple[bytes, int, int]]:
-            for content, row_lengths in records.batches:
+            for content, row_lengths, segments in records.batches:
+                if segments:
+                    probes, rows = segments
+                    entries.append((probes, rows + rows_by_length.sum()))
                 rows_by_length[:] += np.bincount(row_lengths, minlength=len(rows_by_length))
                 yield content, len(row_lengths), int(row_lengths.sum())
 
-        name = self.output.name(records.split, records.number)
-        shard = write_shard(self.output.folder, name, parts())
-        return WriteResult([shard], statistics=Statistics(fills=rows_by_length))
+        output, split, number = self.output, records.split, records.number
+        shards = [write_shard(output.folder, output.name(split, number), parts())]
+        if entries:
+            shards.append(output.write(f"{split} index", number, index_bytes(entries), rows=0))
+        return WriteResult(shards, statistics=Statistics(fills=rows_by_length))
+
+
+def counts_of(block: StoredBlock) -> Counts:
+    dropped = Counter(reject["reason"] for reject in block.rejects)
+    return Counts(len(block.corpus) + len(block.rejects), len(block.corpus), dropped)

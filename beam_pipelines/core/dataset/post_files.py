@@ -1,4 +1,4 @@
-"""The names and layouts of a dataset's data files: corpus, rejects, fingerprints and bans."""
+"""The names and layouts of a dataset's data files: corpus, copies, rejects and the rest."""
 
 import functools
 import re
@@ -15,7 +15,13 @@ import pyarrow.parquet as pq
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.dataset.authors import AuthorKey
-from beam_pipelines.core.dataset.commits import Shard, read_shard, write_shard
+from beam_pipelines.core.dataset.commits import (
+    ADDED_IN,
+    Shard,
+    read_shard,
+    with_added_in,
+    write_shard,
+)
 from beam_pipelines.core.dedup.retweets import retweeted_authors
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.reading.columns import ACCOUNT_KEYS, ACCOUNT_OBJECT_KEYS, POST_ID_KEYS
@@ -31,7 +37,11 @@ _FILE_KINDS = {
     "eval": ("eval", ".tfrecord"),
     "train posts": ("corpus", "-train.parquet"),  # Separate files load as separate splits.
     "eval posts": ("corpus", "-eval.parquet"),
+    "copies": ("copies", ".parquet"),
     "rejects": ("rejects", ".jsonl"),
+    "index": ("index", ".bin"),
+    "train index": ("index", ".train.bin"),  # The index of the record file of the same number.
+    "eval index": ("index", ".eval.bin"),
     "fingerprints": ("fingerprints", ".parquet"),
     "excluded": ("fingerprints", EXCLUDED_SUFFIX),
     "removed": ("removed", ".parquet"),
@@ -39,7 +49,7 @@ _FILE_KINDS = {
     "statistics": ("statistics", ".json.gz"),
 }
 DATA_FOLDERS = sorted({folder for folder, _ in _FILE_KINDS.values()})
-_CORPUS_COLUMNS = {
+POST_COLUMNS = {
     "id": pa.string(),
     "text": pa.string(),
     "split": pa.string(),
@@ -49,8 +59,13 @@ _CORPUS_COLUMNS = {
     # Hashes of the other names by which a post can be removed: its author's handle, the post
     # that it retweets, and that post's author.
     "removal_keys": pa.list_(pa.uint64()),
+    "source_file": pa.string(),
+    "is_repost": pa.bool_(),
+    "edited_at": pa.timestamp("us", "UTC"),
 }
-_RESERVED_COLUMNS = {*_CORPUS_COLUMNS, "eval_from", "reason", "duplicate_of"}
+COPY_REASONS = ("duplicate", "near_duplicate")
+_ADDED_IN_FORMAT_3 = ("source_file", "is_repost", "edited_at", ADDED_IN, "reject_line")
+_RESERVED_COLUMNS = {*POST_COLUMNS, *_ADDED_IN_FORMAT_3, "eval_from", "reason", "duplicate_of"}
 _BLANKED_REASONS = ("delete_notice", "not_public")  # Nothing of such a record may be stored.
 UNPARSED_REASONS = ("unreadable", "too_large", "not_a_post")  # Their text is the whole record.
 
@@ -60,6 +75,8 @@ _ACCOUNT = re.compile(
     rf'("(?:{"|".join(ACCOUNT_KEYS)})"\s*:\s*"?'
     rf'|"(?:{"|".join(ACCOUNT_OBJECT_KEYS)})"\s*:\s*\{{\s*"id(?:_str)?"\s*:\s*"?)(\w[\w.:@-]*)'
 )
+_BLUESKY_DID = re.compile(r'"did"\s*:\s*"([^"]+)"')
+_BLUESKY_KEY = re.compile(r'"rkey"\s*:\s*"([^"]+)"')
 
 
 @dataclass(frozen=True)
@@ -82,7 +99,7 @@ class RunFiles:
 
     def write_table(self, kind: str, number: int, table: pa.Table) -> Shard:
         sink = pa.BufferOutputStream()
-        low_cardinality = ["split", "language"]
+        low_cardinality = ["split", "language", "source_file"]
         pq.write_table(
             table, sink, compression="zstd", use_dictionary=low_cardinality, write_statistics=False
         )
@@ -100,12 +117,19 @@ class RunFiles:
         lines = (orjson.dumps(each, option=orjson.OPT_APPEND_NEWLINE) for each in rejects)
         return self.write("rejects", number, b"".join(lines), len(rejects))
 
-    def write_bans(self, number: int, keys: np.ndarray) -> Shard:
-        return self.write_table("removed", number, pa.table({"key": np.unique(keys)}))
-
 
 def read_parquet(folder: Folder, shard: Shard) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(read_shard(folder, shard))).read(use_threads=False)
+
+
+def read_corpus(folder: Folder, shard: Shard, settings: Settings) -> pa.Table:
+    """Returns a corpus file of any format with today's columns, ready to be written again."""
+    table = read_parquet(folder, shard)
+    # Before a name was taken for a column of format 3, it could be that of a kept field.
+    clashing = [name for name in settings.fields.keep if name in _ADDED_IN_FORMAT_3]
+    if any(f"raw_{name}" not in table.column_names for name in clashing):
+        table = table.rename_columns({name: f"raw_{name}" for name in clashing})
+    return with_schema(with_added_in(table, shard), corpus_schema(settings))
 
 
 def read_rejects(folder: Folder, shard: Shard) -> list[Reject]:
@@ -117,7 +141,35 @@ def is_exclusion(shard: Shard) -> bool:
     return shard.path.endswith(EXCLUDED_SUFFIX)
 
 
-def id_keys(ids: Sequence[str]) -> np.ndarray:
+def is_derived(shard: Shard) -> bool:
+    """True for a file that can be made again from the corpus, the copies and the rejects."""
+    kinds = ("train", "eval", "statistics", "index", "fingerprints")
+    return shard.kind in kinds and not is_exclusion(shard)
+
+
+def is_part_of_a_block(shard: Shard) -> bool:
+    """True for the files that hold a block's records, their fingerprints or their index."""
+    if shard.kind in ("fingerprints", "index"):
+        return not (is_exclusion(shard) or is_record_index(shard))
+    return shard.kind in ("corpus", "copies", "rejects")
+
+
+def is_record_index(shard: Shard) -> bool:
+    return shard.path.endswith((".train.bin", ".eval.bin"))
+
+
+def record_index_name(records: Shard) -> str:
+    """Returns the name that the index of a record file has, if there is one."""
+    return f"index/{stem_of(records)}.{records.kind}.bin"
+
+
+def stem_of(shard: Shard) -> str:
+    """Returns the tag and the number with which a file's name starts."""
+    name = shard.path.rpartition("/")[2].partition(".")[0]
+    return name.removesuffix("-train").removesuffix("-eval")
+
+
+def id_keys(ids: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Returns the hashes by which a dataset remembers removed posts without storing their ids."""
     return text_hashes(ids, seed=0x1D)
 
@@ -128,15 +180,23 @@ def author_keys(hashed: Sequence[str]) -> np.ndarray:
 
 
 def corpus_schema(settings: Settings) -> pa.Schema:
-    columns = _CORPUS_COLUMNS | dict.fromkeys(_kept_columns(settings), pa.string())
+    columns = POST_COLUMNS | {ADDED_IN: pa.int64()}
+    columns |= dict.fromkeys(_kept_columns(settings), pa.string())
     if settings.records.layout == "continuous":
         columns["eval_from"] = pa.int64()  # The character at which the held-out part begins.
     return pa.schema(columns)
 
 
-def with_all_columns(table: pa.Table, settings: Settings) -> pa.Table:
-    """Returns the table with exactly the corpus' columns. Missing ones are filled with nulls."""
-    schema = corpus_schema(settings)
+def copies_schema(settings: Settings) -> pa.Schema:
+    """Returns the columns of copies/. `reject_line` is each copy's line in its rejects, from 0."""
+    columns = {"id": pa.string(), "duplicate_of": pa.string()} | POST_COLUMNS
+    del columns["split"]
+    columns |= dict.fromkeys(_kept_columns(settings), pa.string())
+    return pa.schema(columns | {"reject_line": pa.int64()})
+
+
+def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Returns the table with exactly these columns. Missing ones are filled with nulls."""
     given = set(table.column_names)
     columns = [table[f.name] if f.name in given else pa.nulls(len(table), f.type) for f in schema]
     return pa.table(columns, schema=schema)
@@ -161,6 +221,8 @@ def with_hashed_names(block: pa.Table, key: AuthorKey | None) -> pa.Table:
     offsets = np.append(0, np.bincount(key_rows, minlength=len(block)).cumsum())
     values = np.concatenate(keys)[np.argsort(key_rows, kind="stable")]
     lists = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+    block = block.append_column("is_repost", block["repost_of"].is_valid())
+    block = block.append_column("source_file", block["file"])
     return block.drop_columns(["handle", "repost_of"]).append_column("removal_keys", lists)
 
 
@@ -168,13 +230,23 @@ def has_authors(block: pa.Table) -> bool:
     return any(block[name].null_count < len(block) for name in ("author", "handle"))
 
 
+def has_edits(block: pa.Table) -> bool:
+    return any(block[name].null_count < len(block) for name in ("edited_at", "replaces"))
+
+
 def to_corpus(posts: pa.Table, settings: Settings) -> pa.Table:
     """Returns the corpus' rows for kept posts, which have their split and hashed names."""
-    names = [name for name in (*_CORPUS_COLUMNS, "eval_from") if name in posts.column_names]
-    corpus = posts.select(names)
-    for index, name in enumerate(_kept_columns(settings)):
-        corpus = corpus.append_column(name, pc.list_element(posts["fields"], index))
-    return with_all_columns(corpus, settings)
+    return with_schema(_with_kept_fields(posts, settings), corpus_schema(settings))
+
+
+def to_copies(block: pa.Table, settings: Settings) -> pa.Table:
+    """Returns the rows of copies/ for a block with hashed names, to go with its `to_rejects`."""
+    dropped = block.filter(block["reason"].is_valid())
+    lines = np.flatnonzero(pc.is_in(dropped["reason"], pa.array(COPY_REASONS)))
+    copies = _with_kept_fields(dropped.take(lines), settings)
+    return with_schema(
+        copies.append_column("reject_line", pa.array(lines)), copies_schema(settings)
+    )
 
 
 def to_rejects(block: pa.Table, is_from_files: bool, key: AuthorKey | None) -> list[Reject]:
@@ -182,22 +254,32 @@ def to_rejects(block: pa.Table, is_from_files: bool, key: AuthorKey | None) -> l
 
     An unreadable message is stored as it came, since its source keeps no copy of it.
     """
-    names = ["id", "file", "position", "reason", "duplicate_of", "detail", "author", "removal_keys"]
     dropped = block.filter(block["reason"].is_valid())
+    lines = reject_lines(dropped, ["position", "reason", "duplicate_of", "detail"])
     mask = functools.cache(mask_identifiers)  # Retweets repeat the same text.
     rejects = []
-    for row, raw in zip(dropped.select(names).to_pylist(), dropped["raw"].to_pylist(), strict=True):
-        reject = {name: value for name, value in row.items() if value}
-        if row["reason"] in _BLANKED_REASONS:
+    for reject, raw in zip(lines, dropped["raw"].to_pylist(), strict=True):
+        if reject["reason"] in _BLANKED_REASONS:
             reject = blanked(reject)
-        elif row["reason"] in UNPARSED_REASONS:
+        elif reject["reason"] in UNPARSED_REASONS:
             reject |= masked_record(raw, key)
-            if row["reason"] == "unreadable" and not is_from_files:
+            if reject["reason"] == "unreadable" and not is_from_files:
                 reject["text"] = raw
         else:
             reject["text"] = mask(raw)
         rejects.append(reject)
     return rejects
+
+
+def reject_lines(posts: pa.Table, more_columns: Sequence[str] = ()) -> list[Reject]:
+    """Returns what the rejects say of posts with hashed names, but for their text."""
+    columns = {"id": posts["id"], "file": posts["source_file"]}
+    columns |= {
+        name: posts[name] for name in (*more_columns, "author", "removal_keys", "is_repost")
+    }
+    columns["edited_at"] = posts["edited_at"].cast(pa.int64())
+    rows = pa.table({k: v for k, v in columns.items() if v.null_count < len(v)}).to_pylist()
+    return [{name: value for name, value in row.items() if value} for row in rows]
 
 
 def masked_record(raw: str, key: AuthorKey | None) -> Reject:
@@ -206,7 +288,10 @@ def masked_record(raw: str, key: AuthorKey | None) -> Reject:
     Masking hides its id and its author, so their `removal_keys` are returned too.
     """
     id_matches = map(_POST_ID.search, raw.split('"retweeted_status"', 1))
-    keys = id_keys([match[1] for match in id_matches if match]).tolist()
+    ids = [match[1] for match in id_matches if match]
+    if (did := _BLUESKY_DID.search(raw)) and (record_key := _BLUESKY_KEY.search(raw)):
+        ids.append(f"at://{did[1]}/app.bsky.feed.post/{record_key[1]}")
+    keys = id_keys(ids).tolist()
     if key:
         keys += author_keys([key.hash(name) for _, name in _ACCOUNT.findall(raw)]).tolist()
     text = mask_identifiers(_ACCOUNT.sub(r"\1user", raw))
@@ -219,11 +304,12 @@ def blanked(reject: Reject) -> Reject:
     return kept | {"text": ""}
 
 
-def bans_from_notices(block: pa.Table) -> np.ndarray:
-    """Returns the keys of the posts and accounts that a block's deletion notices name."""
-    notices = block.filter(pc.field("reason") == "delete_notice")
-    ids, authors = (notices[name].drop_null().to_pylist() for name in ("id", "author"))
-    return np.concatenate([id_keys(ids), author_keys(authors)])
+def _with_kept_fields(posts: pa.Table, settings: Settings) -> pa.Table:
+    """Returns only the columns that may be stored, with one for each of the kept `fields`."""
+    table = posts.select([name for name in posts.column_names if name in _RESERVED_COLUMNS])
+    for index, name in enumerate(_kept_columns(settings)):
+        table = table.append_column(name, pc.list_element(posts["fields"], index))
+    return table
 
 
 def _kept_columns(settings: Settings) -> list[str]:

@@ -3,20 +3,41 @@
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset import admission, authors, post_files
-from beam_pipelines.core.dataset.commits import Commit, Counts, DamagedError, DatasetHeader, Shard
+from beam_pipelines.core.dataset.amending import amend
+from beam_pipelines.core.dataset.commits import (
+    FORMAT_VERSION,
+    Commit,
+    Counts,
+    DamagedError,
+    DatasetHeader,
+    Shard,
+    check_shard,
+)
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.increment_files import WriteResult
 from beam_pipelines.core.dataset.log import Log
-from beam_pipelines.core.dataset.rebuilding import Drops, load_cleaner, rebuild, replace_increments
-from beam_pipelines.core.dataset.removal.bans import Bans, BanSearch
+from beam_pipelines.core.dataset.rebuilding import (
+    Drops,
+    Rewriter,
+    latest_streamed_at,
+    load_cleaner,
+    replace_increments,
+)
+from beam_pipelines.core.dataset.removal.bans import BanKind, Bans, join_bans
+from beam_pipelines.core.dataset.removal.restoring import judge_orphans, write_restored
+from beam_pipelines.core.dataset.removal.search import BanSearch
 from beam_pipelines.core.dataset.report.report import write_report_files
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import SourceEntry
+from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.core.dedup import fingerprint
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.records.schema import FLOAT_FEATURES, RecordSettings
@@ -53,22 +74,21 @@ class Writer:
     def __init__(self, log: Log, cleaner: Cleaner) -> None:
         self.log, self.cleaner = log, cleaner
         self.bans = Bans()
-        self._author_limit = admission.AuthorLimit(
-            log.folder, cleaner.settings.max_posts_per_author
-        )
+        self._author_limit = admission.AuthorLimit(log.folder, cleaner.settings)
 
     @classmethod
-    def open(cls, dataset: Dataset, owner: str = "") -> Self:
+    def open(cls, dataset: Dataset, owner: str = "", repair: bool = False) -> Self:
         """Opens a dataset for writing.
 
         It checks the files' sizes, cleans up after dead writers, and upgrades what is in an old
-        format.
+        format. To `repair` is to first make again the damaged files that follow from the corpus.
         """
         log = Log(dataset.folder, dataset, owner)
-        log.refresh().check()
-        writer = cls(log, load_cleaner(log.dataset))
+        writer = cls(log, load_cleaner(log.refresh()))
+        is_repaired = repair and writer._repair()
+        log.dataset.check()
         had_dead_runs = log.sweep()
-        if writer._upgrade() or had_dead_runs:
+        if writer._upgrade() or had_dead_runs or is_repaired:
             write_report_files(log)
         return writer
 
@@ -105,8 +125,7 @@ class Writer:
         with self._pending_runs(run) as runs:
             while not is_started:
                 bans, author_key = self._inherited_bans(commit.author_key)
-                drops = self._posts_to_drop(commit, compared=None, now=None)
-                commit = runs.rewrite_without(drops, commit, self.cleaner)
+                commit = runs.carry_out(self._judge(commit, compared=None, now=None), commit)
                 _check_has_training_data(commit)
                 first = replace(
                     commit,
@@ -135,12 +154,12 @@ class Writer:
                 admission.check_sources(commit.consumed, planned_on, now)
                 authors.check_same_key(now.author_key, commit.author_key)
                 try:
-                    drops = self._posts_to_drop(commit, compared, now)
+                    judgement = self._judge(commit, compared, now)
                 except DamagedError:
                     if log.refresh().rebuilt_at == now.rebuilt_at:
                         raise
                     continue  # A rebuild has replaced a file that was being compared.
-                commit = runs.rewrite_without(drops, commit, self.cleaner)
+                commit = runs.carry_out(judgement, commit)
                 compared = now
                 if log.try_commit(commit, *runs.all):
                     break
@@ -153,18 +172,14 @@ class Writer:
         """
         if not self.log.is_started:
             return [], author_key
-        old, shards = self.log.dataset, []
-        for shard in old.shards("removed"):
-            with contextlib.suppress(DamagedError):  # A damaged dataset can be replaced.
-                self.bans = self.bans.with_files(old.folder, [shard])
-                shards.append(shard)
+        old = self.log.dataset
+        shards = old.shards("removed")
+        self.bans = self.bans.with_files(old.folder, shards)
         inherited = old.author_key if shards else None
         authors.check_same_key(inherited, author_key)
         return shards, inherited or author_key
 
-    def _posts_to_drop(
-        self, commit: Commit, compared: Dataset | None, now: Dataset | None
-    ) -> Drops:
+    def _judge(self, commit: Commit, compared: Dataset | None, now: Dataset | None) -> "_Judgement":
         """Finds a commit's posts that are banned, over the author limit, or copies of newer ones.
 
         Newer posts are those that were committed between `compared` and `now`.
@@ -176,7 +191,7 @@ class Writer:
         # would have to be written twice.
         bans = self.bans if commit.streamed_at else self.bans.with_files(folder, shards)
         search = BanSearch(folder, self.cleaner, bans, is_arriving=True)
-        search.run(shards)
+        search.run(BlockFiles.among(shards))
         if now and compared and now.commit > compared.commit:
             newer = [
                 increment for increment in now.increments if increment.arrived > compared.commit
@@ -185,12 +200,53 @@ class Writer:
             stored = [shard for increment in newer for shard in increment.of_kind("fingerprints")]
             admission.find_copies(folder, self.cleaner, shards, stored, search.drops)
         self._author_limit.find_excess(shards, now.shards("corpus") if now else [], search.drops)
-        return search.drops
+        drops, bans_to_add, restored = search.drops, search.new_bans, None
+        if now and any(drops.orphans.values()):
+            # Their originals may be stored yet, so the next removal looks at them again.
+            bans_to_add = join_bans([bans_to_add, self._bans_for_orphans(commit, drops)])
+        if not commit.streamed_at:
+            stored = now.data_files if now else []
+            restored = judge_orphans(folder, self.cleaner, [*shards, *stored], drops)
+        return _Judgement(drops, bans_to_add, restored)
+
+    def _bans_for_orphans(self, commit: Commit, drops: Drops) -> pa.Table:
+        """Returns the bans that make a commit's orphans due, unless the commit has them."""
+        folder, originals = self.log.folder, []
+        for files in BlockFiles.among(commit.shards):
+            if rows := sorted(drops.orphans[files.stem]):
+                records = files.read(folder, self.cleaner.settings).records(
+                    self.cleaner, np.array(rows)
+                )
+                originals += records["duplicate_of"].to_pylist()
+        wanted = BanKind.ORPHAN.rows(post_files.id_keys(originals))
+        own = Bans().with_files(folder, commit.shards)
+        return wanted.filter(~own.contain(wanted["key"].to_numpy()))
 
     @contextlib.contextmanager
     def _pending_runs(self, *first: Run) -> Iterator["_PendingRuns"]:
         with contextlib.ExitStack() as stack:
-            yield _PendingRuns(self.log, stack, [*first])
+            yield _PendingRuns(self.log, self.cleaner, stack, [*first])
+
+    def _repair(self) -> bool:
+        """Rebuilds each increment with a damaged file of a derived kind. True if there was any."""
+        log, is_repaired, sound = self.log, False, set[str]()
+        while True:
+            now = log.refresh()
+            derived = filter(post_files.is_derived, now.data_files)
+            sound.update(s.path for s in derived if s.path in sound or _is_sound(log.folder, s))
+            damaged = [
+                increment
+                for increment in now.increments
+                if any(post_files.is_derived(s) and s.path not in sound for s in increment.shards)
+            ]
+            if not damaged:
+                return is_repaired
+            with log.suppress_if_rebuilt():
+                if now.version < FORMAT_VERSION:
+                    self._migrate(now, with_records=True)
+                else:
+                    replace_increments(log, self.cleaner, damaged[:1], with_records=True)
+            is_repaired = True
 
     def _upgrade(self) -> bool:
         """Migrates an older format, and rebuilds outdated fingerprints.
@@ -201,21 +257,21 @@ class Writer:
         while True:
             now = log.refresh()
             stale = [each for each in now.increments if _has_old_fingerprints(each)]
-            if not (stale or now.legacy_log):
+            if not (stale or now.version < FORMAT_VERSION):
                 return upgraded
             with log.suppress_if_rebuilt():
-                if now.legacy_log:
+                if now.version < FORMAT_VERSION:
                     self._migrate(now)
                 else:
-                    replace_increments(log, self.cleaner, stale[:1], Drops())
+                    replace_increments(log, self.cleaner, stale[:1], with_records=False)
             upgraded = True
 
-    def _migrate(self, old: Dataset) -> None:
+    def _migrate(self, old: Dataset, with_records: bool = False) -> None:
         """Rewrites a dataset of an older format as one start, with the same id and records."""
         files = {shard.path: old.read_shard(shard) for shard in old.header.files}
-        with self.log.run() as run:
-            shards, counts = rebuild(
-                run, self.cleaner, old.data_files, Drops(), legacy=old.legacy_log
+        with self.log.run() as run, self._pending_runs(run) as runs:
+            shards, counts = Rewriter(run, self.cleaner).rebuild(
+                old.data_files, Drops(), with_records=with_records, legacy=old.legacy_log
             )
             commit = Commit(
                 operation="start",
@@ -224,10 +280,26 @@ class Writer:
                 header=old.header,
                 counts=counts,
                 consumed=tuple(old.sources.values()),
+                streamed_at=latest_streamed_at(old.increments),
                 copy_rule=fingerprint.RULE_VERSION,
+                author_key=old.author_key,
                 shards=shards,
             )
-            self.log.try_start(commit, files, run)
+            if old.due:  # Nothing is due after a start, so that is done now.
+                search = BanSearch(old.folder, self.cleaner, Bans().with_files(old.folder, shards))
+                if "excluded" in old.due:
+                    search.find_excluded(shards)
+                search.run(BlockFiles.among(shards))
+                commit = runs.carry_out(_Judgement(search.drops, search.new_bans, None), commit)
+            self.log.try_start(commit, files, *runs.all)
+
+
+class _Judgement(NamedTuple):
+    """What must change in an increment before it is committed."""
+
+    drops: Drops
+    bans: pa.Table  # The further bans that it must have.
+    restored: pa.Table | None  # Its copies that are kept in place of a dropped post.
 
 
 @dataclass
@@ -235,17 +307,29 @@ class _PendingRuns:
     """The run that wrote an increment, and those that rewrote it before its commit."""
 
     log: Log
+    cleaner: Cleaner
     stack: contextlib.ExitStack
     all: list[Run]
 
-    def rewrite_without(self, drops: Drops, commit: Commit, cleaner: Cleaner) -> Commit:
-        """Returns the commit with its files written again in a new run, without the drops."""
-        if not drops.touches(commit.shards):
+    def carry_out(self, judgement: _Judgement, commit: Commit) -> Commit:
+        """Returns the commit with the files that must change written again, in a new run."""
+        if not (judgement.drops.verdicts or len(judgement.bans)):
             return commit
-        self.all[-1].declare_replaced(shard.path for shard in commit.shards)
         self.all.append(self.stack.enter_context(self.log.run()))
-        shards, counts = rebuild(self.all[-1], cleaner, commit.shards, drops)
-        return replace(commit, shards=shards, counts=counts)
+        rewriter = Rewriter(self.all[-1], self.cleaner)
+        shards, counts = list(commit.shards), [commit.counts]
+        if judgement.drops.verdicts:
+            change = amend(rewriter, Increment(0, commit.shards, commit.counts), judgement.drops)
+            rewriter.run.declare_replaced(change.removes)
+            shards = [*(each for each in shards if each.path not in change.removes), *change.shards]
+            counts.append(change.counts)
+        if judgement.restored:
+            restored_shards, restored_counts = write_restored(rewriter, judgement.restored)
+            shards += restored_shards
+            counts.append(restored_counts)
+        if len(judgement.bans):
+            shards.append(rewriter.write_bans(judgement.bans))
+        return replace(commit, shards=tuple(shards), counts=Counts.total(counts))
 
 
 def _check_has_training_data(commit: Commit) -> None:
@@ -253,6 +337,13 @@ def _check_has_training_data(commit: Commit) -> None:
     if counts.read and not any(shard.kind == "train" for shard in commit.shards):
         held_out = f", and {counts.kept:,} held out" if counts.kept else ""
         raise UserError(f"No post is left to train on: {counts}{held_out}.")
+
+
+def _is_sound(folder: Folder, shard: Shard) -> bool:
+    with contextlib.suppress(DamagedError):
+        check_shard(folder, shard)
+        return True
+    return False
 
 
 def _has_old_fingerprints(increment: Increment) -> bool:

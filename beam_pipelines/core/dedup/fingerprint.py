@@ -73,6 +73,11 @@ def keys_of(texts: Sequence[str]) -> np.ndarray:
     return _keys(column, words_and_emoji_of(column))
 
 
+def openings_of(texts: Sequence[str]) -> np.ndarray:
+    """Returns the `opening` column alone."""
+    return _openings(terms_of(texts).words)
+
+
 def prefix_keys(texts: Sequence[str]) -> Sequences:
     """Returns, for each text, the keys of its proper prefixes of at least 8 terms."""
     terms = words_and_emoji_of(texts)

@@ -48,6 +48,7 @@ _FOR_EACH_VALUE = "FROM (SELECT value FROM json_each(?)) CROSS JOIN"
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS files (
         path TEXT PRIMARY KEY, kind TEXT, first INTEGER, last INTEGER);
+    CREATE INDEX IF NOT EXISTS files_by_range ON files (kind, last);
     CREATE TABLE IF NOT EXISTS posts (
         number INTEGER PRIMARY KEY, key INTEGER, signs INTEGER, is_cut INTEGER,
         id TEXT, shingles BLOB, marks BLOB, excluded INTEGER);
@@ -138,8 +139,28 @@ class FingerprintIndex:
                 for table in tables:
                     db.execute(f"DELETE FROM {table} WHERE number BETWEEN ? AND ?", [first, last])
             db.executemany("DELETE FROM files WHERE path = ?", ([path] for path in paths))
-        if paths:  # Otherwise the journal would keep what is known of a removed post.
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if paths:
+            self.wipe_journal()
+
+    def shrink_file(self, path: str, new_path: str, without: Sequence[int]) -> None:
+        """Renames an indexed file of posts, and removes those that are at these rows of it."""
+        with self._db as db:
+            query = "SELECT first, last FROM files WHERE path = ?"
+            first, last = db.execute(query, [path]).fetchone()
+            query = "SELECT number FROM posts WHERE number BETWEEN ? AND ? ORDER BY number"
+            numbers = db.execute(query, [first, last]).fetchall()
+            gone = [numbers[row] for row in without]
+            db.executemany("DELETE FROM posts WHERE number = ?", gone)
+            query = "SELECT rows FROM signatures WHERE number = ?"
+            for (bands,) in db.execute(query, [first]).fetchall() if gone else ():
+                entries = np.frombuffer(bands, BANDS_ENTRY)
+                left = entries[~np.isin(entries["number"], gone)].tobytes()
+                db.execute("UPDATE signatures SET rows = ? WHERE number = ?", [left, first])
+            db.execute("UPDATE files SET path = ? WHERE path = ?", [new_path, path])
+
+    def wipe_journal(self) -> None:
+        """Empties the journal, which would otherwise keep what is known of a removed post."""
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def exact_matches(self, posts: pa.Table) -> pa.Table:
         """Returns the ranked fingerprints of the indexed posts that these repeat exactly.
@@ -175,7 +196,8 @@ class FingerprintIndex:
 
     def _register_file(self, path: str, table: str, count: int) -> range:
         """Records a new file, and returns the numbers of its `count` rows in `table`."""
-        (first,) = self._db.execute(f"SELECT coalesce(max(number), 0) + 1 FROM {table}").fetchone()
+        query = "SELECT coalesce(max(last), 0) + 1 FROM files WHERE kind = ?"
+        (first,) = self._db.execute(query, [table]).fetchone()
         last = first + count - 1
         self._db.execute("INSERT INTO files VALUES (?, ?, ?, ?)", [path, table, first, last])
         return range(first, last + 1)

@@ -26,6 +26,9 @@ _MANUAL_RETWEET = rf"(?i)(?:^| )(?:{RETWEET_MARK}|via|h / t){_THEN_A_HANDLE}|{_Q
 _BEFORE_A_QUOTE = re.compile(
     rf"(?i)(?:^| ){RETWEET_MARK}{_THEN_A_HANDLE}|{_QUOTED_HANDLE}|^\W*{RETWEET_WORD} \S+ : "
 )
+_CREDITED = re.compile(
+    rf"(?i)(.*) (?:(?:via|h / t){_THEN_A_HANDLE}|{RETWEET_MARK}{_THEN_A_HANDLE}\W*(?:<url>)?$)"
+)
 _WORD = re.compile(r" \w")
 _MOST_QUOTES = 4  # A retweet may quote a retweet. The limit keeps the time linear.
 _AFTER_A_CUT = r"(?: [\"”»])?(?: <url>)?$"
@@ -52,18 +55,24 @@ def retweeted_authors(raws: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.struct_field(pc.extract_regex(raws, _RETWEETED_AUTHOR), "name")
 
 
-def quoted_parts(texts: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+def quoted_parts(texts: Sequence[str], are_reposts: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Returns each retweet's text from every point at which the quoted post may begin.
 
-    The first result is the index in `texts` of each such part.
+    The first result is the index in `texts` of each such part. A platform's own repost names its
+    original by id, so of that only what the original in turn quotes is returned.
     """
-    parts = []
-    for row in np.flatnonzero(are_retweets(texts) | are_manual_retweets(texts)).tolist():
+    parts, is_retweet = [], are_retweets(texts)
+    for row in np.flatnonzero(is_retweet | are_manual_retweets(texts)).tolist():
         text = texts[row]
         marks = list(islice(_BEFORE_A_QUOTE.finditer(text), _MOST_QUOTES))
         start = marks.pop(0).end() if marks and marks[0].start() == 0 else 0
+        if (start or is_retweet[row]) and not are_reposts[row]:
+            parts.append((row, text[start:]))
+        elif credited := _CREDITED.match(text, start):
+            # The credit is left out, or two posts that give the same one would quote each other.
+            parts.append((row, credited[1]))
         later = (mark.end() for mark in marks if _WORD.search(text, mark.end() - 1))
-        parts += [(row, text[offset:]) for offset in (start, *later)]
+        parts += [(row, text[offset:]) for offset in later]
     return np.array([row for row, _ in parts], np.int64), [part for _, part in parts]
 
 

@@ -187,6 +187,25 @@ def near_duplicates(suspects: pa.Table, sources: pa.Table, candidates: Pairs) ->
     return Pairs(dropped, matches.sources[best_first[first_matches]])
 
 
+class PossibleMatches:
+    """A quick test that rules out most posts as duplicates of any among a few given ones."""
+
+    def __init__(self, fingerprints: pa.Table) -> None:
+        self._keys = fingerprints["key"].to_numpy()
+        self._openings = fingerprints["opening"].to_numpy() >> 32
+        self._has_shingle = np.zeros(1 << 24, bool)  # By a shingle's upper 24 bits.
+        self._has_shingle[pc.list_flatten(fingerprints["shingles"]).to_numpy() >> 8] = True
+
+    def among(self, others: pa.Table) -> np.ndarray:
+        """True for each of the other fingerprints that may match, or may begin in the same way."""
+        shingles = blocks.to_sequences(others["shingles"])
+        sums = np.append(0, np.cumsum(self._has_shingle[shingles.values >> 8]))
+        shared = np.diff(sums[shingles.offsets])
+        is_possible = (shared > 0) & (shared >= _MIN_JACCARD * shingles.lengths)
+        is_possible |= np.isin(others["key"].to_numpy(), self._keys)
+        return is_possible | np.isin(others["opening"].to_numpy() >> 32, self._openings)
+
+
 def verdict_table(sources: pa.Table, reason: str) -> pa.Table:
     """Returns a Verdict's columns for the duplicate of each source.
 

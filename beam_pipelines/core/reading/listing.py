@@ -15,7 +15,7 @@ Exists = Callable[[str], bool]  # It says whether there is a file of this name b
 
 # The folders in which a dataset keeps its data files.
 DATASET_FOLDERS = (
-    *("corpus", "eval", "fingerprints", "messages"),
+    *("corpus", "copies", "index", "eval", "fingerprints", "messages"),
     *("rejects", "removed", "statistics", "train"),
 )
 _DATASET_NAMES = {*DATASET_FOLDERS, "commits", "preprocessing", "manifest.json", "schema.pbtxt"}

@@ -158,6 +158,21 @@ def masked_rows(
         yield features | mask(features["input_ids"], settings, vocabulary, random)
 
 
+def unpack(features: Features) -> tuple[Sequences, np.ndarray]:
+    """Returns the texts in a batch of packed records, with the masks undone, and each one's row."""
+    ids, sequence_ids = features["input_ids"].copy(), features["sequence_ids"]
+    rows, slots = np.nonzero(features["masked_lm_weights"])
+    ids[rows, features["masked_lm_positions"][rows, slots]] = features["masked_lm_ids"][rows, slots]
+    padded = np.pad(sequence_ids, ((0, 0), (1, 1)))
+    is_used = sequence_ids > 0
+    is_start = is_used & (sequence_ids != padded[:, :-2])
+    is_end = is_used & (sequence_ids != padded[:, 2:])
+    starts = np.flatnonzero(is_start)
+    lengths = np.flatnonzero(is_end) - starts - 1
+    texts = Sequences.from_lengths(ids[is_used & ~is_start & ~is_end], lengths)
+    return texts, starts // ids.shape[1]
+
+
 def continuous_rows(ids: np.ndarray, settings: RecordSettings) -> Iterator[Features]:
     """Yields batches of records that hold `ids` in order. The last record may be short."""
     length = settings.max_seq_length

@@ -5,7 +5,7 @@ one width makes every record the same size, so that a batch is one byte matrix f
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import google_crc32c
 import numpy as np
@@ -50,6 +50,50 @@ def to_tfrecords(features: Mapping[str, np.ndarray]) -> np.ndarray:
         start += part.shape[-1]
     records[:, -_FOOTER_BYTES:] = _checksums(records[:, _HEADER_BYTES:-_FOOTER_BYTES])
     return records
+
+
+def split_records(content: bytes) -> list[bytes]:
+    """Cuts the content of a TFRecord file into its framed records."""
+    records, start = [], 0
+    while start < len(content):
+        size = int.from_bytes(content[start : start + 8], "little")
+        records.append(content[start : start + _HEADER_BYTES + size + _FOOTER_BYTES])
+        start += len(records[-1])
+    return records
+
+
+def from_tfrecord(record: bytes) -> dict[str, np.ndarray]:
+    """Returns the features, each of shape [values], of one record that `to_tfrecords` wrote."""
+    features = {}
+    (entries,) = _fields(record[_HEADER_BYTES:-_FOOTER_BYTES])
+    for key, feature in map(_fields, _fields(entries)):
+        (values,) = _fields(feature)
+        (payload,) = _fields(values)
+        name = key.decode()
+        is_float = name in FLOAT_FEATURES
+        features[name] = np.frombuffer(payload, "<f4") if is_float else _from_varints(payload)
+    return features
+
+
+def _fields(message: bytes) -> Iterator[bytes]:
+    """Yields the contents of a message's fields, all of which are length-delimited."""
+    at = 0
+    while at < len(message):
+        size = shift = 0
+        while not shift or message[at] & _HAS_MORE:  # The first byte is the field's tag.
+            at += 1
+            size |= (message[at] & ~_HAS_MORE) << shift
+            shift += 7
+        yield message[at + 1 : at + 1 + size]
+        at += 1 + size
+
+
+def _from_varints(payload: bytes) -> np.ndarray:
+    """Undoes `_varints` for one row."""
+    data = np.frombuffer(payload, np.uint8)
+    width = int(np.argmax(data < _HAS_MORE)) + 1
+    digits = (data.reshape(-1, width) & 0x7F).astype(np.int32)
+    return digits @ (1 << 7 * np.arange(width, dtype=np.int32))
 
 
 def _field_header(number: int, content_start: bytes, bytes_to_follow: int) -> bytes:

@@ -4,7 +4,11 @@ Only a term that MIN_POSTS distinct posts share may be stored whole in a preproc
 each post has a key, which its retweets and copies have too. A term keeps the highest MIN_POSTS of
 the keys that it is found under, padded with zeros. Those are enough, and they merge across blocks.
 
+Where authors are known, the term must have MIN_POSTS of those too, which are counted in the same
+way. A post with no author has its own key for one.
+
 A count table has the columns `term`, `hash`, `count` and `posts`, which holds those post keys.
+If authors are counted, their keys are in the column `authors`.
 """
 
 import re
@@ -41,7 +45,8 @@ _BITS_PER_WORD_ID = 32  # A bigram is two word ids in one int64.
 class WordCounts(dict[str, int]):
     """The count of each word, from the rows that `most_common_terms` returns.
 
-    `rare` has the post keys of each word that too few posts share.
+    `rare` has the post keys of each word that too few posts share, or its authors' keys if those
+    are too few.
     """
 
     def __init__(self, rows: Iterable[Sequence[Any]]) -> None:
@@ -53,24 +58,28 @@ class WordCounts(dict[str, int]):
                 self.rare[word] = row[2:]
 
 
-def count_words(texts: pa.Array) -> pa.Table:
-    """Returns a count table of the words of normalized texts."""
+def count_words(texts: pa.Array, authors: pa.Array | None = None) -> pa.Table:
+    """Returns a count table of the words of normalized texts. `authors` has each one's, or null."""
     tokens = _Tokens.from_split(texts, pc.ascii_split_whitespace(texts))
-    table = _count_table(tokens.spellings, tokens.ids, tokens.post_keys())
+    table = _count_table(tokens.spellings, tokens.ids, tokens.keys(authors))
     return table.filter(pc.not_equal(table["term"], ""))
 
 
 def count_characters(texts: pa.Array) -> pa.Table:
     """Returns a count table of characters. It has no post keys, since any one may be stored."""
     counts = Counter("".join(texts.to_pylist()))
-    table = _count_table(pa.array(counts, pa.string()), np.zeros(0, int), np.zeros(0, np.uint32))
+    table = _count_table(
+        pa.array(counts, pa.string()), np.zeros(0, int), np.zeros((0, 1), np.uint32)
+    )
     return with_column(table, "count", pa.array(counts.values(), pa.int64()))
 
 
-def count_lexicon_terms(raws: pa.Array, language: str) -> Iterator[pa.Table]:
+def count_lexicon_terms(
+    raws: pa.Array, language: str, authors: pa.Array | None = None
+) -> Iterator[pa.Table]:
     """Yields three count tables of raw posts: of `word`, `two words` and `#SpeltWithCapitals`."""
     tokens = _Tokens.from_split(raws, split_words(raws))
-    keys, words = tokens.post_keys(), tokens.bare
+    keys, words = tokens.keys(authors), tokens.bare
     small_i = lower("I", language)
     if small_i != "i":
         words = _bare(pc.replace_substring(tokens.spellings, "I", small_i))
@@ -99,8 +108,10 @@ def most_common_terms(table: pa.Table, limit: int, shared_only: bool) -> list[tu
     distinct = table["hash"].combine_chunks().dictionary_encode()
     term_ids, hashes = distinct.indices.to_numpy(), distinct.dictionary.to_numpy()
     counts = np.bincount(term_ids, table["count"].to_numpy()).astype(np.int64)
-    keys = table["posts"].combine_chunks().flatten().to_numpy().reshape(-1, MIN_POSTS)
-    post_keys = merge_post_keys(term_ids, keys, len(hashes))
+    post_keys = merge_post_keys(term_ids, _key_matrix(table["posts"]), len(hashes))
+    if "authors" in table.column_names:
+        author_keys = merge_post_keys(term_ids, _key_matrix(table["authors"]), len(hashes))
+        post_keys = np.where(is_shared(author_keys)[:, None], post_keys, author_keys)
     top = np.flatnonzero(is_shared(post_keys)) if shared_only else np.arange(len(hashes))
     top = top[np.lexsort((hashes[top], -counts[top]))[:limit]]
     row_of_term = np.zeros(len(hashes), np.int64)
@@ -132,6 +143,10 @@ def is_shared(post_keys: np.ndarray) -> np.ndarray:
     return post_keys[:, -1] > 0
 
 
+def _key_matrix(column: pa.ChunkedArray) -> np.ndarray:
+    return column.combine_chunks().flatten().to_numpy().reshape(-1, MIN_POSTS)
+
+
 @dataclass(frozen=True)
 class _Tokens:
     """The texts of a block, cut at white space."""
@@ -140,17 +155,29 @@ class _Tokens:
     bare: pa.Array  # These are the same, in lower case and without the punctuation around them.
     ids: np.ndarray  # [tokens]: indices into `spellings`.
     posts: np.ndarray  # [tokens]: the number of each token's post or passage, ascending.
+    texts: np.ndarray  # [tokens]: the index of each token's text.
 
     @classmethod
     def from_split(cls, texts: pa.Array, split: pa.ListArray) -> Self:
         tokens = pc.list_flatten(split).dictionary_encode()
-        posts = pc.list_parent_indices(split).to_numpy()
+        posts = owners = pc.list_parent_indices(split).to_numpy()
         is_document = pc.utf8_length(texts).to_numpy() > _LONGEST_POST
         if is_document.any():
             positions = np.arange(len(posts)) - split.offsets.to_numpy()[posts]
             starts_passage = is_document[posts] & (positions % _WORDS_PER_PASSAGE == 0)
             posts = np.cumsum((positions == 0) | starts_passage) - 1
-        return cls(tokens.dictionary, _bare(tokens.dictionary), tokens.indices.to_numpy(), posts)
+        return cls(
+            tokens.dictionary, _bare(tokens.dictionary), tokens.indices.to_numpy(), posts, owners
+        )
+
+    def keys(self, authors: pa.Array | None) -> np.ndarray:
+        """Returns [tokens, 1 or 2] uint32: each token's post key and, if wanted, its author's."""
+        post_keys = self.post_keys()
+        if authors is None:
+            return post_keys[:, None]
+        hashes = text_hashes(authors.fill_null("")).astype(np.uint32) | 1
+        is_known = np.asarray(authors.is_valid())[self.texts] & (post_keys > 0)
+        return np.column_stack([post_keys, np.where(is_known, hashes[self.texts], post_keys)])
 
     def post_keys(self) -> np.ndarray:
         """Returns [tokens] uint32: the key of each token's post, or 0 in a retweet that was cut.
@@ -204,16 +231,16 @@ def _count_hashtag_spellings(tokens: _Tokens, keys: np.ndarray) -> pa.Table:
 def _count_table(
     terms: pa.Array, term_ids: np.ndarray, keys: np.ndarray, hashes: np.ndarray | None = None
 ) -> pa.Table:
-    """Counts the distinct `terms`, from the term id and the post key of each occurrence."""
-    post_keys = merge_post_keys(term_ids, keys, len(terms))
-    return pa.table(
-        {
-            "term": terms.cast(pa.string()),
-            "hash": text_hashes(terms) if hashes is None else hashes,
-            "count": np.bincount(term_ids, minlength=len(terms)),
-            "posts": pa.FixedSizeListArray.from_arrays(post_keys.ravel(), MIN_POSTS),
-        }
-    )
+    """Counts the distinct `terms`, from the term id and the `_Tokens.keys` of each occurrence."""
+    columns = {
+        "term": terms.cast(pa.string()),
+        "hash": text_hashes(terms) if hashes is None else hashes,
+        "count": np.bincount(term_ids, minlength=len(terms)),
+    }
+    for name, column in zip(("posts", "authors"), keys.T, strict=False):
+        highest = merge_post_keys(term_ids, np.ascontiguousarray(column), len(terms))
+        columns[name] = pa.FixedSizeListArray.from_arrays(highest.ravel(), MIN_POSTS)
+    return pa.table(columns)
 
 
 def _may_be_stored(terms: pa.Array) -> pa.Array:

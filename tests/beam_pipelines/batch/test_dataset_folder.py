@@ -181,9 +181,9 @@ def test_deletion_notices_before_and_after_their_posts(run, tmp_path):
         write_lines(tmp_path / "c.jsonl", notices("p1")),
     )
     dataset = run(*later, append=True)
-    assert dataset.texts == sorted(A[2:] + B[1:]) and is_sound(dataset.folder)
+    assert dataset.texts == sorted([A[0], *A[2:], *B[1:]]) and is_sound(dataset.folder)
     shown = (dataset.folder / "report.html").read_text()
-    assert "21 of 28 records kept" in shown and not any(each in shown for each in (*A[:2], B[0]))
+    assert "22 of 28 records kept" in shown and not any(each in shown for each in (A[1], B[0]))
 
 
 @pytest.fixture

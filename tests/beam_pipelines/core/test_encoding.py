@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from beam_pipelines.core.encoding import Encoder
+from beam_pipelines.core.encoding import RecordEncoder
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.core.settings import Settings
 from tests.beam_pipelines.core.dataset.support import preprocessing, text, texts_in_records
@@ -12,7 +12,7 @@ TOKENIZER = preprocessing().tokenizer
 
 def test_each_post_reaches_one_shard_of_its_split_in_whatever_order_it_arrives():
     settings = Settings(RecordSettings("packed", 128), "none", 0.3)
-    encoder = Encoder(settings, TOKENIZER, train_shards=3, eval_shards=2)
+    encoder = RecordEncoder(settings, TOKENIZER, train_shards=3, eval_shards=2)
     posts = pa.table({"text": [text(number) for number in range(60)]})
     keys = pa.table({"key": pa.array(range(60), pa.uint64())})
     posts = encoder.split(posts, keys, train_characters=0)
@@ -31,7 +31,7 @@ def test_each_post_reaches_one_shard_of_its_split_in_whatever_order_it_arrives()
 
 
 def test_running_text_is_split_at_one_character():
-    encoder = Encoder(Settings(RecordSettings("continuous"), "none", 0.5), TOKENIZER)
+    encoder = RecordEncoder(Settings(RecordSettings("continuous"), "none", 0.5), TOKENIZER)
     posts = encoder.split(pa.table({"text": ["abcd", "efgh", "ij"]}), None, train_characters=6)
     assert posts["eval_from"].to_pylist() == [4, 2, 0]
     assert posts["split"].to_pylist() == ["train", "train", "eval"]

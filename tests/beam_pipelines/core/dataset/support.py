@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.dataset.appending import Appender
+from beam_pipelines.core.dataset.appending import Appender, clean_block, write_block
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.increment_files import IncrementWriter
@@ -72,6 +72,15 @@ def opened(folder):
 def stream(writer, *batches):
     with contextlib.closing(Appender(writer, ":memory:")) as appender:
         return [appender.add(new_tag(), block(batch)) for batch in batches]
+
+
+def append(writer, records):
+    """As prepare --append does, up to its commit."""
+    with contextlib.closing(Appender(writer, ":memory:")) as finder, writer.log.run() as run:
+        planned_on, clean = finder.catch_up(), clean_block(writer.cleaner, block(records))
+        copies = finder.find_copies(clean.fingerprints)
+        commit = write_block(run, writer.cleaner, clean, copies, author_key=AuthorKey.load())
+        return writer.add(run, commit, planned_on)
 
 
 def start(folder, records, source=None, variant=0, overwrite=False, **choices):

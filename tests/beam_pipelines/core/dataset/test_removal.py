@@ -34,7 +34,7 @@ def marked():
     return post(0, id=ID, text=SECRET, author=AUTHOR, handle=HANDLE)
 
 
-def with_its_copies(folder, **choices):
+def with_its_copies(folder, near=True, **choices):
     support.start(folder, [*range(1, 4), marked()], **choices)
     copies = [
         post(0, id="retweet", text=f"RT @{HANDLE}: {SECRET}", author="b"),
@@ -42,7 +42,7 @@ def with_its_copies(folder, **choices):
         Reject(1, "unreadable", f'{{"id": "{ID}", "text": "{SECRET[:20]}'),
         post(4, id="copy of another", text=text(1)),
     ]
-    if choices.get("dedup") != "none":
+    if near and choices.get("dedup") != "none":
         copies.append(post(0, id="near", text=f"{SECRET} ancora"))
         copies.append(post(0, id="retweet of that", text=f"RT @c: {SECRET} ancora"))
     support.stream(support.opened(folder), copies, [5, 6])
@@ -61,7 +61,7 @@ def assert_gone(folder, others):
     ("ids", "names"), [([ID, "absent"], []), ([], [AUTHOR]), ([], [f"@{HANDLE.upper()}"])]
 )
 def test_by_id_or_author(folder, ids, names, dedup):
-    before = with_its_copies(folder, dedup=dedup)
+    before = with_its_copies(folder, near=bool(ids), dedup=dedup)
     holding = {
         name.partition("/")[0] for name, c in support.everything_in(folder).items() if MARK in c
     }
@@ -78,7 +78,8 @@ def test_by_id_or_author(folder, ids, names, dedup):
         *support.ids(folder)
     }
 
-    again = [marked(), post(0, id=None, text=SECRET.upper()), post(0, text=f"RT @d: {SECRET}"), 7]
+    again = [marked(), post(0, text=f"RT @d: {SECRET}"), 7]
+    again += [post(0, id=None, text=SECRET.upper())] if ids else []  # An author bans no words.
     assert support.stream(writer, again)[0].kept == 1
     assert_gone(folder, others=[1, 2, 3, 5, 6, 7])
 
@@ -165,7 +166,7 @@ def test_the_original_may_come_after_its_retweet_was_removed(folder):
 
 @pytest.mark.parametrize(("ids", "names"), [([ID], []), ([], [HANDLE])])
 def test_an_overwrite_does_not_bring_them_back(folder, ids, names):
-    near = post(0, id="near", text=f"ancora {SECRET}")
+    near = post(0, id="near", text=f"ancora {SECRET}", handle=None if ids else HANDLE)
     support.start(folder, [1, 2, marked()])
     support.stream(writer := support.opened(folder), [near])
     removal.remove(writer, ids, names)

@@ -168,10 +168,10 @@ def test_many_commits_compact_to_a_few_shards(folder):
 
     after = Dataset.read(folder)
     assert len(before.shards("corpus")) > COMMITS
-    assert len(after.shards("train")) == 2 and len(after.paths) < 25
+    assert len(after.shards("train")) == 2 and len(after.paths) < 30
     assert (after.counts, after.rows_added) == (before.counts, before.rows_added)
     assert after.counts.dropped == {"duplicate": COMMITS}
-    by_id = lambda rows: sorted(rows, key=lambda row: row["id"])  # noqa: E731
+    by_id = lambda rows: {row["id"]: row | {"added_in": None} for row in rows}  # noqa: E731
     assert by_id(pq.read_table(folder.join("corpus")).to_pylist()) == by_id(rows)
     assert support.rejects(folder) == rejects
     for split in ("train", "eval"):
