@@ -317,3 +317,12 @@ def test_new_posts_at_an_old_path_are_not_taken_for_the_old_ones(site):
     site.put("a.txt", text(5, 2, 6, 7))
     site.put("b.jsonl", lines((11, post(13)), (12, post(14))))
     site.serve(12, dedup="none")
+
+
+def test_a_copy_in_an_edited_file_is_not_read_again(site):
+    site.put("a.txt", text(1, 2, 2, 3))
+    site.serve(4)
+    site.put("a.txt", text(2, 2, 3, 4))
+    site.serve(5)
+    assert len(held(site)) == 4
+    assert len(pq.read_table(site.output / "copies")) == 1
