@@ -143,7 +143,9 @@ class _Change:
 
         batches = [_other_rows(records, index, list(row_lengths))]
         if left:
-            batches += writer.encoder.pack_again(Sequences.from_lists(left))
+            batches += writer.encoder.pack_again(
+                Sequences.from_lists([ids.tolist() for ids in left])
+            )
         number = self.rewriter.take_numbers()
         result = writer.write_records(encoding.RecordShard(shard.kind, number, iter(batches)))
         written, written_index = result.shards

@@ -213,7 +213,7 @@ def quoted_texts(records: pa.Table, cleaner: Cleaner) -> tuple[np.ndarray, list[
 
 def _reject_records(rejects: dict[int, Reject], cleaner: Cleaner, all_texts: bool) -> pa.Table:
     masked = [reject.get("text", "") for reject in rejects.values()]
-    records = []
+    records: list[Reject] = []
     for (row, reject), may_quote in zip(rejects.items(), retweets.may_quote(masked), strict=True):
         text, names = reject.get("text", ""), []
         if reject["reason"] in post_files.UNPARSED_REASONS:

@@ -228,3 +228,15 @@ class Site:
                 yield process
             finally:
                 process.kill()
+
+
+SKEET_ID = "at://did:plc:prova/app.bsky.feed.post/k1"
+
+
+def skeet(text, edited_at=None):
+    """A line with the Jetstream event that creates one post, or that edits it at some second."""
+    commit = {"collection": "app.bsky.feed.post", "rkey": "k1", "record": {"text": text}}
+    commit["operation"] = "update" if edited_at else "create"
+    time_us = (1_750_000_000 + (edited_at or 0)) * 10**6
+    event = {"did": "did:plc:prova", "time_us": time_us, "kind": "commit", "commit": commit}
+    return f"{json.dumps(event)}\n"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 
@@ -16,8 +17,18 @@ from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.errors import UserError
 from beam_pipelines.prepare import PrepareOptions, prepare
 from beam_pipelines.streaming import service
+from beam_pipelines.streaming.housekeeping import HousekeepingProcess
 from tests.beam_pipelines.streaming import support
-from tests.beam_pipelines.streaming.support import Site, files_holding, kept, lines, post, wait_for
+from tests.beam_pipelines.streaming.support import (
+    SKEET_ID,
+    Site,
+    files_holding,
+    kept,
+    lines,
+    post,
+    skeet,
+    wait_for,
+)
 
 GONE = "9000000000000000001"
 NOTICE = json.dumps({"delete": {"status": {"id_str": GONE, "user_id_str": "77"}}}) + "\n"
@@ -162,3 +173,39 @@ def test_notices_are_applied_at_the_start_and_the_report_is_renewed(site, monkey
         site.put("b.jsonl", lines(*range(300, 1400)))
         until(1238)
     assert "1,238" in (site.output / "report.html").read_text()
+
+
+def test_an_edit_is_applied_at_once(site):
+    site.put("a.jsonl", skeet(f"{post(1)} zzsegreto"))
+    with site.serving() as until:
+        until(1)
+        site.put("b.jsonl", skeet(post(1), edited_at=9))
+        until(2)
+        wait_for(lambda: not read(site.output).due)
+        assert kept(site.output) == [SKEET_ID]
+    assert not files_holding("zzsegreto", site.output, site.cache)
+
+
+def test_posts_are_committed_while_deletions_are_applied(site, monkeypatch):
+    children, begin = [], HousekeepingProcess.__init__
+
+    def begin_and_stall(process, writer):
+        begin(process, writer)
+        process._child.send_signal(signal.SIGSTOP)
+        children.append(process._child)
+
+    monkeypatch.setattr(HousekeepingProcess, "__init__", begin_and_stall)
+    monkeypatch.setattr(service, "_HOUSEKEEPING_SECONDS", 1)
+    site.put("a.jsonl", lines(1, (GONE, post(2))) + NOTICE)
+    with site.serving() as until:
+        try:
+            until(3)
+            wait_for(lambda: children)
+            site.put("b.jsonl", lines(3))
+            until(4)
+            assert read(site.output).due
+        finally:
+            monkeypatch.setattr(HousekeepingProcess, "__init__", begin)
+            for child in children:
+                child.send_signal(signal.SIGCONT)
+    assert kept(site.output) == ["1", "3"]

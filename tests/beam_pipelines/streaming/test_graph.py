@@ -30,6 +30,7 @@ from beam_pipelines.prepare import PrepareOptions, prepare
 from beam_pipelines.streaming import graph, run
 from beam_pipelines.streaming import graph_steps as steps
 from tests.beam_pipelines.streaming.support import (
+    SKEET_ID,
     Site,
     commits,
     dropped,
@@ -38,6 +39,7 @@ from tests.beam_pipelines.streaming.support import (
     lines,
     post,
     rejects,
+    skeet,
     start,
     total_read,
     variant,
@@ -319,3 +321,11 @@ def test_live_against_the_emulator(site, preprocessing, shared_data, topic):
         finally:
             job.kill()
     assert_drops_alike(site, preprocessing, posts, in_order=False)
+
+
+def test_an_edit_replaces_its_post_without_a_compaction(site):
+    first, edited = skeet(f"{post(1)} zzsegreto"), skeet(post(1), edited_at=9)
+    play(site, [(1, first), (2, lines(2)), 60, (70, edited)])
+    assert sorted(kept(site.output)) == ["2", SKEET_ID]
+    assert not files_holding("zzsegreto", site.output)
+    assert_sound(site.output)

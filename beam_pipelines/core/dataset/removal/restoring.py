@@ -34,7 +34,8 @@ def judge_orphans(
     `shards` are all the files that the dataset has, or is about to have.
     """
     all_blocks = BlockFiles.among(shards)
-    places, tables = [], []
+    places: list[tuple[str, int]] = []
+    tables = []
     for files in all_blocks:
         if rows := sorted(drops.orphans[files.stem].difference(drops.of(files.stem))):
             first_copy = sum(shard.rows for shard in files.corpus_shards)
