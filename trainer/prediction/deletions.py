@@ -8,11 +8,18 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from beam_pipelines.core.base import files
+from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.post_files import accounts_in, post_ids_in
+from beam_pipelines.core.dataset.rebuilding import load_cleaner
+from beam_pipelines.core.dataset.removal.bans import Bans
+from beam_pipelines.core.dataset.removal.search import find_due
+from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.open_table import ROW_SCHEMA, Table, TableBatch
 from beam_pipelines.core.reading.posts import Post, Reject, position_id, post_id
+from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS
 
-REMOVED = "removed"
+_REMOVED = "removed"
 _EDITED = "edited"
 _DELETE_NOTICE = "delete_notice"
 # The reader's own reasons for which a row is blank. Some notices are the deleted post itself.
@@ -41,18 +48,39 @@ def deleted_by_notices(table: Table) -> Deletions:
         for record in file.posts(table.settings):
             notices.add(record)
     if notices.authors:  # Their posts' ids must be known before those posts' reposts can be.
-        for _, post in _posts(table):
-            if post.id and post.author in notices.authors:
-                notices.ids.add(post.id)
+        for file in table.files:
+            for record in _all_records(file, table):
+                if isinstance(record, Post) and record.id and record.author in notices.authors:
+                    notices.ids.add(record.id)
     if not (notices.ids or notices.authors or notices.last_versions):
         return {}
-    return {
-        (file.display_path, post.position, post_id(file.name, post)): Deletion(
-            reason, position_id(file.name, post.position)
-        )
-        for file, post in _posts(table)
-        if (reason := notices.reason_to_delete(post))
-    }
+    return dict(
+        _deletion(file, record, reason)
+        for file in table.files
+        for record in _all_records(file, table)
+        if (reason := notices.reason_to_delete(record))
+    )
+
+
+def due_in_dataset(dataset: Dataset, table: Table) -> Deletions:
+    """Returns the posts whose removal is due, among a `table` of the dataset's corpus files."""
+    if not dataset.due:
+        return {}
+    bans = Bans().with_files(dataset.folder, dataset.data_files)
+    drops = find_due(dataset, load_cleaner(dataset), bans).drops
+    files_by_path = {file.path: file for file in table.files}
+    deletions: list[tuple[RowKey, Deletion]] = []
+    for block in BlockFiles.among(dataset.data_files):
+        verdicts, first_row = drops.of(block.stem), 0  # A block's rows run on through its files.
+        for shard in block.corpus_shards if verdicts else ():
+            if file := files_by_path.get(dataset.folder.join(shard.path)):
+                deletions += (
+                    _deletion(file, record, verdicts[row].reason or _REMOVED)
+                    for row, record in enumerate(_all_records(file, table), first_row)
+                    if row in verdicts
+                )
+            first_row += shard.rows
+    return dict(deletions)
 
 
 def with_blank_rows(batch: TableBatch, deletions: Deletions) -> TableBatch:
@@ -95,9 +123,13 @@ class _Notices:
             if known is None or record.edited_at >= known[0]:
                 self.last_versions[record.id] = record.edited_at, _text_hash(record)
 
-    def reason_to_delete(self, post: Post) -> str | None:
+    def reason_to_delete(self, post: Post | Reject) -> str | None:
+        if isinstance(post, Reject):  # A damaged record may be the deleted post.
+            names = (*post_ids_in(post.text), *accounts_in(post.text))
+            is_named = any(name in self.ids or name in self.authors for name in names)
+            return _REMOVED if is_named and post.reason in UNREADABLE_REASONS else None
         if post.id in self.ids or post.repost_of in self.ids or post.author in self.authors:
-            return REMOVED
+            return _REMOVED
         last_version = self.last_versions.get(post.id or "")
         return _EDITED if last_version and last_version[1] != _text_hash(post) else None
 
@@ -106,8 +138,11 @@ def _text_hash(post: Post) -> int:
     return xxh3_64_intdigest(post.text.encode(errors="replace"))
 
 
-def _posts(table: Table) -> Iterator[tuple[InputFile, Post]]:
-    """Yields each post with its file, also one that has no text, since its cells are copied."""
-    settings = replace(table.settings, whole_rows=True)
-    for file in table.files:
-        yield from ((file, each) for each in file.posts(settings) if isinstance(each, Post))
+def _deletion(file: InputFile, record: Post | Reject, reason: str) -> tuple[RowKey, Deletion]:
+    key = file.display_path, record.position, post_id(file.name, record)
+    return key, Deletion(reason, position_id(file.name, record.position))
+
+
+def _all_records(file: InputFile, table: Table) -> Iterator[Post | Reject]:
+    """Yields a file's records, also those that have no text, since their cells are copied."""
+    return file.posts(replace(table.settings, whole_rows=True))

@@ -21,7 +21,12 @@ from beam_pipelines.core.reading.listing import SkippedFile
 from beam_pipelines.core.reading.open_table import Table, TableBatch, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings
 from beam_pipelines.errors import UserError
-from trainer.prediction.deletions import Deletions, deleted_by_notices, with_blank_rows
+from trainer.prediction.deletions import (
+    Deletions,
+    deleted_by_notices,
+    due_in_dataset,
+    with_blank_rows,
+)
 
 # Every labelled table has these two columns side by side. Any added column whose name the input has
 # too gets the prefix.
@@ -64,7 +69,7 @@ def open_input(pattern: str, text_field: str | None, encoding: str) -> Iterator[
             spool.seek(0)
             copies = [_copy(dataset, shard, spool) for shard in _named_shards(dataset, pattern)]
             table = open_table(copies, settings, typed_as=pattern)
-            return LabellingInput(table, normalized_by, due={})
+            return LabellingInput(table, normalized_by, due_in_dataset(dataset, table))
 
         yield dataset.read_consistently(snapshot)
 

@@ -282,18 +282,28 @@ def reject_lines(posts: pa.Table, more_columns: Sequence[str] = ()) -> list[Reje
     return [{name: value for name, value in row.items() if value} for row in rows]
 
 
+def post_ids_in(raw: str) -> list[str]:
+    """Returns the ids that a record which could not be parsed shows: its own and its original's."""
+    id_matches = map(_POST_ID.search, raw.split('"retweeted_status"', 1))
+    ids = [match[1] for match in id_matches if match]
+    if (did := _BLUESKY_DID.search(raw)) and (record_key := _BLUESKY_KEY.search(raw)):
+        ids.append(f"at://{did[1]}/app.bsky.feed.post/{record_key[1]}")
+    return ids
+
+
+def accounts_in(raw: str) -> list[str]:
+    """Returns the accounts that a record which could not be parsed shows."""
+    return [name for _, name in _ACCOUNT.findall(raw)]
+
+
 def masked_record(raw: str, key: AuthorKey | None) -> Reject:
     """Returns the masked `text` of a record that could not be parsed.
 
     Masking hides its id and its author, so their `removal_keys` are returned too.
     """
-    id_matches = map(_POST_ID.search, raw.split('"retweeted_status"', 1))
-    ids = [match[1] for match in id_matches if match]
-    if (did := _BLUESKY_DID.search(raw)) and (record_key := _BLUESKY_KEY.search(raw)):
-        ids.append(f"at://{did[1]}/app.bsky.feed.post/{record_key[1]}")
-    keys = id_keys(ids).tolist()
+    keys = id_keys(post_ids_in(raw)).tolist()
     if key:
-        keys += author_keys([key.hash(name) for _, name in _ACCOUNT.findall(raw)]).tolist()
+        keys += author_keys([key.hash(name) for name in accounts_in(raw)]).tolist()
     text = mask_identifiers(_ACCOUNT.sub(r"\1user", raw))
     return {"removal_keys": keys, "text": text} if keys else {"text": text}
 

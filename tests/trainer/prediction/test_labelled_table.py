@@ -26,10 +26,12 @@ from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.core.options.preprocessing import settle_preprocessing
 from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.posts import Reject
 from beam_pipelines.core.reading.write_table import write_table
 from beam_pipelines.core.tokenizers.building import from_wordpiece
 from beam_pipelines.dataset import CompactOptions, compact
 from beam_pipelines.errors import UserError
+from tests.beam_pipelines.core.dataset import support
 from tests.trainer import toys
 from trainer import predict as command
 from trainer.exchange.export import exported_files
@@ -281,6 +283,31 @@ def test_a_dataset_gives_its_corpus(model, tmp_path, part):
     )
     with pytest.raises(UserError, match="inside the dataset"):
         label(dataset / part, dataset / "corpus" / "b.parquet")
+
+
+@pytest.mark.parametrize("part", ["", "corpus/*.parquet"])
+def test_a_post_whose_removal_is_due_is_a_blank_row(model, tmp_path, part):
+    folder, deleted = Folder.at(str(tmp_path / "data")), range(0, 40, 3)
+    notices = [Reject(1, "delete_notice", "", id=support.post(number).id) for number in deleted]
+    support.stream(support.empty(folder), range(40), notices)
+    assert len(support.corpus(folder)) == 40
+    rows = label(tmp_path / "data" / part, tmp_path / "b.parquet")
+    blank = [row for row in rows if row["skipped"]]
+    assert [row["skipped"] for row in blank] == ["removed"] * len(deleted)
+    assert {row["text"] for row in rows} == {None} | {
+        support.text(number) for number in range(40) if number not in deleted
+    }
+    assert all(row["id"] is None for row in blank)
+
+
+def test_a_damaged_record_that_a_notice_deletes_is_a_blank_row(model, tmp_path):
+    lines = [json.dumps(tweet(number, "gol")) for number in range(10, 40)]
+    lines += ['{"id": 7, "text": "a secret that is cut o', '{"id": 8, "text": "another one, cut o']
+    lines.append('{"delete": {"status": {"id_str": "7"}}}')
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    rows = label(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
+    assert rows[30]["skipped"] == "removed" and "secret" not in str(rows)
+    assert rows[31]["raw_record"] == lines[31]
 
 
 def test_a_compaction_beside_the_run_takes_nothing_from_it(model, tmp_path):

@@ -15,10 +15,10 @@ from beam_pipelines.core.dataset.commits import Commit, Counts, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import new_tag
 from beam_pipelines.core.dataset.rebuilding import KEPT, Drops, Rewriter, latest_streamed_at
-from beam_pipelines.core.dataset.removal.bans import BanKind, Bans, ban_rows, join_bans, read_bans
+from beam_pipelines.core.dataset.removal.bans import BanKind, Bans, ban_rows, join_bans
 from beam_pipelines.core.dataset.removal.naming import RecordFinder, bans_for_ids
 from beam_pipelines.core.dataset.removal.restoring import judge_orphans, write_restored
-from beam_pipelines.core.dataset.removal.search import BanSearch
+from beam_pipelines.core.dataset.removal.search import BanSearch, find_due
 from beam_pipelines.core.dataset.report.report import write_report_files
 from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.sources import FileProgress
@@ -135,14 +135,9 @@ def _drop_last_post(writer: Writer, progress: FileProgress) -> None:
 def _apply_once(writer: Writer, removal: Removal) -> None:
     """Applies the removals that are due. Raises Conflict if a rebuild gets in between."""
     log, dataset = writer.log, writer.dataset
-    shards, settles = dataset.data_files, dataset.commit
-    writer.bans = writer.bans.with_files(log.folder, shards)
-    search = BanSearch(log.folder, writer.cleaner, writer.bans)
-    if "excluded" in dataset.due:
-        search.find_excluded(shards)
-    unsettled = (each for each in dataset.increments if each.arrived > dataset.settled)
-    due = [read_bans(log.folder, shard) for each in unsettled for shard in each.of_kind("removed")]
-    search.run(BlockFiles.among(shards), among=join_bans([*due, search.new_bans]))
+    settles = dataset.commit
+    writer.bans = writer.bans.with_files(log.folder, dataset.data_files)
+    search = find_due(dataset, writer.cleaner, writer.bans)
     removal.matched |= search.matched
     if len(search.new_bans):
         # The bans are committed first, so that no writer adds a retweet while its post is removed.

@@ -18,6 +18,7 @@ from beam_pipelines.core.cleaning import Cleaner, comparable_texts
 from beam_pipelines.core.dataset import stored_blocks
 from beam_pipelines.core.dataset.admission import find_copies
 from beam_pipelines.core.dataset.commits import Shard, read_shard
+from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.key_index import find_rows, probes_of
 from beam_pipelines.core.dataset.post_files import id_keys, is_exclusion
 from beam_pipelines.core.dataset.rebuilding import Drops
@@ -26,6 +27,7 @@ from beam_pipelines.core.dataset.removal.bans import (
     Bans,
     ban_rows,
     join_bans,
+    read_bans,
     version_times,
 )
 from beam_pipelines.core.dataset.stored_blocks import BlockFiles, Place, StoredBlock
@@ -221,6 +223,18 @@ class BanSearch:
         for _, keys in stored_blocks.name_keys(leaving):
             self.matched.update(keys.tolist())
         return implied_bans(leaving, ~np.isin(leaving["row"].to_numpy(), removed), self.cleaner)
+
+
+def find_due(dataset: Dataset, cleaner: Cleaner, bans: Bans) -> BanSearch:
+    """Finds the records whose removal is due, given all the dataset's `bans`. It writes nothing."""
+    folder, shards = dataset.folder, dataset.data_files
+    search = BanSearch(folder, cleaner, bans)
+    if "excluded" in dataset.due:
+        search.find_excluded(shards)
+    unsettled = (each for each in dataset.increments if each.arrived > dataset.settled)
+    due = [read_bans(folder, shard) for each in unsettled for shard in each.of_kind("removed")]
+    search.run(BlockFiles.among(shards), among=join_bans([*due, search.new_bans]))
+    return search
 
 
 def _are_reposts(records: pa.Table) -> np.ndarray:
