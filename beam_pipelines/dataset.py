@@ -1,4 +1,7 @@
-"""rondine-dataset: looks at a dataset, checks it, compacts it, and removes posts from it."""
+"""rondine-dataset: looks at a dataset, checks it, compacts it, and removes posts from it.
+
+In Python, `read` also returns its posts.
+"""
 
 import sys
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from beam_pipelines.core.base.json_files import to_json
 from beam_pipelines.core.dataset import compaction, leftovers, verifying
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.following import CommittedPosts, read_committed
 from beam_pipelines.core.dataset.removal.remove import Removal, apply_due
 from beam_pipelines.core.dataset.removal.remove import remove as remove_posts
 from beam_pipelines.core.dataset.writer import Writer
@@ -23,10 +27,12 @@ from beam_pipelines.errors import UserError
 __all__ = [
     "CompactOptions",
     "InfoOptions",
+    "ReadOptions",
     "RemoveOptions",
     "VerifyOptions",
     "compact",
     "info",
+    "read",
     "remove",
     "verify",
 ]
@@ -47,6 +53,13 @@ class InfoOptions(_DataOptions):
     """
 
     json: bool = option("Print it as one JSON object.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(_DataOptions):
+    """Says which of a dataset's posts `read` returns."""
+
+    after_commit: int | None = option("Only the posts added after this commit.", None, minimum=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +108,11 @@ def info(options: InfoOptions) -> dict[str, Any]:
         "vocab_size": dataset.header.vocab_size,
         "settings": asdict(dataset.settings),
     }
+
+
+def read(options: ReadOptions) -> CommittedPosts:
+    """Returns the committed posts as `table`, and as `commit` the number from which to go on."""
+    return read_committed(Dataset.read(Folder.at(options.data)), options.after_commit)
 
 
 def verify(options: VerifyOptions) -> list[str]:

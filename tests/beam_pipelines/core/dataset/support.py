@@ -101,9 +101,13 @@ def start(folder, records, source=None, variant=0, overwrite=False, **choices):
 
 
 def corpus(folder):
-    """As the dataset lists it."""
+    return listed_rows(folder, "corpus")
+
+
+def listed_rows(folder, kind):
+    """The rows of the Parquet files of one kind, as the dataset lists them."""
     dataset = Dataset.read(folder)
-    tables = (pq.read_table(io.BytesIO(dataset.read_shard(s))) for s in dataset.shards("corpus"))
+    tables = (pq.read_table(io.BytesIO(dataset.read_shard(s))) for s in dataset.shards(kind))
     return [row for table in tables for row in table.to_pylist()]
 
 

@@ -33,6 +33,8 @@ from beam_pipelines.core.dataset.removal import remove as removal
 from beam_pipelines.core.dataset.verifying import find_faults
 from beam_pipelines.core.dataset.writer import make_add_commit
 from beam_pipelines.core.dedup import verdicts
+from beam_pipelines.core.reading.posts import Reject
+from beam_pipelines.dataset import ReadOptions, read
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.dataset import support
 
@@ -45,8 +47,14 @@ EARLY_FOREIGN = ["_work/thesis/chapter.tex", "_work/0123456789abcdef/notes", "re
 
 
 def posts_of(file):
-    """Each file shares two posts with the next."""
-    return list(range(4 * file, 4 * file + 6))
+    """Each file shares two posts with the next, and has a copy of a post of a distant one."""
+    copied = deletable_in((file + FILES // 2) % FILES)
+    copy = support.post(copied, id=f"copy-{copied}")
+    return [*map(support.post, range(4 * file, 4 * file + 6)), copy]
+
+
+def deletable_in(file):
+    return 4 * file + 2
 
 
 def source(file):
@@ -54,7 +62,9 @@ def source(file):
 
 
 operations = st.tuples(
-    st.sampled_from(["prepare", "overwrite", "compact", "remove", *["append", "stream"] * 2]),
+    st.sampled_from(
+        ["prepare", "overwrite", "compact", "remove", "delete", *["append", "stream"] * 2]
+    ),
     st.integers(0, FILES - 1),
 )
 
@@ -66,6 +76,7 @@ class Writers(RuleBasedStateMachine):
         self.added, self.removed = defaultdict(set), set()  # Acknowledged; the first by dataset.
         self.maybe_added, self.maybe_removed = set(), set()
         self.id, self.may_change, self.must_change, self.appender = None, False, False, None
+        self.followed, self.followed_to = Counter(), None  # What a follower has read, and up to.
 
     @initialize(luck=st.integers(0, 2**32))
     def begin(self, luck):
@@ -155,10 +166,18 @@ class Writers(RuleBasedStateMachine):
         compaction.compact(support.opened(self.folder))
 
     def remove(self, file):
-        writer, number = support.opened(self.folder), 4 * file + 1
-        self.maybe_removed.add(number)
-        removal.remove(writer, [support.post(number).id], [])
-        self.removed.add(number)
+        writer, id = support.opened(self.folder), support.post(4 * file + 1).id
+        self.maybe_removed.add(id)
+        removal.remove(writer, [id], [])
+        self.removed.add(id)
+
+    def delete(self, file):
+        """Its author deletes a post, whose copy must take its place."""
+        writer, id = support.opened(self.folder), support.post(deletable_in(file)).id
+        self.maybe_removed.add(id)
+        support.stream(writer, [Reject(1, "delete_notice", "", id=id)])
+        removal.apply_due(writer)
+        self.removed.add(id)
 
     def plant(self, names):
         for name in names:
@@ -182,19 +201,32 @@ class Writers(RuleBasedStateMachine):
         assert self.may_change if dataset.id != self.id else not self.must_change
         if self.id is None:
             self.plant(FOREIGN)
+        if dataset.id != self.id:
+            self.followed.clear()
         self.id, self.may_change, self.must_change = dataset.id, False, False
 
         held = {int(each["content"]) for each in dataset.sources.values()}
         assert self.added[dataset.id] <= held <= self.maybe_added
-        expected = Counter(number for file in held for number in posts_of(file))
-        assert dataset.counts.read == expected.total()
+        posts = [post for file in held for post in posts_of(file)]
+        assert dataset.counts.read - dataset.counts.dropped.get("delete_notice", 0) == len(posts)
+        rows, copies = support.corpus(folder), support.listed_rows(folder, "copies")
+        expected, texts = Counter(post.id for post in posts), Counter(row["text"] for row in rows)
         if dataset.settings.dedup != "none":
             expected = Counter(set(expected))
-        rows = support.corpus(folder)
-        found = Counter(int(row["id"].split("-")[1]) for row in rows)
+            assert set(texts.values()) <= {1}
+        kept = Counter(row["id"] for row in rows)
+        found = kept | Counter({row["id"] for row in copies})  # A post may be its own copy.
         assert found <= expected and set(expected - found) <= self.maybe_removed
         assert not self.removed & set(found)
-        assert support.in_records(folder) == Counter(row["text"] for row in rows)
+        if not dataset.due:  # Every copy has an original, or has taken its place.
+            assert {row["duplicate_of"] for row in copies} <= {row["id"] for row in rows}
+        assert support.in_records(folder) == texts
+
+        if self.chance.random() < 0.5:
+            new = read(ReadOptions(data=folder.path, after_commit=self.followed_to))
+            self.followed.update(new.table["id"].to_pylist())
+            self.followed_to = new.commit
+            assert kept <= self.followed <= expected
 
     @invariant()
     def users_see_only_what_is_committed(self):
@@ -209,11 +241,13 @@ class Writers(RuleBasedStateMachine):
         change = dataset.publication
         earlier = dataset.paths.difference(change.added).union(change.withdrawn)
         assert visible <= dataset.paths or visible <= earlier
-        seen = Counter(row["id"] for row in support.seen_in(folder))
-        if change.is_carried_out(folder):
-            assert seen == Counter(support.ids(folder))
-        elif visible <= dataset.paths:
-            assert seen <= Counter(support.ids(folder))
+        for subfolder in PUBLISHED_FOLDERS:
+            seen = Counter(row["id"] for row in support.seen_in(folder, subfolder))
+            committed = Counter(row["id"] for row in support.listed_rows(folder, subfolder))
+            if change.is_carried_out(folder):
+                assert seen == committed
+            elif visible <= dataset.paths:
+                assert seen <= committed
 
     def teardown(self):
         """Once every run is known to be dead, nothing is left of any."""
