@@ -67,14 +67,14 @@ def macro_f1(confusion: Sequence[Sequence[int]] | np.ndarray) -> float:
     Predicting any other class already costs the true one its recall. To count a zero for it too
     would let one mistake take a whole class's share off the score.
     """
-    scores = _f1_by_class(np.asarray(confusion))
-    return float(np.mean(scores[~np.isnan(scores)]))
+    counts = np.asarray(confusion)
+    return float(np.mean(_f1_by_class(counts)[counts.any(axis=1)]))
 
 
 def _f1_by_class(confusion: np.ndarray) -> np.ndarray:
-    """Returns [classes], with NaN for a class that no row truly has."""
-    rows, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
-    return 2 * confusion.diagonal() / np.where(rows > 0, rows + predicted, np.nan)
+    """Returns [classes], with NaN for a class that neither occurs nor is predicted."""
+    with np.errstate(invalid="ignore"):
+        return 2 * confusion.diagonal() / (confusion.sum(axis=0) + confusion.sum(axis=1))
 
 
 def _score_column(
@@ -96,7 +96,7 @@ def _score_column(
         # A class that a resample lacks keeps its F1 on all rows. Otherwise a resample without the
         # one class that the model misses would score 1.
         scores = np.where(np.isnan(scores), _f1_by_class(confusion(ids)), scores)
-        return np.nanmean(scores, axis=1)
+        return scores[:, np.unique(true_ids)].mean(axis=1)
 
     resampled_f1, baseline = resampled(predicted_ids), None
     if baseline_ids is not None:
