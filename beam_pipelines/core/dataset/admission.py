@@ -143,6 +143,6 @@ class AuthorLimit:
             self._stored_posts, self._counted_files = Counter(), set()
         for shard in stored:
             if shard.path not in self._counted_files:
-                authors = post_files.read_parquet(self._folder, shard)["author"]
+                authors = post_files.read_parquet(self._folder, shard, ["author"])["author"]
                 self._stored_posts.update(authors.drop_null().to_pylist())
                 self._counted_files.add(shard.path)

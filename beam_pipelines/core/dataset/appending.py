@@ -124,7 +124,8 @@ class Appender:
         is recognized.
         """
         writer, cleaner = self.writer, self.writer.cleaner
-        dataset = self.catch_up(in_full=False)
+        # A file's half-written post may just have left, and the whole one must not go as its copy.
+        dataset = self.catch_up(in_full=any(map(has_file_content, consumed)))
         if tag in dataset.tags:
             return self._latest_counts
         admission.check_sources(consumed, planned_on or dataset, dataset)

@@ -75,6 +75,7 @@ _ACCOUNT = re.compile(
     rf'("(?:{"|".join(ACCOUNT_KEYS)})"\s*:\s*"?'
     rf'|"(?:{"|".join(ACCOUNT_OBJECT_KEYS)})"\s*:\s*\{{\s*"id(?:_str)?"\s*:\s*"?)(\w[\w.:@-]*)'
 )
+_BLUESKY_URI = re.compile(r'"uri"\s*:\s*"(at://[^"]+)"')
 _BLUESKY_DID = re.compile(r'"did"\s*:\s*"([^"]+)"')
 _BLUESKY_KEY = re.compile(r'"rkey"\s*:\s*"([^"]+)"')
 
@@ -118,8 +119,9 @@ class RunFiles:
         return self.write("rejects", number, b"".join(lines), len(rejects))
 
 
-def read_parquet(folder: Folder, shard: Shard) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(read_shard(folder, shard))).read(use_threads=False)
+def read_parquet(folder: Folder, shard: Shard, columns: list[str] | None = None) -> pa.Table:
+    file = pq.ParquetFile(pa.BufferReader(read_shard(folder, shard)))
+    return file.read(columns, use_threads=False)
 
 
 def read_corpus(folder: Folder, shard: Shard, settings: Settings) -> pa.Table:
@@ -288,6 +290,8 @@ def post_ids_in(raw: str) -> list[str]:
     ids = [match[1] for match in id_matches if match]
     if (did := _BLUESKY_DID.search(raw)) and (record_key := _BLUESKY_KEY.search(raw)):
         ids.append(f"at://{did[1]}/app.bsky.feed.post/{record_key[1]}")
+    elif uri := _BLUESKY_URI.search(raw):
+        ids.append(uri[1])
     return ids
 
 

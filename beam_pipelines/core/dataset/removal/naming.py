@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -85,9 +86,10 @@ def bans_for_ids(finder: RecordFinder, ids: Sequence[str], bans: Bans) -> tuple[
             rows_by_name[name].append(row)
 
     keys, chosen, found, unseen = PostKeys.of(records, finder.cleaner), [], set(), []
-    was_taken = bans.contain(BanKind.REFERENCE.of(id_keys(ids))) & ~np.isin(ids, [*rows_by_name])
-    was_taken |= bans.contain(id_keys(ids)) & np.not_equal(ids, searched)
-    for name, stored_name, is_taken in zip(ids, searched, was_taken.tolist(), strict=True):
+    name_keys = id_keys(ids)
+    were_taken = bans.contain(BanKind.REFERENCE.of(name_keys))
+    were_taken |= bans.contain(name_keys) & (name_keys != id_keys(searched))  # As FILE#ID.
+    for name, stored_name, is_taken in zip(ids, searched, were_taken.tolist(), strict=True):
         is_link = _LINK_WITH_A_HANDLE.fullmatch(name)
         rows = rows_by_name.get(name) or (rows_by_name.get(stored_name, []) if is_link else [])
         if len(rows) > 1:
@@ -104,7 +106,11 @@ def bans_for_ids(finder: RecordFinder, ids: Sequence[str], bans: Bans) -> tuple[
     has_own_words &= pc.not_equal(posts["text"], "").to_numpy()
     tables = [ban_rows(id_keys(unseen)), keys.bans_of_posts(), _bans_of_ids(posts, keys)]
     tables.append(keys.select(has_own_words).bans_of_words())
-    copies = _copies_of(posts.filter(~keys.is_retweet), finder)
+    copies = chain(
+        _copies_of(posts.filter(~keys.is_retweet), finder, only_retweets=False),
+        # A retweet that came first may have its own original among its copies, and that stays.
+        _copies_of(posts.filter(keys.is_retweet), finder, only_retweets=True),
+    )
     tables += (PostKeys.of(each, finder.cleaner).bans_of_posts() for each in copies)
     return join_bans(tables), found
 
@@ -146,7 +152,7 @@ def _check_one_post(name: str, records: pa.Table, spellings: np.ndarray) -> None
         )
 
 
-def _copies_of(posts: pa.Table, finder: RecordFinder) -> Iterator[pa.Table]:
+def _copies_of(posts: pa.Table, finder: RecordFinder, only_retweets: bool) -> Iterator[pa.Table]:
     """Yields the copies of these posts, then the copies of those, and so on.
 
     Each file is read once, however long such a chain is.
@@ -159,6 +165,8 @@ def _copies_of(posts: pa.Table, finder: RecordFinder) -> Iterator[pa.Table]:
             if files.stem not in read:
                 read.add(files.stem)
                 copies = files.read_copies(finder.folder, settings)
+                if only_retweets:
+                    copies = copies.filter(PostKeys.of(copies, finder.cleaner).is_retweet)
                 for copy in copies.select(["id", "text", "duplicate_of"]).to_pylist():
                     waiting[copy["duplicate_of"]].append(copy)
         originals = defaultdict(list)

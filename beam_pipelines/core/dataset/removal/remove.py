@@ -188,7 +188,10 @@ def _count(removal: Removal, shards: Sequence[Shard], drops: Drops) -> None:
 
 
 def _count_without_author(dataset: Dataset) -> int:
-    tables = (post_files.read_parquet(dataset.folder, shard) for shard in dataset.shards("corpus"))
+    tables = (
+        post_files.read_parquet(dataset.folder, shard, ["author"])
+        for shard in dataset.shards("corpus")
+    )
     return sum(table["author"].null_count for table in tables)
 
 

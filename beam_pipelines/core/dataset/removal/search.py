@@ -128,7 +128,8 @@ def match(records: pa.Table, bans: Bans, cleaner: Cleaner, is_arriving: bool) ->
     is_edited = bans.supersede(BanKind.VERSION.of(keys.ids), version_times(records["edited_at"]))
     reposted_at = version_times(records["created_at"])[referring]
     is_earlier = bans.supersede(BanKind.VERSION.of(referred), reposted_at)
-    is_edited[referring[is_earlier & _are_reposts(records)[referring]]] = True
+    is_damaged = (places == Place.REJECTS) & pc.equal(records["text"], "").to_numpy()
+    is_edited[referring[is_earlier & (_are_reposts(records) | is_damaged)[referring]]] = True
     return Matches(is_removed, is_edited & ~is_removed)
 
 

@@ -122,6 +122,14 @@ def test_removing_by_id_takes_a_chain_of_copies_and_reads_each_file_a_few_times(
     assert max(n for name, n in reads.items() if name.startswith(("corpus", "copies"))) < 8
 
 
+def test_removing_a_retweet_by_id_takes_the_others_and_leaves_their_original(folder):
+    first, second = (post(0, id=name, text=f"RT @ada: {text(1)}") for name in ("first", "second"))
+    support.stream(writer := support.empty(folder), [first], [second, 1])
+    removal = remove(writer, ["first"], [])
+    assert (removal.posts, removal.copies, removal.restored) == (1, 1, 1)
+    assert support.ids(folder) == ["id-1-x"]
+
+
 def test_an_id_that_names_different_posts_is_refused(folder):
     writer = support.empty(folder)
     add_file(writer, "a.csv", post(1, id="7"), post(3, id="8"))
@@ -175,10 +183,16 @@ def test_a_bluesky_link_with_a_handle_finds_its_post_by_the_key(folder):
     assert support.in_records(folder) == Counter(map(text, [1, 2, 6]))
 
 
-def test_a_broken_jetstream_frame_goes_with_its_deletion(folder):
-    frame = '{"did":"did:plc:a","commit":{"rkey":"k1","record":{"text":"zzsegreto'
-    support.stream(writer := support.empty(folder), [1, Reject(1, "unreadable", frame)])
-    support.stream(writer, [notice("at://did:plc:a/app.bsky.feed.post/k1")])
+SKEET = "at://did:plc:a/app.bsky.feed.post/k1"
+
+
+@pytest.mark.parametrize("later", [notice(SKEET), post(2, id=SKEET, edited_at=5)])
+@pytest.mark.parametrize(
+    "start", ['{"did":"did:plc:a","commit":{"rkey":"k1"', f'{{"uri":"{SKEET}"']
+)
+def test_a_broken_bluesky_record_goes_with_its_deletion_or_edit(folder, start, later):
+    broken = Reject(1, "unreadable", start + ',"record":{"text":"zzsegreto')
+    support.stream(writer := support.empty(folder), [1, broken], [later])
     apply_due(writer)
     assert not any("zzsegreto" in content for content in support.everything_in(folder).values())
 
