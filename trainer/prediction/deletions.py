@@ -1,5 +1,6 @@
 """Finds the posts of an input that must not reach a labelled table, and blanks their rows."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ from beam_pipelines.core.dataset.rebuilding import load_cleaner
 from beam_pipelines.core.dataset.removal.bans import Bans
 from beam_pipelines.core.dataset.removal.search import find_due
 from beam_pipelines.core.dataset.stored_blocks import BlockFiles
+from beam_pipelines.core.normalizers.patterns import RETWEET_MARK, RETWEET_PUNCTUATION
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.open_table import ROW_SCHEMA, Table, TableBatch
 from beam_pipelines.core.reading.posts import Post, Reject, position_id, post_id
@@ -24,6 +26,11 @@ _EDITED = "edited"
 _DELETE_NOTICE = "delete_notice"
 # The reader's own reasons for which a row is blank. Some notices are the deleted post itself.
 _PRIVATE_REASONS = ("not_public", _DELETE_NOTICE)
+
+# A table may not say which post a row retweets, so `RT @name: …` is matched by the opening of what
+# it quotes. That is short enough for a retweet that was cut off.
+_RETWEET_PREFIX = re.compile(rf"(?i)\b{RETWEET_MARK}[ {RETWEET_PUNCTUATION}]+@\w+:?\s*")
+_OPENING_CHARACTERS = 60
 
 
 class Deletion(NamedTuple):
@@ -47,11 +54,11 @@ def deleted_by_notices(table: Table) -> Deletions:
     for file in table.files:
         for record in file.posts(table.settings):
             notices.add(record)
-    if notices.authors:  # Their posts' ids must be known before those posts' reposts can be.
+    if notices.ids or notices.authors:  # The deleted posts must be known before their reposts.
         for file in table.files:
             for record in _all_records(file, table):
-                if isinstance(record, Post) and record.id and record.author in notices.authors:
-                    notices.ids.add(record.id)
+                if isinstance(record, Post):
+                    notices.note_if_deleted(record)
     if not (notices.ids or notices.authors or notices.last_versions):
         return {}
     return dict(
@@ -107,6 +114,7 @@ class _Notices:
 
     ids: set[str] = field(default_factory=set)
     authors: set[str] = field(default_factory=set)
+    openings: set[str] = field(default_factory=set)  # How the deleted posts' texts begin.
     # For an edited post's id, the time of its last edit and a hash of that text.
     last_versions: dict[str, tuple[int, int]] = field(default_factory=dict)
 
@@ -123,6 +131,12 @@ class _Notices:
             if known is None or record.edited_at >= known[0]:
                 self.last_versions[record.id] = record.edited_at, _text_hash(record)
 
+    def note_if_deleted(self, post: Post) -> None:
+        """Remembers a deleted post's id and opening, by which its reposts are recognized."""
+        if post.id in self.ids or post.author in self.authors:
+            self.ids.update(filter(None, [post.id]))
+            self.openings.update(filter(None, [_opening(post.text)]))
+
     def reason_to_delete(self, post: Post | Reject) -> str | None:
         if isinstance(post, Reject):  # A damaged record may be the deleted post.
             names = (*post_ids_in(post.text), *accounts_in(post.text))
@@ -130,8 +144,16 @@ class _Notices:
             return _REMOVED if is_named and post.reason in UNREADABLE_REASONS else None
         if post.id in self.ids or post.repost_of in self.ids or post.author in self.authors:
             return _REMOVED
+        if self.openings and not post.repost_of:
+            starts = (prefix.end() for prefix in _RETWEET_PREFIX.finditer(post.text))
+            if any(_opening(post.text, start) in self.openings for start in starts):
+                return _REMOVED
         last_version = self.last_versions.get(post.id or "")
         return _EDITED if last_version and last_version[1] != _text_hash(post) else None
+
+
+def _opening(text: str, start: int = 0) -> str:
+    return text[start : start + _OPENING_CHARACTERS].strip()
 
 
 def _text_hash(post: Post) -> int:

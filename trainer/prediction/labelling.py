@@ -129,7 +129,7 @@ def _origin_columns(table: Table) -> dict[str, str]:
     # By the id, labels can be joined to a corpus of the same input.
     if not any(plain_name(name) in ID_NAMES for name in table.schema.names):
         columns["id"] = "id"
-    elif table.lacks_ids:  # The input's own id column has gaps.
+    elif table.has_id_gaps:
         columns["post_id"] = "id"
     return columns
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.reading import column_types
-from beam_pipelines.core.reading.columns import Header
+from beam_pipelines.core.reading.columns import ID_NAMES, Header, plain_name
 from beam_pipelines.core.reading.find_files import describe_skipped, find_files
 from beam_pipelines.core.reading.formats.parquet import ParquetCells, parquet_schema
 from beam_pipelines.core.reading.input_file import InputFile
@@ -64,7 +64,7 @@ class _Survey(NamedTuple):
 
     schema: pa.Schema
     row_count: int
-    lacks_ids: bool
+    has_id_gaps: bool
     parquet_schemas: dict[InputFile, pa.Schema]
 
 
@@ -162,9 +162,9 @@ class Table:
         return self._survey.row_count
 
     @property
-    def lacks_ids(self) -> bool:
-        """True if some post has no id of its own, and so is known by its file and position."""
-        return self._survey.lacks_ids
+    def has_id_gaps(self) -> bool:
+        """True if the table has posts, and no one column holds the id of them all."""
+        return self._survey.has_id_gaps
 
     def batches(self, max_rows: int = 1024) -> Iterator[TableBatch]:
         """Yields every row with all its cells. A batch of long texts has fewer rows.
@@ -236,7 +236,8 @@ class Table:
         kinds: dict[str, column_types.CellKinds] = defaultdict(set)
         filled: set[str] = set()  # The columns that hold something.
         parquet_schemas = {}
-        row_count, lacks_ids = 0, False
+        row_count = 0
+        id_columns: set[str] | None = None  # Those that every post so far has an id in.
         for file in self.files:
             with file.open() as opened:
                 declared = parquet_schema(opened)
@@ -247,13 +248,16 @@ class Table:
                     kinds[column.name].add(column.type)
             for record in self._checked(file, self._whole_rows(file)):
                 row_count += 1
-                if isinstance(record, Post) and record.text and not record.id:
-                    lacks_ids = True
-                if declared is None:
-                    for name, value in _cells_of(record).items():
-                        kinds[name].add(column_types.kind_of(value))
-                        if value != "":
-                            filled.add(name)
+                cells = _cells_of(record) if declared is None else {}
+                for name, value in cells.items():
+                    kinds[name].add(column_types.kind_of(value))
+                    if value != "":
+                        filled.add(name)
+                if isinstance(record, Post) and record.text:
+                    present = cells if declared is None else declared.names
+                    if id_columns is None:
+                        id_columns = {name for name in present if plain_name(name) in ID_NAMES}
+                    id_columns = {name for name in id_columns if record.id and name in present}
                 if len(kinds) > _MAX_COLUMNS:
                     raise UserError(
                         f"{self._paths[file.path]} has more than {_MAX_COLUMNS:,} different keys "
@@ -268,7 +272,7 @@ class Table:
         if len(self.files) == 1 and parquet_schemas:
             # It says what pandas needs to restore the index and the types of a file that it wrote.
             schema = schema.with_metadata(parquet_schemas[self.files[0]].metadata or {})
-        return _Survey(schema, row_count, lacks_ids, parquet_schemas)
+        return _Survey(schema, row_count, id_columns == set(), parquet_schemas)
 
 
 def _cells_of(record: Post | Reject) -> dict[str, Any]:

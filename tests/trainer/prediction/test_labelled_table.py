@@ -236,6 +236,7 @@ def test_what_a_notice_deletes_is_a_blank_row(model, tmp_path, monkeypatch, caps
             tweet(3, "RT @account10: pasta secret", "12", retweeted_status=deleted),
             tweet(4, "RT @account11: sole secret", "12", retweeted_status=of_closed_account),
             of_closed_account,
+            tweet(6, "Vero! RT @account10: pasta secret", "13"),
             tweet(5, "gol"),
         ],
         "b.jsonl": [{"delete": {"status": {"id_str": "1"}}}, {"user_delete": {"id": 11}}],
@@ -246,7 +247,7 @@ def test_what_a_notice_deletes_is_a_blank_row(model, tmp_path, monkeypatch, caps
     if output:
         rows = label("in", output)
         assert [row["skipped"] or None for row in rows] == [
-            *["removed"] * 4,
+            *["removed"] * 5,
             None,
             *["delete_notice"] * 2,
         ]
@@ -426,6 +427,8 @@ def test_a_post_without_an_id_gets_the_one_that_prepare_gives_it(
 
     (folder / "u.csv").write_text("text\nsole mare\n")
     assert [row["post_id"] for row in label(folder, "b.parquet")] == ["7", "u.csv:2"]
+    (folder / "u.csv").write_text("id,text\n8,sole mare\n")
+    assert [row["post_id"] for row in label(folder, "b2.parquet")] == ["7", "8"]
 
 
 def test_an_input_or_an_earlier_table_is_never_spoilt(model, tmp_path):
