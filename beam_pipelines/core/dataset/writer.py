@@ -190,22 +190,22 @@ class Writer:
         # A stream's own deletion notices wait for its next removal. Otherwise most of its batches
         # would have to be written twice.
         bans = self.bans if commit.streamed_at else self.bans.with_files(folder, shards)
-        search = BanSearch(folder, self.cleaner, bans, is_arriving=True)
+        stored = now.data_files if now else []
+        search = BanSearch(folder, self.cleaner, bans, is_arriving=True, stored=stored)
         search.run(BlockFiles.among(shards))
         if now and compared and now.commit > compared.commit:
             newer = [
                 increment for increment in now.increments if increment.arrived > compared.commit
             ]
             admission.check_messages(folder, shards, newer)
-            stored = [shard for increment in newer for shard in increment.of_kind("fingerprints")]
-            admission.find_copies(folder, self.cleaner, shards, stored, search.drops)
+            added = [shard for increment in newer for shard in increment.of_kind("fingerprints")]
+            admission.find_copies(folder, self.cleaner, shards, added, search.drops)
         self._author_limit.find_excess(shards, now.shards("corpus") if now else [], search.drops)
         drops, bans_to_add, restored = search.drops, search.new_bans, None
         if now and any(drops.orphans.values()):
             # Their originals may be stored yet, so the next removal looks at them again.
             bans_to_add = join_bans([bans_to_add, self._bans_for_orphans(commit, drops)])
         if not commit.streamed_at:
-            stored = now.data_files if now else []
             restored = judge_orphans(folder, self.cleaner, [*shards, *stored], drops)
         return _Judgement(drops, bans_to_add, restored)
 

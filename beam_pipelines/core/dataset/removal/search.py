@@ -4,6 +4,7 @@ Deleting a post bans that post and its retweets, and not its words. Two files ma
 posts one id, so a post that leaves is banned by its id together with its text.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -92,6 +93,7 @@ class Matches(NamedTuple):
 
     is_removed: np.ndarray
     is_edited: np.ndarray
+    only_quotes: np.ndarray  # True if it is removed for no other reason than the words it quotes.
 
 
 def ids_in_files(records: pa.Table) -> pa.ChunkedArray:
@@ -106,7 +108,7 @@ def match(records: pa.Table, bans: Bans, cleaner: Cleaner, is_arriving: bool) ->
     `is_arriving` may be the removed post under another id.
     """
     keys, places = PostKeys.of(records, cleaner), records["place"].to_numpy()
-    is_removed = bans.contain(keys.posts) | _quote_banned_texts(records, bans, cleaner)
+    is_removed = bans.contain(keys.posts)
     is_removed |= bans.contain(splitmix64(BanKind.TEXT.of(keys.texts) + keys.ids))  # Format 2's.
     names = stored_blocks.name_keys(records)
     for rows, named in (*names, stored_blocks.rows_and_id_keys(ids_in_files(records))):
@@ -123,14 +125,17 @@ def match(records: pa.Table, bans: Bans, cleaner: Cleaner, is_arriving: bool) ->
     copies, originals = stored_blocks.rows_and_id_keys(records["duplicate_of"])
     is_typed = (keys.is_retweet | keys.is_manual_retweet) & ~_are_reposts(records)
     follows = bans.contain(BanKind.RETWEETED_COPY.of(originals)) & is_typed[copies]
-    is_removed[copies[follows]] = True
+    quotes = _quote_banned_texts(records, bans, cleaner)
+    quotes[copies[follows]] = True
 
     is_edited = bans.supersede(BanKind.VERSION.of(keys.ids), version_times(records["edited_at"]))
     reposted_at = version_times(records["created_at"])[referring]
     is_earlier = bans.supersede(BanKind.VERSION.of(referred), reposted_at)
     is_damaged = (places == Place.REJECTS) & pc.equal(records["text"], "").to_numpy()
     is_edited[referring[is_earlier & (_are_reposts(records) | is_damaged)[referring]]] = True
-    return Matches(is_removed, is_edited & ~is_removed)
+    only_quotes = quotes & ~is_removed & ~is_edited
+    is_removed |= quotes
+    return Matches(is_removed, is_edited & ~is_removed, only_quotes)
 
 
 def implied_bans(records: pa.Table, is_edited: np.ndarray, cleaner: Cleaner) -> pa.Table:
@@ -160,8 +165,11 @@ class BanSearch:
     bans: Bans
     drops: Drops = field(default_factory=Drops)
     is_arriving: bool = False  # True for posts that are not committed yet.
+    stored: Sequence[Shard] = ()  # For such posts, the files that the dataset has.
     new_bans: pa.Table = field(default_factory=lambda: join_bans([]))
     matched: set[int] = field(default_factory=set)  # The keys of the names of what was found.
+    # The records that a round has found to quote banned words and to name an account, by block.
+    _quoting: dict[str, pa.Table] = field(default_factory=dict)
 
     def run(self, blocks: Sequence[BlockFiles], among: pa.Table | None = None) -> None:
         """Searches the blocks until no further ban turns up.
@@ -203,13 +211,69 @@ class BanSearch:
                 rows = find_rows(read_shard(self.folder, index), probes)
             if rows is None or len(rows):
                 yield self._search(files.stem, files.read(self.folder, self.cleaner.settings), rows)
+        if self._quoting:
+            yield from self._search_quoting(blocks)
+
+    def _search_quoting(self, blocks: Sequence[BlockFiles]) -> Iterator[pa.Table]:
+        """Drops the retweets of banned words, unless the account that one names still has them."""
+        quoting, self._quoting = self._quoting, {}
+        all_blocks = [*blocks, *BlockFiles.among(self.stored)]
+        authors = self._authors_of_same_words(pa.concat_tables(quoting.values()), all_blocks)
+        for stem, records in quoting.items():
+            texts = PostKeys.of(records, self.cleaner).texts.tolist()
+            retweeters = records["author"].to_pylist()
+            leaves = np.ones(len(records), bool)
+            indices, names = stored_blocks.rows_and_removal_keys(records)
+            for index, name in zip(indices.tolist(), names.tolist(), strict=True):
+                # One of the names is the retweeter's own.
+                if authors[name, texts[index]] - {retweeters[index]}:
+                    leaves[index] = False
+            leaving = records.filter(leaves)
+            self.drops.add(
+                stem, dict.fromkeys(leaving["row"].to_pylist(), Verdict("removed", None))
+            )
+            yield implied_bans(leaving, np.zeros(len(leaving), bool), self.cleaner)
+
+    def _authors_of_same_words(
+        self, quoting: pa.Table, blocks: Sequence[BlockFiles]
+    ) -> defaultdict[tuple[int, int], set[str]]:
+        """Finds the posts that stay and that these may retweet.
+
+        It returns their authors, by the key of each of a post's names and that of its text.
+        """
+        openings = np.unique(probes_of(PostKeys.of(quoting, self.cleaner).openings))
+        names = np.unique(probes_of(stored_blocks.rows_and_removal_keys(quoting)[1]))
+        authors = defaultdict(set)
+        for files in blocks:
+            shard = files.of_kind("index")
+            index = read_shard(self.folder, shard) if shard else b""
+            rows = np.intersect1d(find_rows(index, openings), find_rows(index, names))
+            if not len(rows):
+                continue
+            posts = files.read(self.folder, self.cleaner.settings).records(self.cleaner, rows)
+            matches = match(posts, self.bans, self.cleaner, self.is_arriving)
+            keys, hashed = PostKeys.of(posts, self.cleaner), posts["author"].to_pylist()
+            stays = ~(matches.is_removed | matches.is_edited | keys.is_retweet)
+            stays &= ~keys.is_manual_retweet
+            for indices, name_keys in stored_blocks.name_keys(posts):
+                for at, name in zip(indices.tolist(), name_keys.tolist(), strict=True):
+                    if stays[at]:
+                        authors[name, int(keys.texts[at])].add(hashed[at])
+        return authors
 
     def _search(self, stem: str, block: StoredBlock, rows: np.ndarray | None) -> pa.Table:
         """Drops the banned records among a block's rows, and returns the bans that they imply."""
         records = block.records(self.cleaner, rows, all_texts=rows is not None)
         matches = match(records, self.bans, self.cleaner, self.is_arriving)
         rows = records["row"].to_numpy()
-        removed, edited = np.unique(rows[matches.is_removed]), np.unique(rows[matches.is_edited])
+        names_accounts = pc.list_value_length(records["removal_keys"]).fill_null(0).to_numpy() > 0
+        is_undecided = matches.only_quotes & names_accounts
+        if is_undecided.any():
+            self._quoting[stem] = records.filter(is_undecided)
+        removed, edited = (
+            np.unique(rows[matches.is_removed & ~is_undecided]),
+            np.unique(rows[matches.is_edited]),
+        )
         self.drops.add(stem, dict.fromkeys(removed.tolist(), Verdict("removed", None)))
         self.drops.add(stem, dict.fromkeys(edited.tolist(), Verdict("edited", None)))
 

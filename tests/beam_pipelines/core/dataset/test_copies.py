@@ -81,6 +81,29 @@ def test_a_deleted_posts_words_can_be_posted_again(folder, words, dedup):
     assert support.ids(folder) == ["c"]
 
 
+@pytest.mark.parametrize("dedup", ["near", "none"])
+@pytest.mark.parametrize("names", ["author", "handle"])
+def test_a_typed_retweet_stays_with_the_post_of_the_account_that_it_names(folder, dedup, names):
+    def by(name, post_id, words=GREETING):
+        return post(0, id=post_id, text=words, **{"author": f"id of {name}", names: name})
+
+    def ids():
+        return sorted([*support.ids(folder), *copies(folder)])
+
+    retweets = [
+        by("remo", "of bo", f"RT @bo: {GREETING}"),
+        by("bo", "of ada", f"RT @ada: {GREETING}"),
+    ]
+    writer = support.empty(folder, dedup=dedup)
+    support.stream(writer, [by("ada", "ada's"), *retweets], [by("bo", "bo's"), notice("ada's")])
+    apply_due(writer)
+    support.stream(writer, [by("eva", "later", f"RT @bo: {GREETING}")])
+    assert ids() == ["bo's", "later", "of bo"]
+    support.stream(writer, [notice("bo's")])
+    apply_due(writer)
+    assert ids() == []
+
+
 def test_a_copy_that_resembles_another_kept_post_stays_a_copy(folder):
     words = text(1, 30).split()
     first, middle, last = (" ".join(words[start : start + 22]) for start in (0, 3, 6))
