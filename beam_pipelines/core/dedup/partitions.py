@@ -15,7 +15,7 @@ Near duplicates, among the posts that are left:
 7. `save_near` checks the pairs there by their Jaccard similarity, and writes the verdicts.
 
 `read_deduplicated` then joins a block with its verdicts. While a post travels, it is known by its
-*address*: its block's index, and its position among that block's fingerprints.
+*address*: its block's index, and its own index among that block's fingerprints.
 """
 
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ from beam_pipelines.core.settings import Dedup
 
 _ROWS_PER_PARTITION = 1 << 20
 _MIN_PARTITIONS = 4
-_POSITION_BITS = 32  # An address has the block's index above this many bits of position.
+_INDEX_BITS = 32  # An address has the block's index above this many bits.
 
 
 @dataclass(frozen=True)
 class DedupSteps:
     """The steps of deduplicating the blocks whose ranked fingerprints are in `store`.
 
-    In a table of verdicts, `place` is the post's position among its block's fingerprints, and
+    In a table of verdicts, `fingerprint` is the post's index among its block's fingerprints, and
     `row` is its row in the block, which has the filtered posts too.
     """
 
@@ -58,7 +58,7 @@ class DedupSteps:
         addresses = posts["address"].to_numpy()[duplicates.suspects]
         sources = posts.select(["id", "rank"]).take(duplicates.sources)
         verdicts = rule.verdict_table(sources, "duplicate")
-        verdicts = verdicts.append_column("place", pa.array(_position_of(addresses)))
+        verdicts = verdicts.append_column("fingerprint", pa.array(_index_in_block(addresses)))
         return _send_to(_block_of(addresses), verdicts)
 
     def save_exact(self, index: int, verdicts: pa.Table | None) -> int:
@@ -71,14 +71,14 @@ class DedupSteps:
         is_left = np.ones(len(posts), bool)
         exact_verdicts = _read_verdicts(self.store, "exact", index)
         if exact_verdicts is not None:
-            is_left[exact_verdicts["place"].to_numpy()] = False
-        positions, bands = fingerprint.lsh_bands(posts, is_left)
-        positions, bands = positions.repeat(fingerprint.BANDS), bands.ravel()
+            is_left[exact_verdicts["fingerprint"].to_numpy()] = False
+        indices, bands = fingerprint.lsh_bands(posts, is_left)
+        indices, bands = indices.repeat(fingerprint.BANDS), bands.ravel()
         rows = {
             "band": bands,
-            "address": _addresses(index, positions),
-            "rank": posts["rank"].to_numpy()[positions],
-            "hash": posts["hash"].to_numpy()[positions],
+            "address": _addresses(index, indices),
+            "rank": posts["rank"].to_numpy()[indices],
+            "hash": posts["hash"].to_numpy()[indices],
         }
         return _send_to(self._partitions(bands, rows_per_post=fingerprint.BANDS), pa.table(rows))
 
@@ -92,15 +92,15 @@ class DedupSteps:
     def attach_sources(self, index: int, pairs: pa.Table) -> pa.Table:
         """Sends a source's fingerprint once to each block that has suspects of it.
 
-        The column `suspects` lists their positions in that block.
+        The column `suspects` lists their indices in that block.
         """
         pairs = _distinct(pairs)
         suspects = pairs["suspect"].to_numpy()
         requests = pa.table(
             {
                 "block": _block_of(suspects),
-                "source": _position_of(pairs["source"].to_numpy()),
-                "suspect": _position_of(suspects),
+                "source": _index_in_block(pairs["source"].to_numpy()),
+                "suspect": _index_in_block(suspects),
             }
         )
         groups = requests.group_by(["block", "source"], use_threads=False)
@@ -119,12 +119,12 @@ class DedupSteps:
         duplicates = rule.near_duplicates(posts, sources, candidates)
         matched = sources.select(["id", "rank"]).take(duplicates.sources)
         verdicts = rule.verdict_table(matched, "near_duplicate")
-        verdicts = verdicts.append_column("place", pa.array(duplicates.suspects))
+        verdicts = verdicts.append_column("fingerprint", pa.array(duplicates.suspects))
         self._save("near", index, posts, verdicts)
         return index
 
     def _save(self, kind: str, index: int, fingerprints: pa.Table, verdicts: pa.Table) -> None:
-        verdicts = verdicts.append_column("row", fingerprints["row"].take(verdicts["place"]))
+        verdicts = verdicts.append_column("row", fingerprints["row"].take(verdicts["fingerprint"]))
         blocks.write_table(self.store, blocks.block_name(kind, index), verdicts)
 
     def _fingerprints(self, index: int) -> pa.Table:
@@ -156,16 +156,16 @@ def _read_verdicts(store: Folder, kind: str, index: int) -> pa.Table | None:
     return blocks.read_table(store, name) if store.exists(name) else None
 
 
-def _addresses(block_index: int, positions: np.ndarray) -> np.ndarray:
-    return (block_index << _POSITION_BITS) | positions
+def _addresses(block_index: int, indices: np.ndarray) -> np.ndarray:
+    return (block_index << _INDEX_BITS) | indices
 
 
 def _block_of(addresses: np.ndarray) -> np.ndarray:
-    return addresses >> _POSITION_BITS
+    return addresses >> _INDEX_BITS
 
 
-def _position_of(addresses: np.ndarray) -> np.ndarray:
-    return addresses & ((1 << _POSITION_BITS) - 1)
+def _index_in_block(addresses: np.ndarray) -> np.ndarray:
+    return addresses & ((1 << _INDEX_BITS) - 1)
 
 
 def _send_to(partitions: np.ndarray, rows: pa.Table) -> pa.Table:
