@@ -52,6 +52,14 @@ class _OftenDeleting(Site):
         return [sys.executable, "-c", script, *super().command(**flags)[3:]]
 
 
+class _RecordedNow(jetstream.Recorded):
+    """Its events follow an earlier server's, or a service that goes on would pass over them."""
+
+    def publish(self, *events: tuple) -> None:
+        self._now = time.time_ns() // 1000
+        super().publish(*events)
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--only", choices=PARTS)
@@ -232,7 +240,7 @@ def _longest_wait(site: Site, events: list[tuple], rate: int) -> float:
     dataset = Dataset.read(Folder(str(site.output)))
     before, longest = dataset.counts, 0.0
     with (
-        jetstream.Recorded("v2", events) as server,
+        _RecordedNow("v2", events) as server,
         site.process(input=server.url, **FLAGS) as process,
     ):
         wait_for(lambda: server.readers)
