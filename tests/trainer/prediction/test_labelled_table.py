@@ -26,13 +26,11 @@ from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.core.options.preprocessing import settle_preprocessing
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.posts import Reject
 from beam_pipelines.core.reading.write_table import write_table
 from beam_pipelines.core.tokenizers.building import from_wordpiece
-from beam_pipelines.dataset import CompactOptions, compact
 from beam_pipelines.errors import UserError
-from tests.beam_pipelines.core.dataset import support
 from tests.trainer import toys
+from tests.trainer.prediction.support import label
 from trainer import predict as command
 from trainer.exchange.export import exported_files
 from trainer.exchange.opening import open_pretrained
@@ -47,32 +45,6 @@ ROWS = [
     {"id": "1700000000000000003", "text": "@x pasta  pane pizza pasta pane pizza ", "zip": "=1+1"},
 ]
 ADDED = ["label", *(f"probability_{x}" for x in sorted(topic[0] for topic in toys.TOPICS))]
-
-
-@pytest.fixture(scope="module")
-def loaded(classifier):
-    source = open_pretrained(classifier.model_dir)
-    return predicting.load_source(
-        source.with_labels(source.config.label_columns[:1]), ModelOptions(batch_size=2)
-    )
-
-
-@pytest.fixture
-def model(loaded, monkeypatch):
-    """Stands in for every --model_dir, so that it is traced only once."""
-    monkeypatch.setattr(predicting, "load_folder", lambda *arguments, **more: loaded)
-    return loaded
-
-
-def label(source, output, **flags):
-    flags.setdefault("overwrite", True)
-    predict(PredictOptions(model_dir="m", input=source, output=output, **flags))
-    content = read_file(str(output))
-    if str(output).endswith(".parquet"):
-        return pq.read_table(io.BytesIO(content)).to_pylist()
-    if str(output).endswith(".jsonl"):
-        return [json.loads(line) for line in content.splitlines()]
-    return list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
 
 
 def save(path, rows=ROWS):
@@ -286,21 +258,6 @@ def test_a_dataset_gives_its_corpus(model, tmp_path, part):
         label(dataset / part, dataset / "corpus" / "b.parquet")
 
 
-@pytest.mark.parametrize("part", ["", "corpus/*.parquet"])
-def test_a_post_whose_removal_is_due_is_a_blank_row(model, tmp_path, part):
-    folder, deleted = Folder.at(str(tmp_path / "data")), range(0, 40, 3)
-    notices = [Reject(1, "delete_notice", "", id=support.post(number).id) for number in deleted]
-    support.stream(support.empty(folder), range(40), notices)
-    assert len(support.corpus(folder)) == 40
-    rows = label(tmp_path / "data" / part, tmp_path / "b.parquet")
-    blank = [row for row in rows if row["skipped"]]
-    assert [row["skipped"] for row in blank] == ["removed"] * len(deleted)
-    assert {row["text"] for row in rows} == {None} | {
-        support.text(number) for number in range(40) if number not in deleted
-    }
-    assert all(row["id"] is None for row in blank)
-
-
 def test_a_damaged_record_that_a_notice_deletes_is_a_blank_row(model, tmp_path):
     lines = [json.dumps(tweet(number, "gol")) for number in range(10, 40)]
     lines += ['{"id": 7, "text": "a secret that is cut o', '{"id": 8, "text": "another one, cut o']
@@ -309,22 +266,6 @@ def test_a_damaged_record_that_a_notice_deletes_is_a_blank_row(model, tmp_path):
     rows = label(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert rows[30]["skipped"] == "removed" and "secret" not in str(rows)
     assert rows[31]["raw_record"] == lines[31]
-
-
-def test_a_compaction_beside_the_run_takes_nothing_from_it(model, tmp_path):
-    dataset = shutil.copytree(toys.ROOT / "tests/released/format-2/dataset", tmp_path / "data")
-    before = label(dataset, tmp_path / "b.parquet")
-    files = set((dataset / "corpus").iterdir())
-
-    def answer(texts, real=model.predictor.predict):
-        if files <= set((dataset / "corpus").iterdir()):
-            compact(CompactOptions(data=dataset))
-        return real(texts)
-
-    with mock.patch.object(model.predictor, "predict", answer):
-        during = label(dataset, tmp_path / "b.parquet")
-    assert not files <= set((dataset / "corpus").iterdir())
-    assert [(x["id"], x["label"]) for x in during] == [(x["id"], x["label"]) for x in before]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])

@@ -237,7 +237,7 @@ def test_packing_keeps_every_text_whole_and_apart(texts, most):
 @pytest.mark.parametrize(("long_texts", "expected"), [(1, 128), (20, 302)])
 def test_training_rows_grow_only_if_many_texts_are_long(long_texts, expected):
     ids = Sequences.from_lists([[7] * 20] * 200 + [[7] * 300] * long_texts)
-    assert training_length(ids, positions=512) == expected
+    assert training_length(ids, max_length=512) == expected
 
 
 def test_every_training_file_is_learnt_from_once(classifier, tmp_path):
