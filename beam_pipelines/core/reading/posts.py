@@ -109,6 +109,16 @@ class Reject(NamedTuple):
 # The hot loops use this, because Post(...) runs Python code and takes twice as long.
 post_from_tuple = partial(tuple.__new__, Post)
 
+
+def bare_post(
+    position: int, id: str | None, text: str, language: str | None = None, repair: str | None = None
+) -> Post:
+    """Quickly makes the commonest kind of post, which has no time, author or kept field."""
+    return post_from_tuple(
+        (position, id, text, language, None, None, None, None, None, repair, None, None, None, None)
+    )
+
+
 MAX_RECORD_CHARACTERS = 64_000_000
 MAX_MESSAGE_BYTES = 7_000_000  # This is the most that Dataflow takes from Pub/Sub.
 

@@ -16,9 +16,9 @@ from beam_pipelines.core.reading.posts import (
     FormatError,
     Post,
     Reject,
+    bare_post,
     damaged,
     is_decoded,
-    post_from_tuple,
     too_large,
     undecodable,
 )
@@ -67,24 +67,7 @@ def read_json_lines(
             and "<" not in text
             and text[0] != "b"
         ):
-            yield post_from_tuple(
-                (
-                    position,
-                    id,
-                    text,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                )
-            )
+            yield bare_post(position, id, text)
         else:
             yield from _read_plain(record, position, columns, reader)
 

@@ -14,8 +14,8 @@ from beam_pipelines.core.reading.posts import (
     Post,
     ReadSettings,
     Reject,
+    bare_post,
     is_decoded,
-    post_from_tuple,
     too_large,
     undecodable,
 )
@@ -63,24 +63,7 @@ def _read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
             text, repair = line.rstrip("\r\n"), None
             if "<" in text or text[:1] == "b":  # This test is far quicker than the call.
                 text, repair = undo_escapes(text)
-            yield post_from_tuple(
-                (
-                    position,
-                    None,
-                    text,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    repair,
-                    None,
-                    None,
-                    None,
-                    None,
-                )
-            )
+            yield bare_post(position, None, text, repair=repair)
 
 
 def _with_blank_lines(records: Iterable[Post | Reject]) -> Iterator[Post | Reject]:

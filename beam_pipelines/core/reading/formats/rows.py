@@ -22,6 +22,7 @@ from beam_pipelines.core.reading.platforms.twitter import with_edit_history
 from beam_pipelines.core.reading.posts import (
     Post,
     Reject,
+    bare_post,
     not_public,
     post_from_tuple,
 )
@@ -51,9 +52,7 @@ def row_to_post(
         text, repair = undo_escapes(text)
     id = None if id_at is None else as_id(values[id_at])
     language = None if language_at is None else as_language(values[language_at])
-    post = post_from_tuple(
-        (position, id, text, language, None, None, None, None, None, repair, None, None, None, None)
-    )
+    post = bare_post(position, id, text, language, repair)
     return post if metadata is None else _with_metadata(post, values, metadata, clock)
 
 
