@@ -102,6 +102,13 @@ def test_markup_is_text_in_every_view(app):
         assert "img" not in page.tags
 
 
+@pytest.mark.parametrize("sample", ["giorno", " giorno"])
+def test_a_sample_follows_its_prompt(app, sample):
+    command = ["rondine-predict", "--model_dir=a", "--text=Buon"]
+    request = PredictionRequest(command, is_generation=True, partial_samples=[sample])
+    assert words_of(views.prediction(app, request)) == f"Buon{sample} By a."
+
+
 def test_a_missing_file_is_named_without_an_errno(app):
     with pytest.raises(OSError) as gone:
         views.export_result(
