@@ -1,10 +1,12 @@
 """What every family's config has. Keys are spelled as in Google's and Hugging Face's files."""
 
 import dataclasses
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
+
+from beam_pipelines.core.classifier.answers import LabelColumn as LabelColumn
+from beam_pipelines.core.classifier.answers import class_ranges
 
 Activation = Literal["gelu", "gelu_new", "relu"]
 
@@ -18,14 +20,6 @@ class TrainingDefaults:
     num_train_steps: int = 10_000
     context: int | None = None  # The length of windows on running text; by default its records'.
     masked_lm_prob: float | None = None  # For masks drawn in training; by default the dataset's.
-
-
-@dataclass(frozen=True)
-class LabelColumn:
-    """One thing that a classifier predicts, with its classes in the order of their logits."""
-
-    name: str
-    classes: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,15 +73,13 @@ class ModelConfig:
 
     @property
     def num_classes(self) -> int:
-        """The number of a classifier's logits: one for each class of each label column."""
-        return sum(len(column.classes) for column in self.label_columns)
+        """The number of a classifier's logits: one for each class, and one for each score."""
+        return sum(column.size for column in self.label_columns)
 
     @property
     def class_ranges(self) -> list[slice]:
         """For each label column, the part of a classifier's logits that holds its classes."""
-        sizes = [len(column.classes) for column in self.label_columns]
-        bounds = itertools.accumulate(sizes, initial=0)
-        return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        return class_ranges(self.label_columns)
 
     @classmethod
     def dropout_keys(cls) -> list[str]:
@@ -100,6 +92,9 @@ class ModelConfig:
 
     def to_json(self) -> dict[str, Any]:
         values = {"model_type": self.model_type, **dataclasses.asdict(self)}
+        for column in values["label_columns"]:
+            if column["kind"] == "class":  # It is the default.
+                del column["kind"]
         for optional_key in ("label_columns", "started_from"):
             if not values[optional_key]:
                 del values[optional_key]

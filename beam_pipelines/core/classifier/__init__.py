@@ -1,0 +1,1 @@
+"""Runs a compiled classifier, without TensorFlow, so that workers can label posts."""
