@@ -1,6 +1,6 @@
 # The environments and downloads that the trainer's extended tests need.
 
-.PHONY: uv preinstall tpu-env tpu-compiler models test-tpu-env test-large bench-finetune bench-labelling \
+.PHONY: uv preinstall check-macos tpu-env tpu-compiler models test-tpu-env test-large bench-finetune bench-labelling \
 	bench-distill
 
 UV := .venv-uv/bin/uv
@@ -12,9 +12,15 @@ $(UV):
 uv: $(UV)
 
 # `make install` uses pip, which follows a user's own settings. This leaves it little to do.
-preinstall: | $(UV)
-	$(PYTHON) -m venv .venv
-	$(UV) pip install --quiet --python .venv --compile-bytecode $(PACKAGES)
+preinstall: | $(UV) $(BIN)/python
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode -c constraints.txt -e '.$(EXTRAS)'
+
+# Nothing is run on a Mac, but the pinned versions must have builds for one.
+check-macos: | $(UV)
+	for version in 3.11 3.12 3.13; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet setup.py --extra=ui -c constraints.txt \
+			--python-version=$$version --python-platform=aarch64-apple-darwin >/dev/null || exit; \
+	done
 
 # What a TPU VM has: tensorflow-tpu and no Beam.
 tpu-env: .venv-tpu/installed

@@ -11,7 +11,7 @@ setup(
     long_description=README.read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.11,<3.14",
     packages=find_packages(include=["beam_pipelines*", "trainer*", "configs"]),
     package_data={
         "configs": ["models/*.json", "recipes/*.flags", "samples/*"],

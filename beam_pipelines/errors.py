@@ -12,3 +12,7 @@ class UserError(Exception):
         super().__init__(message)
         self.code = code
         self.flag = flag
+
+    def _render_traceback_(self) -> list[str]:
+        """Returns the lines that IPython and Jupyter show in place of a traceback."""
+        return [f"UserError: {self}"]
