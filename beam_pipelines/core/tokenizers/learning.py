@@ -16,13 +16,14 @@ import sentencepiece
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS, from_sentencepiece
+from beam_pipelines.core.tokenizers.by_words import SCORE_STEP
 from beam_pipelines.core.tokenizers.term_counts import (
     LONG_NUMBER,
     MIN_POSTS,
     is_shared,
     merge_post_keys,
 )
-from beam_pipelines.core.tokenizers.tokenizer import SCORE_STEP, Tokenizer
+from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 from beam_pipelines.errors import UserError
 
 _THREADS = 2  # The result depends on it, so it never follows the machine.

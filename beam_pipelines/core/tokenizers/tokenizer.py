@@ -1,10 +1,9 @@
 """Text to ids and back, the same way whatever kind of tokenizer is underneath."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ from tokenizers import normalizers
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, WordCache, split_into_chunks
 from beam_pipelines.core.records.schema import SpecialIds
-from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
+from beam_pipelines.core.tokenizers import by_words
 
 JSON_FILE = "tokenizer.json"
 SENTENCEPIECE_FILE = "spiece.model"
@@ -24,14 +23,7 @@ WORDPIECE_FILE = "vocab.txt"
 TOKENIZER_FILES = (JSON_FILE, SENTENCEPIECE_FILE, WORDPIECE_FILE)
 
 _CAPITALS = "A E I O S T"  # These test whether a tokenizer keeps letter case.
-_BATCH_BYTES_OF_TEXTS = 500_000  # Libraries use about 100 bytes a token as they encode.
-_BATCH_BYTES_OF_WORDS = 4 << 20
-
-# Sums of such scores are exact in float32, so ties fall alike in SentencePiece (float32) and in
-# tokenizers (float64), and wherever in a text a word stands.
-SCORE_STEP = 1 / 64
-
-_BYTES_PER_SENTENCEPIECE_CALL = 4000  # This is few enough for those sums to stay exact.
+_BATCH_BYTES = 500_000  # Libraries use about 100 bytes a token as they encode.
 
 
 @dataclass(frozen=True)
@@ -104,13 +96,7 @@ class Tokenizer:
         if pc.binary_length(parts).to_numpy().max(initial=0) > CHUNK_CHARACTERS:
             cut = pa.array(map(self._chunks, parts.to_pylist()), pa.large_list(parts.type))
             parts, first_chunks = cut.flatten(), cut.offsets.to_numpy()
-        encode, size = self._encode_texts, _BATCH_BYTES_OF_TEXTS
-        if self._word_encoder:
-            encode = partial(_encode_by_distinct_words, self._word_encoder)
-            size = _BATCH_BYTES_OF_WORDS
-        batches = pairwise(_batch_bounds(parts, size))
-        encoded = (encode(parts[start:end]) for start, end in batches)
-        whole = Sequences.concatenate([Sequences.from_lists([]), *encoded])
+        whole = (self._encode_by_words or self._encode_texts)(parts)
         special = self.special
         if special.unknown is not None:
             whole.values[np.isin(whole.values, special.all, kind="sort")] = special.unknown
@@ -162,6 +148,9 @@ class Tokenizer:
         return [first, *(x.removeprefix(" ") if self._sentencepiece else x for x in others)]
 
     def _encode_texts(self, texts: pa.Array) -> Sequences:
+        return by_words.in_batches(self._encode_batch, texts, _BATCH_BYTES)
+
+    def _encode_batch(self, texts: pa.Array) -> Sequences:
         if self._sentencepiece:
             lists = self._sentencepiece.encode(texts.to_pylist(), num_threads=1)
         else:
@@ -170,64 +159,23 @@ class Tokenizer:
         return Sequences.from_lists(lists)
 
     @cached_property
-    def _word_encoder(self) -> Callable[[pa.Array], Sequences] | None:
-        """A function from words to their ids. None if a word's ids may depend on its neighbours."""
+    def _encode_by_words(self) -> by_words.Encode | None:
+        """A quicker way to the same ids. None if a word's ids may depend on its neighbours."""
         if processor := self._sentencepiece:
-            if not encodes_words_independently(self.files[SENTENCEPIECE_FILE]):
+            if not by_words.encodes_words_independently(self.files[SENTENCEPIECE_FILE]):
                 return None
             starts_word = np.array([piece.startswith("▁") for piece in self.pieces])
-            return partial(_encode_words_with_sentencepiece, processor, starts_word)
-        if not isinstance(self._backend.model, tokenizers.models.WordPiece):
-            return None
-        ids = WordCache(lambda word: self._backend.encode(word, add_special_tokens=False).ids)
-        return lambda words: Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
+            return by_words.encoder(partial(by_words.with_sentencepiece, processor, starts_word))
+        if isinstance(self._backend.model, tokenizers.models.WordPiece):
+            ids = WordCache(lambda word: self._backend.encode(word, add_special_tokens=False).ids)
+            return by_words.encoder(
+                lambda words: Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
+            )
+        if by_words.cuts_before_spaces(self._backend):
+            return by_words.encoder(self._encode_texts, by_words.split_before_spaces)
+        return None
 
 
 def is_reserved(piece: str) -> bool:
     """True for a free slot of a vocabulary: our `[UNUSED_0]`, or Google's `[unused0]`."""
     return piece.lower().startswith("[unused") and piece.endswith("]")
-
-
-def _batch_bounds(texts: pa.Array, size: int) -> np.ndarray:
-    """Returns where to cut the texts into batches of about `size` bytes, counting a space each."""
-    batches = np.cumsum(pc.binary_length(texts).to_numpy() + 1) // size
-    return np.append(np.flatnonzero(np.diff(batches, prepend=-1)), len(texts))
-
-
-def _encode_by_distinct_words(
-    encode: Callable[[pa.Array], Sequences], texts: pa.Array
-) -> Sequences:
-    """Encodes texts by giving `encode` each distinct word. A double space has an empty one."""
-    split = pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), " ")
-    words = split.flatten().dictionary_encode()
-    ids = encode(words.dictionary).take(words.indices.to_numpy())
-    return Sequences(ids.values, ids.offsets[split.offsets.to_numpy()])
-
-
-def encodes_words_independently(content: bytes) -> bool:
-    """True if a SentencePiece model reads each word by itself, as those learnt here do."""
-    model = proto.Model.FromString(content)
-    spec = model.normalizer_spec
-    return (
-        model.trainer_spec.model_type == proto.UNIGRAM
-        and spec.add_dummy_prefix
-        and not (spec.precompiled_charsmap or spec.remove_extra_whitespaces)
-        and any(entry.piece == "▁" for entry in model.pieces)
-        and all(
-            "▁" not in entry.piece[1:] and not entry.score % SCORE_STEP for entry in model.pieces
-        )
-    )
-
-
-def _encode_words_with_sentencepiece(
-    processor: sentencepiece.SentencePieceProcessor, starts_word: np.ndarray, words: pa.Array
-) -> Sequences:
-    """Encodes hundreds of words as one text and cuts the ids after, since a call is slow."""
-    bounds = _batch_bounds(words, _BYTES_PER_SENTENCEPIECE_CALL)
-    texts = pc.binary_join(pa.LargeListArray.from_arrays(bounds, words), pa.scalar(" ", words.type))
-    # The last space keeps a lone empty word from being an empty text. Its piece is left out.
-    lists = [processor.encode(f"{text} ")[:-1] for text in texts.to_pylist()]
-    ids = Sequences.from_lists(lists).values
-    starts = np.append(np.flatnonzero(starts_word[ids]), len(ids))
-    marks = pc.count_substring(words, "▁").to_numpy() + 1  # A ▁ in the text counts as a space.
-    return Sequences(ids, starts[np.append(0, marks.cumsum())])

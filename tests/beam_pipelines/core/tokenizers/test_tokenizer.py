@@ -14,9 +14,9 @@ from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.normalizers.patterns import PLACEHOLDERS
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.building import CONTROL_TOKENS, from_alphabet
+from beam_pipelines.core.tokenizers.by_words import encodes_words_independently
 from beam_pipelines.core.tokenizers.learning import learn_tokenizer
 from beam_pipelines.core.tokenizers.loading import load_tokenizer
-from beam_pipelines.core.tokenizers.tokenizer import encodes_words_independently
 from beam_pipelines.errors import UserError
 from tests.posts import SAMPLE, WORDS
 
