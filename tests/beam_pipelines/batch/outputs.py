@@ -46,7 +46,10 @@ class Outputs:
         self.shards = [shard for shard in listed if shard["path"] not in removed]
 
     def paths(self, kind):
-        return [self.folder / s["path"] for s in self.shards if s["path"].startswith(f"{kind}/")]
+        listed = [self.folder / s["path"] for s in self.shards if s["path"].startswith(f"{kind}/")]
+        # A kill right after a commit leaves its files under the hidden names of docs/log.md.
+        hidden = [path.with_name(f".{path.name}.pending") for path in listed]
+        return [old if old.exists() else new for old, new in zip(hidden, listed, strict=True)]
 
     @property
     def corpus(self):

@@ -100,9 +100,8 @@ with beam.Pipeline("FnApiRunner") as pipeline:
 @pytest.mark.extended
 def test_a_job_is_small_and_loads_on_a_worker(site, bucket, dataflow, tmp_path):
     command = site.command(input=SUBSCRIPTION, output=bucket)
-    subprocess.run(
-        [*command, "--flagfile=dataflow-stream", *dataflow.flags, "--no_auth"], check=True
-    )
+    command.insert(3, "--flagfile=dataflow-stream")  # The flags after it override it.
+    subprocess.run([*command, *dataflow.flags, "--no_auth"], check=True)
     staged = tmp_path / "staged"
     for name in (temp := Folder("gs://staging/temp")).files_below():
         Folder(str(staged)).write(name, temp.read(name))

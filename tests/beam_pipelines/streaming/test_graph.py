@@ -292,12 +292,22 @@ def test_real_posts_lose_the_duplicates_that_they_do_locally(site, preprocessing
 
 
 _LIVE = """
-import sys, apache_beam as beam
+import sys, time, apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
+from google.cloud.pubsub import SubscriberClient
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.options import cli, flags
 from beam_pipelines.streaming import graph_steps, plan, run
 
+# This runner has one thread. The emulator would hold it in an empty pull until the deadline, which
+# starves the rest of the graph and then fails the job.
+def pull_at_once(client, timeout, pull=SubscriberClient.pull, **request):
+    response = pull(client, request | {"return_immediately": True}, timeout=timeout)
+    if not response.received_messages:
+        time.sleep(0.2)
+    return response
+
+SubscriberClient.pull = pull_at_once
 given = cli.parse(flags.StreamOptions, sys.argv[1:])
 planned = plan.plan_stream(given)
 target = graph_steps.Target(planned.open_writer().cleaner, planned.reading, AuthorKey.load(), 1e6)
