@@ -1,5 +1,6 @@
 """Finds the files to read in a file, a folder, a glob or an archive, and names the others."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from beam_pipelines.errors import UserError
 
 ResultT = TypeVar("ResultT")
 
+_OWN_FLAG = re.compile(r"::(encoding|text_field|time_field)=")
 _REQUESTS_AT_ONCE = 32
 _MAX_NAMES = 3  # For each reason in a message.
 
@@ -25,6 +27,7 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
     `flag` is the option that gave `pattern`, for messages. `output` is a dataset folder whose own
     files are to be passed over.
     """
+    pattern, own_flags = split_own_flags(pattern)
     listed = list_files(pattern, output)
     if listed.faults:
         fault = listed.faults[0]
@@ -32,7 +35,7 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
     top = files.absolute(pattern)
     found = FileListing(skipped=listed.skipped)
     for contents in map_files(lambda file: expand_file(file, file.path == top), listed.files):
-        found.files += contents.files
+        found.files += [replace(file, own_flags=own_flags) for file in contents.files]
         found.skipped += contents.skipped
     if not found.files:
         why = f" of posts. {describe_skipped(found.skipped)}" if found.skipped else "."
@@ -40,6 +43,17 @@ def find_files(pattern: str, flag: str = "--input", output: str | None = None) -
             f"{flag}={pattern} matches no file{why}", code=NO_FILES, flag=flag.lstrip("-")
         )
     return found
+
+
+def split_own_flags(pattern: str) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """Splits `old.csv::encoding=cp1252::text_field=2` into its path and `InputFile.own_flags`."""
+    path, *words = _OWN_FLAG.split(pattern)
+    own_flags = dict(zip(words[::2], words[1::2], strict=True))
+    try:
+        streams.codec_of(own_flags.get("encoding") or "utf-8")
+    except FormatError as error:
+        raise error.in_file(path) from None
+    return path, tuple(own_flags.items())
 
 
 def expand_file(file: InputFile, is_named: bool = False) -> FileListing:

@@ -8,7 +8,7 @@ import os
 import posixpath
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from xxhash import xxh3_64_hexdigest
@@ -34,6 +34,8 @@ class InputFile:
     heads: tuple[str, ...] = ()  # Digests of its start, which `find_files` fills in.
     archive: "InputFile | None" = None  # The archive that holds it, if any.
     member: Member | None = None
+    # Flags and their values that hold for this file alone, as `old.csv::encoding=cp1252` gives.
+    own_flags: tuple[tuple[str, str], ...] = ()
 
     @property
     def display_path(self) -> str:
@@ -55,6 +57,16 @@ class InputFile:
         """A hash of its path, size and times, which stays while the file is left alone."""
         parts = (self.display_path, self.size, self.modified, self.changed, self.member)
         return xxh3_64_hexdigest(ascii(parts).encode())
+
+    def own_settings(self, settings: ReadSettings) -> ReadSettings:
+        """Returns the command's settings with `own_flags` in force. A blank one is the default."""
+        for flag, value in self.own_flags:
+            if flag == "encoding":
+                settings = replace(settings, encoding=value or ReadSettings.encoding)
+            else:
+                column: dict[str, Any] = {flag.removesuffix("_field"): value or None}
+                settings = replace(settings, fields=replace(settings.fields, **column))
+        return settings
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -86,7 +98,11 @@ class InputFile:
         with contextlib.nullcontext(opened) if opened else self.open() as file:
             try:
                 yield from read_posts.read_posts(
-                    file, self.display_path, settings, byte_range, self.read_sibling
+                    file,
+                    self.display_path,
+                    self.own_settings(settings),
+                    byte_range,
+                    self.read_sibling,
                 )
             except (UserError, OSError):
                 raise
@@ -96,13 +112,13 @@ class InputFile:
 
     def header(self, settings: ReadSettings) -> Header:
         with self.open() as file:
-            return read_posts.read_header(file, self.display_path, settings)
+            return read_posts.read_header(file, self.display_path, self.own_settings(settings))
 
     def is_splittable(self, settings: ReadSettings) -> bool:
         if self.archive:
             return False
         with self.open() as file:
-            return read_posts.is_splittable(file, self.display_path, settings)
+            return read_posts.is_splittable(file, self.display_path, self.own_settings(settings))
 
     def measure(self, opened: BinaryIO | None = None) -> content.Extent:
         """Returns the extent of all its content.

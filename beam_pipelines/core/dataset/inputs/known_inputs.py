@@ -98,7 +98,8 @@ class KnownInputs:
     def is_untouched(self, file: InputFile) -> bool:
         """True if the file has been read and has not changed since. The file is not opened."""
         known = self._by_name.get(self._by_stamp.get(file.stamp, ""))
-        if not known or known.stamp != file.stamp or known.has_more(self._encoding):
+        encoding = streams.codec_of(file.own_settings(self._settings).encoding)
+        if not known or known.stamp != file.stamp or known.has_more(encoding):
             return False
         self._last_seen[known.path] = file
         return not (known.skipped and self._original_has_more(known))
@@ -148,7 +149,7 @@ class KnownInputs:
         new.progress.extent = whole
         if old and shared.size == whole.size:
             is_latest = old is self._by_name[old.path] and old.path not in self._planned
-            if not (is_latest and old.has_more(self._encoding)):
+            if not (is_latest and old.has_more(new.progress.encoding)):
                 if is_latest and (old.place == file.place or old.path == file.name):
                     return replace(old, place=file.place, stamp=file.stamp)
                 return _skipped_as(new, f"a copy: {old.path}")

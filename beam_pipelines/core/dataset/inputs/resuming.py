@@ -56,6 +56,8 @@ class FileReader:
     @classmethod
     def whole(cls, file: InputFile, settings: ReadSettings, name: str | None = None) -> Self:
         """Returns a reader of the whole file, which has this `name` in the dataset."""
+        # From here on `settings` alone decide, since resuming may need an earlier run's encoding.
+        file, settings = replace(file, own_flags=()), file.own_settings(settings)
         progress = FileProgress(
             name or file.name,
             heads=file.heads,
