@@ -15,7 +15,7 @@ def test_each_file_is_read_by_its_own_flags(tmp_path):
     write(tmp_path, {"old.csv": old, "new.zip": zip_of({"a.csv": "text,chi\nè Forlì,eva\n"})})
     patterns = [f"{tmp_path}/old.csv", f"{tmp_path}/new.zip::encoding=::text_field="]
     files = [file for pattern in patterns for file in find_files(pattern).files]
-    settings = ReadSettings(Fields("2"), "cp1252")
+    settings = ReadSettings(Fields("cosa"), "cp1252")
     assert [row.text for row in open_table(files, settings).rows()] == ["perché no", "è Forlì"]
 
     readers, _, _ = KnownInputs(settings).plan_all(files)
