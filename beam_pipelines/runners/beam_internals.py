@@ -9,6 +9,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
+from unittest import mock
 
 from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
@@ -27,6 +28,7 @@ __all__ = [
     "LocalRunner",
     "SdkHarness",
     "WorkerHandler",
+    "as_outside_a_notebook",
     "error_from_traceback",
     "unwrapping_worker_errors",
 ]
@@ -86,6 +88,19 @@ class DataflowApi:
         self.messages = client._messages_client
         self.credentials = client._storage_client._credentials
         self.job_already_exists_error = apiclient.DataflowJobAlreadyExistsError
+
+
+@contextlib.contextmanager
+def as_outside_a_notebook() -> Iterator[None]:
+    """Keeps Beam from switching to its interactive mode when it finds itself in IPython.
+
+    That mode fails to import with pandas 3, refuses Dask, and leaves temporary folders behind.
+    """
+    with (
+        mock.patch("apache_beam.utils.interactive_utils.is_in_ipython", return_value=False),
+        mock.patch("apache_beam.pipeline.is_in_ipython", return_value=False),
+    ):
+        yield
 
 
 @contextlib.contextmanager

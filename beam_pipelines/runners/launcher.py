@@ -18,7 +18,12 @@ from beam_pipelines.core.base.checks import Checks
 from beam_pipelines.core.base.files import is_local
 from beam_pipelines.errors import UserError
 from beam_pipelines.runners import wheel
-from beam_pipelines.runners.beam_internals import FlagParser, LocalRunner, unwrapping_worker_errors
+from beam_pipelines.runners.beam_internals import (
+    FlagParser,
+    LocalRunner,
+    as_outside_a_notebook,
+    unwrapping_worker_errors,
+)
 from beam_pipelines.runners.dataflow import Dataflow, job_name
 from beam_pipelines.runners.workers import WorkerPool
 
@@ -110,6 +115,7 @@ class Launcher:
             self._pool = WorkerPool(self._workers)
             self._cleanups.callback(self._pool.close)
 
+    @as_outside_a_notebook()
     def run(self, name: str, build: Callable[[beam.Pipeline], object]) -> None:
         """Has `build` fill a new pipeline, runs that, and waits for its end."""
         runner: LocalRunner | str | None = _RUNNER_CLASSES.get(self._runner)
