@@ -99,7 +99,10 @@ def _texts_in_files(options: NormalizeOptions, path: str) -> Iterator[str]:
 
     settings = ReadSettings(Fields(options.text_field, NO_FIELD, NO_FIELD), options.encoding)
     skipped: Counter[str] = Counter()
-    for row in open_table(path, settings).rows():
+    table = open_table(path, settings)
+    if columns := table.describe():
+        say(columns)
+    for row in table.rows():
         if row.reason:
             skipped[row.reason] += 1
         else:

@@ -21,6 +21,7 @@ from beam_pipelines.core.dataset.writer import Writer
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.core.options.preprocessing import next_command
 from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.describing import describe_columns
 from beam_pipelines.core.reading.find_files import describe_skipped
 from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.errors import UserError
@@ -55,6 +56,8 @@ def _run_once(options: PrepareOptions, ranker: TermRanker) -> Counts:
         launcher.check_reachable(plan.output.path, *plan.paths)
         if plan.skipped:
             say(describe_skipped(plan.skipped))
+        if columns := _describe_columns(plan):
+            say(columns)
         if launcher.is_dry_run:
             return _dry_run(plan, launcher)
         if launcher.dataflow:
@@ -80,6 +83,7 @@ def _check(options: PrepareOptions, launcher: Launcher) -> Counts:
                 posts = islice(reader.file.posts(reader.settings), _RECORDS_TRIED)
                 kinds = [isinstance(record, Post) for record in posts]
                 line += [f"{sum(kinds)} posts in the first {len(kinds)} records"]
+            line += (each.removesuffix(".") for each in _describe_columns(plan).splitlines())
         with checks.of("Output") as line:
             launcher.check_reachable(options.output)
             if plan and not plan.dataset:
@@ -89,6 +93,10 @@ def _check(options: PrepareOptions, launcher: Launcher) -> Counts:
             line += [try_writing(options.output)]
         launcher.check(checks, beside_stream=options.append)
     return Counts()
+
+
+def _describe_columns(plan: Plan) -> str:
+    return describe_columns([reader.file for reader in plan.inputs], plan.read_settings)
 
 
 def _dry_run(plan: Plan, launcher: Launcher) -> Counts:

@@ -12,12 +12,11 @@ import pyarrow as pa
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say, with_progress
 from beam_pipelines.core.base.processes import handling_signals
-from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
+from beam_pipelines.core.reading.columns import CLASH_PREFIX
 from beam_pipelines.core.reading.open_table import Table, TableBatch
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
 from trainer.prediction.labelling_input import (
-    CLASH_PREFIX,
     SKIPPED_COLUMN,
     TRUNCATED_COLUMN,
     LabellingInput,
@@ -77,7 +76,7 @@ def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overw
     answer_schema = predictor.schema
     if output.lower().endswith(".parquet"):
         answer_schema = predictor.parquet_schema
-    origin_columns = _origin_columns(table)
+    origin_columns = _origin_columns(table, output)
     added = [
         *answer_schema,
         pa.field(TRUNCATED_COLUMN, pa.bool_()),
@@ -121,16 +120,14 @@ def _exit_tidily(number: signal.Signals) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _origin_columns(table: Table) -> dict[str, str]:
+def _origin_columns(table: Table, output: str) -> dict[str, str]:
     """Maps each added column that says where a row came from to its name in `TableBatch.rows`."""
     columns = {}
     if len(table.files) > 1:
         columns["source_file"] = "file"
     # By the id, labels can be joined to a corpus of the same input.
-    if not any(plain_name(name) in ID_NAMES for name in table.schema.names):
-        columns["id"] = "id"
-    elif table.has_id_gaps:
-        columns["post_id"] = "id"
+    if name := table.id_column_to_add(output):
+        columns[name] = "id"
     return columns
 
 

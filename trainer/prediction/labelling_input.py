@@ -15,6 +15,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.commits import Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.reading.columns import CLASH_PREFIX
 from beam_pipelines.core.reading.find_files import describe_skipped, find_files
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import SkippedFile
@@ -28,10 +29,8 @@ from trainer.prediction.deletions import (
     with_blank_rows,
 )
 
-# Every labelled table has these two columns side by side. Any added column whose name the input has
-# too gets the prefix.
+# Every labelled table has these two columns side by side, and the readers know it by them.
 TRUNCATED_COLUMN, SKIPPED_COLUMN = "truncated", "skipped"
-CLASH_PREFIX = "predicted_"
 
 
 @dataclass(frozen=True)

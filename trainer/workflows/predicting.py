@@ -187,4 +187,6 @@ def _load_for_input(
         if options.output is not None:
             labelling.check_output(options.output, posts, options.overwrite)
         _ = posts.table.row_count  # Counting reads every file through.
+        if columns := posts.table.describe():
+            say(columns)
         yield load_folder(options.model_dir, options, on_text, posts.normalized_by), posts

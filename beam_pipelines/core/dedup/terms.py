@@ -27,7 +27,8 @@ from beam_pipelines.core.normalizers.words import WordCache
 _WORD_BIT = 1
 _NOT_A_TERM = 0
 
-_DECORATION = regex.compile(f"[{STYLED}]+|(?P<variation_selector>\ufe0e|\ufe0f)")
+# The fillers are the variation selectors, and the tatweel with which Arabic words are drawn out.
+_DECORATION = regex.compile(f"[{STYLED}]+|(?P<filler>[\ufe0e\ufe0f\u0640])")
 _EMOJI_CATEGORIES = ("So", "Cn")  # Emoji that are newer than Python's tables are unassigned.
 
 # Scripts without spaces are cut where the text itself says, so that an edit moves no other cut:
@@ -162,14 +163,14 @@ _TOKEN_HASHES = WordCache(_hash_token)
 
 
 def _undecorated(token: str) -> str:
-    """Returns the token with plain letters for styled ones, and no variation selector."""
+    """Returns the token with plain letters for styled ones, and no fillers."""
     if token.isascii():
         return token
     return _DECORATION.sub(_plain_form, token)
 
 
 def _plain_form(decoration: regex.Match[str]) -> str:
-    if decoration["variation_selector"]:
+    if decoration["filler"]:
         return ""
     return unicodedata.normalize("NFKC", decoration[0])
 

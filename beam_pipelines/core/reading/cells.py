@@ -6,6 +6,7 @@ nothing is guessed.
 
 import json
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from beam_pipelines.core.reading.columns import (
@@ -17,6 +18,13 @@ from beam_pipelines.core.reading.posts import SHAPE_ERRORS, without_surrogates
 
 # Tools write these where an account or a post is missing.
 _MISSING_MARKS = frozenset({"[deleted]", "NA", "N/A", "NaN", "nan", "None", "null", "NULL"})
+# Tools write these in a cell that has no text, and spreadsheets where a text ran as a formula.
+MISSING_TEXTS = (_MISSING_MARKS - {"[deleted]"}) | {
+    *("Not Available", "n/a", "<NA>", "#N/A", "#N/D", "#NV", "#ERROR!", "#REF!", "#DIV/0!"),
+    *("#NAME?", "#NOME?", "#NOM?", "#¿NOMBRE?", "#NAAM?"),
+    *("#VALUE!", "#VALORE!", "#VALEUR!", "#¡VALOR!", "#VALOR!", "#WERT!"),
+    *(f"Err:{code}" for code in range(501, 540)),  # LibreOffice
+}
 _UNFILLED = frozenset({"", "false", "0", "0.0", "na", "n/a", "nan", "nat", "none", "null"})
 _PYTHON_BYTES = re.compile(
     r"""b(['"])((?:\\x[0-9a-f]{2}|\\[\\'nrt]|(?!\1)[ -\[\]-~])*+)\1""",
@@ -27,6 +35,11 @@ _R_ESCAPE = re.compile(
     r"(<[c-f][0-9a-f]>(?:<[89ab][0-9a-f]>|<U\+00[89AB][0-9A-F]>){1,3})"
     r"|<U\+([0-9A-F]{4}|000[0-9A-F]{5})>"
 )
+# JSON and Python write a character as \u00e8. That of a control character is left as it is.
+_UNICODE_ESCAPE = re.compile(r"\\\\?(?:u(?!00[01])([0-9a-fA-F]{4})|U(0001[0-9a-fA-F]{4}))")
+_LINE_BREAK_MARK = re.compile(r" ?\|LBR\| ?")  # GermEval's files have it.
+# People and tools keep a spreadsheet from rounding an id by writing ="123", "123" or '123.
+_WRAPPED_ID = re.compile(r"""=?"([^"]*)"|'(\d+)'?""")
 _SURROGATE_PAIRS = re.compile("[\ud800-\udfff]+")
 
 
@@ -75,11 +88,19 @@ def as_id(value: object) -> str | None:
         text = inner if type(inner) is str else ""
     else:
         text = "" if isinstance(value, list) else as_text(value)
+    if text.isalnum():
+        return text
+    text = unwrapped_id(text)
     if "." not in text and "+" not in text:
         return text or None
     if re.fullmatch(r"\d{1,15}\.0", text):  # pandas writes ids like this in a column with gaps.
         return text[:-2]
     return None if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text) else text or None
+
+
+def unwrapped_id(cell: str) -> str:
+    wrapped = _WRAPPED_ID.fullmatch(cell)
+    return cell if not wrapped else wrapped[1] or wrapped[2] or ""
 
 
 def as_reference(value: object) -> str | None:
@@ -107,14 +128,21 @@ def as_account(id: object, name: object = None) -> Account:
     return Account(author or handle, author and handle, is_private)
 
 
+def may_have_escapes(text: str) -> bool:
+    """False for most texts that `undo_escapes` would leave alone, and far quicker than it."""
+    return "<" in text or "\\" in text or "|" in text or text[:1] == "b"
+
+
 def undo_escapes(text: str) -> tuple[str, str | None]:
-    """Returns the text without Python's or R's escapes, and the name of that repair or None."""
+    """Returns the text without a tool's escapes, and the name of the last repair or None."""
     if text.startswith(("b'", 'b"')) and (found := _PYTHON_BYTES.fullmatch(text)):
-        if (decoded := from_byte_escapes(found[2].encode().decode("unicode_escape"))) is not None:
-            return decoded, "python_bytes"
-    elif "<" in text and (plain := _R_ESCAPE.sub(_r_character, text)) != text:
-        return _SURROGATE_PAIRS.sub(_join_surrogates, plain), "r_escapes"
-    return text, None
+        decoded = from_byte_escapes(found[2].encode().decode("unicode_escape"))
+        return (text, None) if decoded is None else (decoded, "python_bytes")
+    repair = None
+    for name, sign, escape, meaning in _ESCAPES:
+        if sign in text and (plain := escape.sub(meaning, text)) != text:
+            text, repair = _SURROGATE_PAIRS.sub(_join_surrogates, plain), name
+    return text, repair
 
 
 def from_byte_escapes(text: str) -> str | None:
@@ -151,3 +179,11 @@ def _r_character(escape: re.Match[str]) -> str:
 def _join_surrogates(halves: re.Match[str]) -> str:
     """Joins each pair of surrogates into its character, and drops a lone one."""
     return halves[0].encode("utf-16-le", "surrogatepass").decode("utf-16-le", "ignore")
+
+
+# Each repair's name, a sign that all its escapes have, their pattern, and what one stands for.
+_ESCAPES: tuple[tuple[str, str, re.Pattern[str], Callable[[re.Match[str]], str]], ...] = (
+    ("r_escapes", "<", _R_ESCAPE, _r_character),
+    ("unicode_escapes", "\\", _UNICODE_ESCAPE, lambda found: chr(int(found[1] or found[2], 16))),
+    ("line_break_marks", "|LBR|", _LINE_BREAK_MARK, lambda _: " "),
+)

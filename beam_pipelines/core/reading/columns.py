@@ -22,7 +22,7 @@ from beam_pipelines.core.reading.posts import (
 # The plain names of text columns, by rank, best first. Two columns of one rank are ambiguous.
 _TEXT_NAMES = (
     "fulltext rawcontent extendedtweetfulltext tweetfulltext textraw textoriginal",
-    "text texts tweet tweets tweettext content body message testo texto texte "
+    "text texts tweet tweets tweettext content body message testo texto texte hitsentence "
     "正文 微博正文 微博内容 评论内容 内容 文本",
     "post posts posttext comment comments sentence caption review selftext contents document "
     "messaggio contenuto commento frase videodescription videodesc 评论",
@@ -52,20 +52,21 @@ ID_NAMES = (
 )
 _LANGUAGE_NAMES = ("lang", "language", "lingua", "langs", "textlanguage")
 _TIME_NAMES = (
-    "createdat createdutc tweetcreatedat tweetcreated created createtime "
+    "createdat createdatutc createdutc tweetcreatedat tweetcreated postcreated created createtime "
     "createtimeiso createtimestamp createdtime createddate creationtime "
     "creationdate publishedat published publishtime postedat timestamp "
-    "timestampms datetime dataora timeparsed takenat tweettime tweetdate posttime "
-    "postdate date data fecha datum 完整日期 发布时间 评论时间 日期 时间 time"
+    "timestampms timestamputc datetime datetimeutc dateutc dataora timeparsed takenat "
+    "tweettime tweetdate posttime postdate date data fecha datum "
+    "完整日期 发布时间 评论时间 日期 时间 time"
 )
 _AUTHOR_ID_NAMES = (
     "authoridstr authorid useridstr userid accountid authordid authorfullname authorchannelid "
-    "authormetaid ownerid fromid did uid 用户id"
+    "authormetaid postownerid ownerid fromid did uid 用户id"
 )
 _AUTHOR_NAMES = (
     "screenname userscreenname authorusername userusername authorhandle authoruniqueid handle "
     "username author user authorname authordisplayname authormetaname ownerusername nickname "
-    "account autore utente autor 用户昵称 用户名 昵称"
+    "postownerusername influencer account autore utente autor 用户昵称 用户名 昵称"
 )
 _REPOST_NAMES = (
     "referencedtweetsretweetedid retweetedstatusidstr retweetedstatusid retweetstatusid "
@@ -88,6 +89,11 @@ _MESSAGE_TABLES = (
     {"conversationid", "senderprofileurl"},  # LinkedIn
     {"from", "issender"},  # Snapchat
 )
+# Rondine's labelled tables, its sheets and the predictions of fine-tuning are known by these.
+_OWN_TABLES = ({"truncated", "skipped"}, {"id", "text", "chance"}, {"scored_as", "source_row"})
+# A labelled table gains these where its input's columns would not give each post's text or id
+# again. A name that the input has already gets the prefix.
+ADDED_TEXT, ADDED_ID, CLASH_PREFIX = "post_text", "post_id", "predicted_"
 # The usual names of columns that do not hold the text.
 METADATA_NAMES = frozenset(
     (*ID_NAMES, *_LANGUAGE_NAMES, *f"{_TIME_NAMES} {_AUTHOR_ID_NAMES} {_AUTHOR_NAMES}".split())
@@ -167,6 +173,7 @@ class MetadataColumns(NamedTuple):
     # These say which tool wrote the table, where its texts need a repair.
     is_twarc: bool = False
     is_takeout: bool = False
+    is_discord: bool = False
 
     @property
     def may_be_private(self) -> bool:
@@ -182,6 +189,7 @@ class Columns(NamedTuple):
     id: int | None = None
     language: int | None = None
     metadata: MetadataColumns | None = None
+    is_own: bool = False  # Rondine wrote the table, so its texts have had their repairs.
 
     def used_indexes(self) -> list[int]:
         """Returns the index of every column that must be read, in order."""
@@ -251,13 +259,19 @@ def unique_names(names: Sequence[str]) -> list[str]:
     return list(unique)
 
 
-def has_text_column(names: Sequence[str], wordless: frozenset[int], text: str | None) -> bool:
-    """True if `text` names one of these columns, or if it is None and the usual names find one."""
-    try:
-        find_columns(tuple(names), wordless, Fields(text, NO_FIELD, NO_FIELD))
-    except FormatError:
-        return False
-    return True
+def is_own_table(names: Sequence[str]) -> bool:
+    """True if these are the columns of a table that Rondine wrote."""
+    return any(signature.issubset(names) for signature in _OWN_TABLES)
+
+
+def added_columns(names: Sequence[str]) -> tuple[int | None, int | None]:
+    """Returns the text column and the id column that a labelled table has gained, if any."""
+    if "skipped" not in names or not is_own_table(names):
+        return None, None
+    last = {re.sub(f"^({CLASH_PREFIX})+", "", name): index for index, name in enumerate(names)}
+    # The input's own columns come before the answers, and its `post_id` may be another post's.
+    ids = [last[name] for name in ("id", ADDED_ID) if last.get(name, 0) > names.index("skipped")]
+    return last.get(ADDED_TEXT), max(ids, default=None)
 
 
 @lru_cache(maxsize=256)
@@ -267,13 +281,17 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
     A `wordless` column is not taken for the text: one called `tweets` is then a count.
     """
     keep = tuple(index_of(names, name, fields.keep_flag) for name in fields.keep)
+    plain = [plain_name(name) for name in names]
+    is_own, (added_text, added_id) = is_own_table(names), added_columns(names)
     if fields.text is not None:
         text, short_text = index_of(names, fields.text, "text_field"), None
     else:
-        text, short_text = _text_columns(names, wordless, keep if fields.are_labels else ())
-    plain = [plain_name(name) for name in names]
+        labels = keep if fields.are_labels else ()
+        text, short_text = _text_columns(names, wordless, labels, added_text)
+    # What a row is shows in the name of the input's own text column.
+    text_name = plain[text if text != added_text or short_text is None else short_text]
     # In a table of comments, the text column's name starts with a word that others start with too.
-    comment_prefix = next((word for word in _COMMENT_PREFIXES if plain[text].startswith(word)), "")
+    comment_prefix = next((word for word in _COMMENT_PREFIXES if text_name.startswith(word)), "")
 
     def first_present(*usual: str) -> int | None:
         found = (plain.index(name) for name in usual if name in plain)
@@ -307,12 +325,13 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
         edited_names.append("editedat")
     is_bluesky = "langs" in plain or {"uri", "cid"} <= {*plain} or "authordid" in plain
     language = first_present(*_LANGUAGE_NAMES)
-    id = first_present(*_own_id_names(plain, plain[text], comment_prefix))
+    id = first_present(*_own_id_names(plain, text_name, comment_prefix))
     reddit = None
     if not _REDDIT_NAMES.isdisjoint(plain):
-        is_dump = "createdutc" in plain and plain[text] in ("body", "selftext", "title")
+        is_dump = "createdutc" in plain and text_name in ("body", "selftext", "title")
+        has_title = fields.text is None and not (is_comment or is_own)
         reddit = RedditColumns(
-            title=first_present("title") if fields.text is None and not is_comment else None,
+            title=first_present("title") if has_title else None,
             own_id=id if is_dump and id == first_present("id") else None,
             edited=first_present("edited"),
             removed_by=first_present("removedbycategory"),
@@ -335,16 +354,22 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
         reddit=reddit,
         is_private=any(signature.issubset(plain) for signature in _MESSAGE_TABLES),
         has_language_hint=language is not None and (is_bluesky or is_mastodon),
-        is_twarc=is_twarc,
-        is_takeout="commentcreatetimestamp" in plain,
+        is_twarc=is_twarc and not is_own,
+        is_takeout="commentcreatetimestamp" in plain and not is_own,
+        is_discord={"authorid", "content", "attachments", "reactions"} <= {*plain},
     )
     return Columns(
-        text, short_text, id, language, None if metadata == MetadataColumns() else metadata
+        text,
+        short_text,
+        id if added_id is None else added_id,
+        language,
+        None if metadata == MetadataColumns() else metadata,
+        is_own,
     )
 
 
 def _text_columns(
-    names: Sequence[str], wordless: frozenset[int], labels: tuple[int, ...]
+    names: Sequence[str], wordless: frozenset[int], labels: tuple[int, ...], added: int | None
 ) -> tuple[int, int | None]:
     """Returns the indexes for `Columns.text` and `Columns.short_text`."""
     plain = [plain_name(name) for name in names]
@@ -354,6 +379,9 @@ def _text_columns(
         if index not in labels and (index not in wordless or name == "text")
     ]
     ranks = {index: rank for index in candidates if (rank := text_rank(names[index])) is not None}
+    if added is not None:  # It may be filled only where the input's own text would not do.
+        ranks.pop(added, None)
+        return added, min(ranks, key=ranks.__getitem__, default=None)
     if not ranks:  # A video's text is its description. Elsewhere that is more likely an account's.
         is_of_videos = any(name.startswith(("video", "aweme", "play")) for name in plain)
         last_resorts = ["desc", "description"] if is_of_videos else ["desc"]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from beam_pipelines.core.reading.cells import unwrapped_id
 from beam_pipelines.core.reading.columns import AUTHOR_LIST_NAMES, ID_LIST_NAMES, plain_name
 from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, InputError, ReadSettings
@@ -90,7 +91,7 @@ def _column(table: Table, name: str, label: str) -> list[str]:
         rows = list(table.with_text_column(name).rows(check=False))
     except InputError:
         return []
-    cells = [row.text.strip().strip('"') for row in rows if not row.reason]
+    cells = [unwrapped_id(row.text.strip()).strip('"') for row in rows if not row.reason]
     reject = next((row for row in rows if row.reason), None)
     if cells and reject:
         raise UserError(f"{label}, record {reject.position}: {reject.detail or reject.reason}.")

@@ -13,21 +13,38 @@ import pyarrow as pa
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.reading import column_types
-from beam_pipelines.core.reading.columns import ID_NAMES, Header, plain_name
+from beam_pipelines.core.reading.cells import as_id, as_text
+from beam_pipelines.core.reading.columns import (
+    ADDED_ID,
+    ADDED_TEXT,
+    CLASH_PREFIX,
+    ID_NAMES,
+    Columns,
+    Header,
+    find_columns,
+    is_own_table,
+    plain_name,
+)
+from beam_pipelines.core.reading.describing import describe_columns
 from beam_pipelines.core.reading.find_files import describe_skipped, find_files
 from beam_pipelines.core.reading.formats.parquet import ParquetCells, parquet_schema
+from beam_pipelines.core.reading.formats.tables import is_wordless
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import (
     NO_FIELD,
     SKIPPED_SHEET,
     Fields,
+    FormatError,
+    InputError,
     LabelFields,
     Post,
     ReadSettings,
     Reject,
+    is_undecodable,
     post_id,
 )
 from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unreadable
+from beam_pipelines.core.reading.spreadsheets import is_rewritten
 from beam_pipelines.errors import UserError
 
 _MAX_COLUMNS = 10_000
@@ -64,8 +81,58 @@ class _Survey(NamedTuple):
 
     schema: pa.Schema
     row_count: int
-    has_id_gaps: bool
     parquet_schemas: dict[InputFile, pa.Schema]
+    added_text: str | None  # The name of the last column, if it is one that holds each post's text.
+    sources: "_Sources"
+
+
+class _Sources:
+    """Finds the columns that hold the text, and those that hold the id, of every post so far."""
+
+    def __init__(self) -> None:
+        self.texts: set[str] | None = None  # Both are None until a post has come.
+        self.ids: set[str] | None = None
+        self.wordless: set[str] = set()  # The columns in which the first post has a number.
+        self.has_fragile_id = False  # A spreadsheet would change some post's id.
+
+    def add(self, post: Post, cells: dict[str, Any]) -> None:
+        if not (post.text or post.repair):
+            return
+        if self.texts is None or self.ids is None:
+            self.texts, self.ids = set(cells), set(cells)
+            self.wordless = {
+                name
+                for name, cell in cells.items()
+                if isinstance(cell, dict | list) or is_wordless(as_text(cell))
+            }
+        self.texts = {name for name in self.texts if as_text(cells.get(name)) == post.text}
+        self.ids = {name for name in self.ids if post.id and as_id(cells.get(name)) == post.id}
+        self.has_fragile_id = self.has_fragile_id or is_rewritten(post.id or "")
+
+    def read_again(self, names: Sequence[str]) -> Columns | None:
+        """Returns what a reader would take from a labelled table that starts with these columns."""
+        wordless = frozenset(
+            index
+            for index, name in enumerate(names)
+            if name in self.wordless - (self.texts or set())
+        )
+        try:
+            return find_columns((*names, "truncated", "skipped"), wordless, Fields())
+        except FormatError:
+            return None
+
+    def text_column_to_add(self, names: Sequence[str], is_named_by_flag: bool) -> str | None:
+        """Returns a free name for a column of the texts, unless they would be read without it."""
+        if self.texts is None:
+            return None
+        if columns := self.read_again(names):
+            is_found = names[columns.text] in self.texts
+        else:  # The reader will ask for the flag again.
+            is_found = is_named_by_flag and bool(self.texts)
+        name = ADDED_TEXT
+        while any(name == taken.strip().casefold() for taken in names):
+            name = CLASH_PREFIX + name
+        return None if is_found else name
 
 
 _FileRecord = tuple[InputFile, Post | Reject]
@@ -142,14 +209,18 @@ class Table:
         must have it, and it is never taken for the text. With `check`, a file fails after its last
         row if too many of its records were unreadable.
         """
-        settings = self.settings
-        if label_columns:
-            fields = LabelFields(settings.fields.text, NO_FIELD, NO_FIELD, tuple(label_columns))
-            settings = replace(settings, fields=fields)
+        settings = self._settings_for(label_columns)
         for file in self.files:
             records = file.posts(settings)
             for record in self._checked(file, records) if check else records:
                 yield self._row(file, record)
+
+    def describe(self, label_columns: Sequence[str] = (), **others: str) -> str:
+        """Says which columns `rows` takes. `others` are the caller's own, by their role."""
+        roles = {"label": label_columns} if label_columns else {}
+        roles |= {role: [name] for role, name in others.items()}
+        settings = self._settings_for(label_columns)
+        return describe_columns(self.files, settings, roles, lambda file: self._paths[file.path])
 
     @property
     def schema(self) -> pa.Schema:
@@ -161,10 +232,23 @@ class Table:
         """The number of rows in `batches`."""
         return self._survey.row_count
 
-    @property
-    def has_id_gaps(self) -> bool:
-        """True if the table has posts, and no one column holds the id of them all."""
-        return self._survey.has_id_gaps
+    def id_column_to_add(self, output: str) -> str | None:
+        """Names the column of ids that a labelled table at `output` needs after its answers.
+
+        It needs none if the input's own column gives every post its id again. In a CSV file, long
+        ids are repeated with a guard against spreadsheets, and programs find theirs as it was.
+        """
+        names, sources = self.schema.names, self._survey.sources
+        if not any(plain_name(name) in ID_NAMES for name in names):
+            return "id"
+        if sources.ids is None:
+            return None
+        columns = sources.read_again(names)
+        is_found = bool(sources.ids)
+        if columns:
+            is_found = columns.id is not None and names[columns.id] in sources.ids
+        is_at_risk = sources.has_fragile_id and output.lower().endswith(".csv")
+        return ADDED_ID if not is_found or (is_at_risk and not is_own_table(names)) else None
 
     def batches(self, max_rows: int = 1024) -> Iterator[TableBatch]:
         """Yields every row with all its cells. A batch of long texts has fewer rows.
@@ -191,7 +275,12 @@ class Table:
                 for typed in parquet_cells.take(len(file_records)):
                     parts.append(column_types.conform(typed, survey.schema))
             row_count += len(batch)
-            yield TableBatch(self._row_table(batch), pa.Table.from_batches(parts, survey.schema))
+            table = pa.Table.from_batches(parts, survey.schema)
+            if survey.added_text:
+                texts = [record.text if isinstance(record, Post) else None for _, record in batch]
+                last = len(survey.schema) - 1
+                table = table.set_column(last, survey.added_text, pa.array(texts, pa.string()))
+            yield TableBatch(self._row_table(batch), table)
         if row_count != survey.row_count:
             raise UserError(f"{self.flag} changed while it was read. Run the command again.")
 
@@ -200,6 +289,12 @@ class Table:
         """Maps each file's path to the path that the user would type."""
         as_typed = os.path.relpath if self.has_relative_paths else str
         return {file.path: as_typed(file.display_path) for file in self.files}
+
+    def _settings_for(self, label_columns: Sequence[str]) -> ReadSettings:
+        if not label_columns:
+            return self.settings
+        fields = LabelFields(self.settings.fields.text, NO_FIELD, NO_FIELD, tuple(label_columns))
+        return replace(self.settings, fields=fields)
 
     def _row(self, file: InputFile, record: Post | Reject) -> Row:
         id, path = post_id(file.name, record), self._paths[file.path]
@@ -221,10 +316,17 @@ class Table:
     def _checked(
         self, file: InputFile, records: Iterable[Post | Reject]
     ) -> Iterator[Post | Reject]:
-        """Yields a file's records, and then fails if too many of them were unreadable."""
+        """Yields a file's records, and then fails if too many of them were unreadable.
+
+        It fails at once at a record in another encoding. Unlike a dataset, a table of answers or a
+        model cannot be given those records later.
+        """
         count, unreadable, cause = 0, 0, ""
         for record in records:
             count += 1
+            if isinstance(record, Reject) and is_undecodable(record):
+                problem = f"record {record.position} is {record.detail}"
+                raise InputError(self._paths[file.path], problem, record.code, record.flag)
             if isinstance(record, Reject) and record.reason in UNREADABLE_REASONS:
                 unreadable += 1
                 cause = cause or record.detail
@@ -237,7 +339,7 @@ class Table:
         filled: set[str] = set()  # The columns that hold something.
         parquet_schemas = {}
         row_count = 0
-        id_columns: set[str] | None = None  # Those that every post so far has an id in.
+        sources = _Sources()
         for file in self.files:
             with file.open() as opened:
                 declared = parquet_schema(opened)
@@ -253,11 +355,8 @@ class Table:
                     kinds[name].add(column_types.kind_of(value))
                     if value != "":
                         filled.add(name)
-                if isinstance(record, Post) and record.text:
-                    present = cells if declared is None else declared.names
-                    if id_columns is None:
-                        id_columns = {name for name in present if plain_name(name) in ID_NAMES}
-                    id_columns = {name for name in id_columns if record.id and name in present}
+                if isinstance(record, Post):
+                    sources.add(record, _cells_of(record))
                 if len(kinds) > _MAX_COLUMNS:
                     raise UserError(
                         f"{self._paths[file.path]} has more than {_MAX_COLUMNS:,} different keys "
@@ -268,22 +367,21 @@ class Table:
             # Beside named columns, an empty one without a name is the margin of a sheet, or comes
             # from a separator at the end of each line.
             names = [name for name in names if name in filled or not name.isdecimal()]
+        if added_text := sources.text_column_to_add(names, bool(self.settings.fields.text)):
+            names.append(added_text)
         schema = pa.schema([column_types.field_for(name, kinds[name]) for name in names])
         if len(self.files) == 1 and parquet_schemas:
             # It says what pandas needs to restore the index and the types of a file that it wrote.
             schema = schema.with_metadata(parquet_schemas[self.files[0]].metadata or {})
-        return _Survey(schema, row_count, id_columns == set(), parquet_schemas)
+        return _Survey(schema, row_count, parquet_schemas, added_text, sources)
 
 
 def _cells_of(record: Post | Reject) -> dict[str, Any]:
-    """Returns the cells of a record of any format but Parquet, by the names of their columns."""
+    """Returns the cells of a record by their columns' names. Of Parquet, it has only those read."""
     if record.record is None:
         if isinstance(record, Reject):
             return {"raw_record": record.text}
         return {"id": record.id, "text": record.text} if record.id else {"text": record.text}
-    if isinstance(record, Post) and record.text and record.text not in record.record.values():
-        # The text was deeper in the payload, or had to be repaired.
-        return record.record | {"post_text": record.text}
     return record.record
 
 

@@ -1,7 +1,8 @@
 """The settings that every reader takes, and the posts, rejects and errors that it gives."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -62,6 +63,8 @@ class ReadSettings:
     # Which of "text", "time" and "author" the dataset named in an earlier run, and no flag names
     # now. A file that lacks such a column is read by the usual names, and is not refused.
     remembered: tuple[str, ...] = ()
+    # A reader calls this with the names of the columns and its `Columns`, once it has chosen them.
+    on_columns: Callable[[Sequence[str], Any], None] | None = field(default=None, repr=False)
 
     @property
     def by_line(self) -> bool:

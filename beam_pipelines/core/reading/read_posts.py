@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
-from beam_pipelines.core.reading import streams
-from beam_pipelines.core.reading.columns import Header
+from beam_pipelines.core.reading import platforms, streams
+from beam_pipelines.core.reading.columns import Header, find_columns
 from beam_pipelines.core.reading.formats.delimited import split_rows
 from beam_pipelines.core.reading.formats.detection import Format, detect_format
 from beam_pipelines.core.reading.formats.json_records import (
@@ -17,7 +17,7 @@ from beam_pipelines.core.reading.formats.json_records import (
     read_json_lines,
 )
 from beam_pipelines.core.reading.formats.parquet import read_parquet, read_parquet_header
-from beam_pipelines.core.reading.formats.payloads import PayloadReader
+from beam_pipelines.core.reading.formats.payloads import PayloadReader, keys_behind_text
 from beam_pipelines.core.reading.formats.plain_text import read_text, read_tool_lines
 from beam_pipelines.core.reading.formats.tables import read_table_header, read_table_rows
 from beam_pipelines.core.reading.formats.workbooks import read_workbook, read_workbook_header
@@ -36,6 +36,7 @@ from beam_pipelines.core.reading.posts import (
     not_public,
     too_large,
 )
+from beam_pipelines.core.reading.prose import columns_of_posts, count_posts, has_text_column
 from beam_pipelines.core.reading.times import TimeReader
 from beam_pipelines.errors import UserError
 
@@ -167,9 +168,12 @@ class _DetectedFile:
             if column not in (None, NO_FIELD) and not _has_column(file, name, settings, column):
                 settings = _without_field(settings, field_name)
         detected = _DetectedFile(file, name, settings, detect_format(file, name, settings))
-        if detected.format.kind in _KEYED_FORMATS:
-            detected._check_keys()
-        return detected
+        if detected.format.kind not in _KEYED_FORMATS:
+            return detected
+        trial = replace(detected, settings=replace(settings, on_columns=None))
+        trial._check_keys()
+        fields = replace(settings.fields, text=settings.fields.text or trial._key_of_posts())
+        return replace(detected, settings=replace(settings, fields=fields))
 
     def is_splittable(self) -> bool:
         kind, settings = self.format.kind, self.settings
@@ -257,6 +261,31 @@ class _DetectedFile:
             else:
                 yield from read_parquet(plain, self.settings, clock)
 
+    def _key_of_posts(self) -> str | None:
+        """Returns the key that clearly holds the posts, if the usual names lead to another."""
+        posts = self._first_posts(whole_rows=False)
+        if count_posts(post.text for post in posts) * 2 > len(posts):
+            return None
+        objects = [post.record or {} for post in self._first_posts(whole_rows=True)]
+        names = tuple(dict.fromkeys(key for each in objects for key in each))
+        rows = [[each.get(name) for name in names] for each in objects]
+        wordless = keys_behind_text(names) | {
+            index for index in range(len(names)) if not any(type(row[index]) is str for row in rows)
+        }
+        if not (platforms.KEYS.isdisjoint(names) and has_text_column(names, wordless, None, [])):
+            return None
+        kept = tuple(key for key in self.settings.fields.keep if key in names)
+        fields = replace(self.settings.fields, time=NO_FIELD, author=NO_FIELD, keep=kept)
+        text = columns_of_posts(names, wordless, fields, rows).text
+        return None if text == find_columns(names, wordless, fields).text else names[text]
+
+    def _first_posts(self, whole_rows: bool) -> list[Post]:
+        """Returns the posts among the first records. A fault is left for the reading itself."""
+        detected = replace(self, settings=replace(self.settings, whole_rows=whole_rows))
+        records = detected.records(detected.reader(TimeReader(self.settings.fields)))
+        sample, _ = streams.take(records, _HEADER_RECORDS, lambda _: 1)
+        return [record for record in sample if isinstance(record, Post)]
+
     def _check_keys(self) -> None:
         """Refuses JSON that lacks the keys sought, as a table would be refused."""
         reader = self.reader(TimeReader(self.settings.fields))
@@ -275,7 +304,8 @@ class _DetectedFile:
 
 def _has_column(file: BinaryIO, name: str, settings: ReadSettings, column: str) -> bool:
     """True if the file can be read with this column as its text."""
-    as_text = replace(settings, fields=Fields(column, NO_FIELD, NO_FIELD), remembered=())
+    fields = Fields(column, NO_FIELD, NO_FIELD)
+    as_text = replace(settings, fields=fields, remembered=(), on_columns=None)
     with suppress(FormatError):
         detected = _DetectedFile.open(file, name, as_text)
         next(detected.records(detected.reader(TimeReader(as_text.fields))), None)

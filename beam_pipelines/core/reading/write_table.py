@@ -4,8 +4,8 @@ import codecs
 import csv
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.reading.column_types import cell_text, python_values, to_json, without_json
+from beam_pipelines.core.reading.columns import added_columns, find_columns
 from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.posts import Fields, FormatError
+from beam_pipelines.core.reading.spreadsheets import guarded
 from beam_pipelines.errors import UserError
 
 _ROW_GROUP_BYTES = 32 << 20
-_FORMULA = re.compile(r"[\t\r]|\s*[-+=@－＋＝＠]")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _NULLABLE_IN_PANDAS = {pa.int64(): "Int64", pa.uint64(): "UInt64"}
 
 
@@ -95,14 +96,19 @@ def _write_json_lines(file: BinaryIO, schema: pa.Schema, batches: Iterable[pa.Ta
 def _write_csv(file: BinaryIO, schema: pa.Schema, batches: Iterable[pa.Table]) -> None:
     # Without a byte-order mark, Excel garbles accents and emoji.
     writer = csv.writer(codecs.getwriter("utf-8-sig")(file))
-    writer.writerow(map(_guarded, schema.names))
-    writer.writerows(map(_guarded, row) for row in _python_rows(batches))
+    writer.writerow(map(guarded, schema.names))
+    exact = _text_and_id(tuple(schema.names))
+    for row in _python_rows(batches):
+        writer.writerow(guarded(cell_text(cell) or "", at in exact) for at, cell in enumerate(row))
 
 
-def _guarded(value: object) -> str:
-    """Returns a cell's text, after an apostrophe if a spreadsheet would run it as a formula."""
-    text = cell_text(value) or ""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def _text_and_id(names: tuple[str, ...]) -> tuple[int | None, ...]:
+    """Returns the columns that must outlast a spreadsheet, if readers will take their guard off."""
+    with suppress(FormatError):
+        columns = find_columns(names, frozenset(), Fields())
+        if columns.is_own:
+            return columns.text, columns.id
+    return added_columns(names)
 
 
 def _python_rows(batches: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:

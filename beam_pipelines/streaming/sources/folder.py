@@ -11,6 +11,7 @@ from beam_pipelines.core.dataset.inputs.resuming import FileReader
 from beam_pipelines.core.dataset.removal.remove import remove_half_written
 from beam_pipelines.core.dataset.sources import FileProgress
 from beam_pipelines.core.dataset.writer import Writer
+from beam_pipelines.core.reading.describing import describe_file
 from beam_pipelines.core.reading.find_files import describe_skipped, expand_file
 from beam_pipelines.core.reading.input_file import InputFile, opened_archive
 from beam_pipelines.core.reading.listing import SkippedFile
@@ -53,6 +54,7 @@ class FolderSource:
         self._watcher = Watcher(root, writer.log.folder.path, settle, self._known.is_untouched)
         self._queue: deque[_QueuedFile] = deque()
         self._failed: list[_QueuedFile] = []
+        self._columns_said: set[str] = set()
 
     def fill(self, batch: Batch) -> None:
         self._dataset = self._writer.dataset
@@ -95,8 +97,18 @@ class FolderSource:
                 if reader.progress.overwrites in batch.consumed and batch.records:
                     return False  # Only committed posts can be looked up.
                 self._pass_over_held_posts(reader)
+            self._say_columns(reader)
             queued.reader, queued.records = reader, reader.records()
         return self._read(queued, queued.reader, batch)
+
+    def _say_columns(self, reader: FileReader) -> None:
+        """Says which columns are taken from a new file, unless an earlier one had the same."""
+        if reader.progress.records:
+            return
+        columns = describe_file(reader.file, reader.settings)
+        if columns and columns not in self._columns_said:
+            self._columns_said.add(columns)
+            say(f"{reader.file.name}: {columns}.")
 
     def _pass_over_held_posts(self, reader: FileReader) -> None:
         """Makes the reader of a file that was edited in place skip the posts that are stored."""

@@ -30,6 +30,7 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
+from beam_pipelines.core.reading.prose import is_prose
 
 # How a quote inside a cell is written: "" or \", or as it is because no cell is quoted.
 Quoting = Literal["doubled", "backslash", "none"]
@@ -40,9 +41,12 @@ _STRAY_RETURN = "\ud800"  # It stands in for \r, at which the csv module would e
 _CODE_FENCE = re.compile(r"```\w*\s*")  # These surround a table that was pasted from a chat.
 _BAD_QUOTES = 'a quoted cell is not closed, or a quote inside it is not written as ""'
 
+_MIN_OPEN_ENDED_ROWS = 5
+_WORD = re.compile(r"\s*(?:[!#-~]*|\w{1,7})\s*")  # A Chinese sentence has no spaces either.
 _SEPARATORS = "\t,;|"
 # A quoted cell with doubled quotes inside, which does not come about by chance.
 _QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
+_R_HEADER = re.compile(r'"[^"]*"(?: "[^"]*")*\s*')  # R's `write.table` separates by spaces.
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 
 
@@ -55,6 +59,7 @@ class Dialect(NamedTuple):
     width: int = 0  # The number of cells in a row, or 0 while that is unknown.
     header_line: int = 0  # It counts from 1, and is 0 if no header is known.
     skipped_lines: int = 0  # Excel's `sep=;` line is no row.
+    is_open_ended: bool = False  # If True, the last cell is the rest of the line.
 
 
 def split_rows(
@@ -95,6 +100,8 @@ def split_rows(
             if not (is_header or is_decoded("".join(values))):
                 yield undecodable(feed.position, feed.raw(), encoding)
                 continue
+        if dialect.is_open_ended and len(values) > dialect.width:
+            values[dialect.width - 1 :] = [dialect.separator.join(values[dialect.width - 1 :])]
         is_empty_text = keep_empty and dialect.width == 1 and feed.raw() == '""'
         is_row = is_empty_text or any(map(str.strip, values))
         if is_row and not _CODE_FENCE.fullmatch(feed.taken[0]):
@@ -206,16 +213,48 @@ def find_dialect(
             _try_dialect(lines, dialect._replace(quoting=quoting), is_whole, settings.fields)
             for quoting in _possible_quotings(lines, separator)
         ]
-        return min(trials, key=lambda trial: (trial.faults, -len(trial.body)))
+        best = min(trials, key=lambda trial: (trial.faults, -len(trial.body)))
+        if width := _open_ended_width(lines, best):
+            dialect = dialect._replace(
+                quoting="none", spaced=False, width=width, is_open_ended=True
+            )
+            return _try_dialect(lines, dialect, is_whole, settings.fields)
+        return best
 
     if hint:
         return best_trial(hint[1]).dialect
     trials = [best_trial(mark) for mark in _SEPARATORS if any(mark in line for line in lines)]
+    if lines and _R_HEADER.fullmatch(lines[0]) and (by_space := best_trial(" ")).header:
+        trials.append(by_space)
     if not is_named_table and not settings.by_line:
         trials = [trial for trial in trials if trial.header]  # The flags say to expect prose.
     if tables := [trial for trial in trials if _is_table(trial, is_named_table)]:
         return max(tables, key=_preference).dialect
     return best_trial(_ONE_COLUMN).dialect if is_named_table else None
+
+
+def _open_ended_width(lines: Sequence[str], trial: _Trial) -> int:
+    """Returns the width of a table whose last column is text with bare separators, else 0.
+
+    Its writer quotes nothing, and the cells before the text are numbers or single words.
+    """
+    if not trial.faults or trial.dialect.separator not in _SEPARATORS:
+        return 0
+    separator, header = trial.dialect.separator, trial.header
+    body = lines[header.position if header else trial.dialect.skipped_lines :][:SAMPLE_ROWS]
+    rows = [line.strip().split(separator) for line in body if separator in line]
+    narrowest = min(map(len, rows), default=0)
+    width = len(header.values) if header else narrowest
+    longer = sum(any(row[width:]) for row in rows)
+    quoted = sum(
+        row[width - 1].startswith('"') and row[-1].endswith('"') for row in rows if row[width - 1 :]
+    )
+    if len(rows) < _MIN_OPEN_ENDED_ROWS or narrowest != width or longer <= 4 * quoted:
+        return 0
+    before_text = (cell for row in rows for cell in row[: width - 1])
+    is_plain = all(is_wordless(cell) or _WORD.fullmatch(cell) for cell in before_text)
+    is_prose_last = 2 * sum(is_prose(separator.join(row[width - 1 :])) for row in rows) > len(rows)
+    return width if is_plain and is_prose_last else 0
 
 
 def _preference(trial: _Trial) -> tuple[bool, float, bool, int]:
@@ -240,7 +279,7 @@ def with_best_quoting(dialect: Dialect, lines: Sequence[str], is_whole: bool) ->
             sound = [row for row in sound if not any(map(_QUOTED.fullmatch, row.values))]
         return len(rows) - len(sound), -len(sound)
 
-    quotings = _possible_quotings(lines, dialect.separator)
+    quotings = [] if dialect.is_open_ended else _possible_quotings(lines, dialect.separator)
     return dialect._replace(quoting=min(quotings, key=faults)) if len(quotings) > 1 else dialect
 
 

@@ -10,6 +10,7 @@ from beam_pipelines.core.reading.file_names import suffix_of
 from beam_pipelines.core.reading.formats.delimited import Dialect, find_dialect, with_best_quoting
 from beam_pipelines.core.reading.formats.json_records import ARCHIVE_PREFIX, CutOffError, json_items
 from beam_pipelines.core.reading.formats.plain_text import ToolStyle, find_tool_style
+from beam_pipelines.core.reading.platforms import telegram
 from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
     FormatError,
@@ -28,6 +29,11 @@ _JSON_SUFFIXES = ("json", "jsonl", "ndjson")
 _REFUSED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office file; save it as .xlsx or CSV",
     b"%PDF-": "a PDF file; save its text as .txt",
+    rb"\$FL[23]@\(#\)": "an SPSS file; save it as CSV or .xlsx",
+    rb"<stata_dta>|[\x6e-\x73][\x01\x02]\x01\x00": "a Stata file; save it with `export delimited`",
+    rb"RD[ABX][23]\n|[BX]\n\x00\x00\x00[\x02\x03]": "an R data file; save it with `write.csv`",
+    rb"\x00{12}\xc2\xea\x81\x60": "a SAS file; save it as CSV",
+    rb"ARROW1\x00\x00": "a Feather or Arrow file; save it as Parquet",
 }
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _LONE_RETURN = re.compile(r"\r(?![\r\n])")
@@ -56,7 +62,7 @@ def detect_format(file: BinaryIO, name: str, settings: ReadSettings) -> Format:
     if start.startswith(b"PAR1") and _CONTROL_CHARACTER.search(start[:64].decode("latin-1")):
         return Format("parquet")
     for magic, problem in _REFUSED_FORMATS.items():
-        if start.startswith(magic):
+        if re.match(magic, start):
             raise FormatError(problem)
 
     text = streams.decode(chain(first, chunks), settings.encoding)
@@ -113,7 +119,8 @@ def _whole_lines(head: str, newline: str, is_whole: bool) -> list[str]:
 
 def _json_kind(head: str, lines: list[str], is_whole: bool, is_named_json: bool) -> Kind | None:
     """Returns the kind of JSON that the file's start shows, or None if it is no JSON."""
-    if ARCHIVE_PREFIX.match(head) or _INDENTED_START.match(head):
+    is_one_export = len(lines) == 1 and telegram.EXPORT_START.match(head)
+    if is_one_export or ARCHIVE_PREFIX.match(head) or _INDENTED_START.match(head):
         return "json_documents"
     filled_lines = [line.strip() for line in lines[:200] if line.strip()]
     object_starts = [line for line in filled_lines if _OBJECT_START.match(line)]

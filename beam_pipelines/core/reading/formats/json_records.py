@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from beam_pipelines.core.reading import streams
-from beam_pipelines.core.reading.cells import as_id
+from beam_pipelines.core.reading.cells import MISSING_TEXTS, as_id, may_have_escapes
 from beam_pipelines.core.reading.columns import Columns
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.formats.rows import row_to_post
+from beam_pipelines.core.reading.platforms import telegram
 from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
     SHAPE_ERRORS,
@@ -19,6 +20,7 @@ from beam_pipelines.core.reading.posts import (
     bare_post,
     damaged,
     is_decoded,
+    replace_undecodable,
     too_large,
     undecodable,
 )
@@ -64,8 +66,8 @@ def read_json_lines(
             and (id := as_id(record[id_key]))
             and id.isascii()
             and (text.isascii() or is_decoded(text))
-            and "<" not in text
-            and text[0] != "b"
+            and not may_have_escapes(text)
+            and text not in MISSING_TEXTS
         ):
             yield bare_post(position, id, text)
         else:
@@ -89,6 +91,8 @@ def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> 
     if len(raw) > MAX_RECORD_CHARACTERS:
         return [too_large(position, raw)]
     raw = raw.lstrip("\ufeff").strip()  # Joined files have a byte-order mark at each seam.
+    if is_decoded(raw[:-3]) and not raw.endswith(("}", "]", '"', ",")):
+        raw = replace_undecodable(raw)  # The line was cut off, perhaps inside a character.
     if not is_decoded(raw):
         return [undecodable(position, raw, encoding)]
     if not raw:
@@ -125,6 +129,8 @@ def read_documents(
 def json_items(text: Iterator[str]) -> Iterator[tuple[object, str]]:
     """Yields each item of a top-level array and each other top-level value, with its text."""
     buffer = _JsonBuffer(text)
+    if buffer.starts_with(telegram.EXPORT_START):
+        yield from _pieces(buffer, telegram.EXPORT_PATH)
     in_array = False
     while character := buffer.peek():
         if character == ("]" if in_array else "["):
@@ -134,6 +140,29 @@ def json_items(text: Iterator[str]) -> Iterator[tuple[object, str]]:
             yield buffer.take_value()
     if in_array:
         raise buffer.cut_off()
+
+
+def _pieces(buffer: "_JsonBuffer", path: Sequence[str]) -> Iterator[tuple[object, str]]:
+    """Yields the next object again and again, each time with one item of its innermost list.
+
+    Only the keys in `path` are entered, the last of which has that list. Of the other keys, those
+    that come before the item and hold a single value are kept.
+    """
+    head: dict[str, object] = {}
+    head_text = ""
+    for _ in buffer.members("{", "}"):
+        key = str(buffer.take_value()[0])
+        buffer.expect(":")
+        if key not in path:
+            value, raw = buffer.take_value()
+            if not isinstance(value, dict | list):
+                head[key], head_text = value, f'{head_text}"{key}":{raw},'
+            continue
+        is_list = buffer.peek() == "["
+        for _ in buffer.members("[", "]") if is_list else [None]:
+            for value, raw in [buffer.take_value()] if key == path[-1] else _pieces(buffer, path):
+                # A damaged item's text must still show whether its chat is private.
+                yield head | {key: [value] if is_list else value}, head_text + raw
 
 
 class _JsonBuffer:
@@ -152,6 +181,22 @@ class _JsonBuffer:
             self.offset = _BETWEEN_VALUES.match(self._text, self.offset).end()  # type: ignore[union-attr]
             if self.offset < len(self._text) or not self._read_more():
                 return self._text[self.offset : self.offset + 1]
+
+    def starts_with(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.match(self._text, self.offset))
+
+    def expect(self, mark: str) -> None:
+        """Passes over a bracket or a colon, which must come next."""
+        if (found := self.peek()) != mark:
+            raise self._fault(self.offset, f"not JSON (no {mark})") if found else self.cut_off()
+        self.offset += 1
+
+    def members(self, opening: str, closing: str) -> Iterator[None]:
+        """Enters an object or an array, and yields before each member, which the caller takes."""
+        self.expect(opening)
+        while self.peek() not in (closing, ""):
+            yield
+        self.expect(closing)
 
     def take_value(self) -> tuple[object, str]:
         """Returns the next value and its text, reading more until it is whole."""

@@ -3,13 +3,14 @@
 Arrow is imported where it is used, so that a command that reads no Parquet starts sooner.
 """
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, BinaryIO
 
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.cells import as_text
-from beam_pipelines.core.reading.columns import Header, find_columns, has_text_column, unique_names
+from beam_pipelines.core.reading.columns import Header, unique_names
 from beam_pipelines.core.reading.formats.rows import row_to_post
 from beam_pipelines.core.reading.posts import (
     MAX_RECORD_CHARACTERS,
@@ -22,10 +23,12 @@ from beam_pipelines.core.reading.posts import (
     too_large,
     undecodable,
 )
+from beam_pipelines.core.reading.prose import columns_of_posts, has_text_column
 from beam_pipelines.core.reading.times import TimeReader
 
 _BATCH_BYTES = 1 << 24
 _CELL_ROWS_AT_ONCE = 512
+_SAMPLE_ROWS = 200
 
 
 def read_parquet(
@@ -37,8 +40,8 @@ def read_parquet(
 
 def read_parquet_header(file: BinaryIO, fields: Fields) -> Header:
     with _opened(file) as parquet_file:
-        schema = parquet_file.schema_arrow
-    has_text = has_text_column(schema.names, _wordless_columns(schema), fields.text)
+        schema, rows = parquet_file.schema_arrow, _first_rows(parquet_file)
+    has_text = has_text_column(schema.names, _wordless_columns(schema), fields.text, rows)
     return Header(tuple(unique_names(schema.names)), has_text)
 
 
@@ -104,14 +107,18 @@ def _read_records(
 
     schema = parquet_file.schema_arrow
     names = tuple(schema.names)
-    columns = find_columns(names, _wordless_columns(schema), settings.fields)
+    rows = [] if settings.fields.text else _first_rows(parquet_file)
+    columns = columns_of_posts(names, _wordless_columns(schema), settings.fields, rows)
     if types.is_nested(schema.types[columns.text]):
         raise FormatError(f"the column {names[columns.text]!r} holds lists or records, not text")
+    if settings.on_columns:
+        settings.on_columns(names, columns)
     needed = columns.used_indexes()
     wanted = list(dict.fromkeys(names[index] for index in needed))
     text_columns = (columns.text, columns.short_text)
     values: list[Any] = [None] * len(names)
     hides_broken_rows = bool(columns.metadata and columns.metadata.may_be_private)
+    class_names = _class_names(schema, needed) if settings.fields.are_labels else {}
     position = 0
     for batch in parquet_file.iter_batches(
         _rows_per_batch(parquet_file.metadata), columns=wanted, use_threads=False
@@ -130,7 +137,48 @@ def _read_records(
             elif not is_valid_text:
                 yield undecodable(position, shown, settings.encoding)
             else:
-                yield row_to_post(position, values, columns, clock)
+                for index, classes in class_names.items():
+                    values[index] = _class_name(values[index], classes)
+                post = row_to_post(position, values, columns, clock)
+                if settings.whole_rows:  # `ParquetCells` has the cells of the other columns.
+                    post = post._replace(record={names[index]: values[index] for index in needed})
+                yield post
+
+
+def _first_rows(parquet_file: Any) -> list[list[Any]]:
+    """Returns the texts in the first rows, with None for a cell of any other type."""
+    import pyarrow
+
+    schema = parquet_file.schema_arrow
+    texts = [
+        field.name for field in schema if field.type in (pyarrow.string(), pyarrow.large_string())
+    ]
+    size = min(_SAMPLE_ROWS, _rows_per_batch(parquet_file.metadata))
+    for batch in parquet_file.iter_batches(size, columns=texts, use_threads=False):
+        return [[row.get(name) for name in schema.names] for row in batch.to_pylist()]
+    return []
+
+
+def _class_names(schema: Any, indexes: Iterable[int]) -> dict[int, list[str]]:
+    """Returns the classes of each of these columns that Hugging Face saved as a ClassLabel."""
+    saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = saved.get("info", {}).get("features") or {}
+    class_names = {}
+    for index in indexes:
+        feature = features.get(schema.names[index], {})
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            class_names[index] = feature["names"]
+    return class_names
+
+
+def _class_name(cell: Any, classes: list[str]) -> Any:
+    """Returns the name for a class's number, or those for a list of them. -1 means no label."""
+    if isinstance(cell, list):
+        return [_class_name(number, classes) for number in cell if number != -1]
+    if cell == -1:
+        return None
+    return classes[cell] if cell in range(len(classes)) else cell
 
 
 def _wordless_columns(schema: Any) -> frozenset[int]:

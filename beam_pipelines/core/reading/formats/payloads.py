@@ -7,18 +7,21 @@ table's row is.
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from beam_pipelines.core.reading import platforms
-from beam_pipelines.core.reading.cells import as_account, as_text
+from beam_pipelines.core.reading.cells import as_account, as_id, as_text
 from beam_pipelines.core.reading.columns import (
     FULL_TEXT,
     ID_NAMES,
     USUAL,
     Columns,
+    added_columns,
     find_columns,
     index_of,
     indexes_named,
+    is_own_table,
     plain_name,
     text_rank,
 )
@@ -62,6 +65,7 @@ class PayloadReader:
     ) -> None:
         self.fields = fields = settings.fields
         self.clock, self._platform, self._whole_rows = clock, platform, settings.whole_rows
+        self._on_columns = settings.on_columns
         self._time, self._author = (
             None if name == NO_FIELD else name for name in (fields.time_column, fields.author)
         )
@@ -91,7 +95,8 @@ class PayloadReader:
         None means that the keys alone do not settle what the record is.
         """
         is_plain = platforms.KEYS.isdisjoint(names) and _PAGE_KEYS.isdisjoint(names)
-        if self._platform or self._named_keys or self._whole_rows or not is_plain:
+        needs_each_record = self._named_keys or self._whole_rows or self._on_columns
+        if self._platform or needs_each_record or not is_plain:
             return None
         try:
             return self._columns(names, frozenset())
@@ -148,13 +153,15 @@ class PayloadReader:
         for index in (columns.text, columns.short_text):
             if index is not None:
                 values[index] = _as_text_cell(values[index], names[index])
+        if self._on_columns:
+            self._on_columns(names, columns)
         return values, columns
 
     def _columns(self, names: tuple[str, ...], wordless: frozenset[int]) -> Columns:
         fields = self._usual_fields
         if self.fields.are_labels:
             fields = replace(self.fields, keep=tuple(k for k in self.fields.keep if k in names))
-        columns = find_columns(names, wordless, fields)
+        columns = find_columns(names, wordless | keys_behind_text(names), fields)
         if columns.metadata and columns.metadata.is_twarc:  # Only its tables have escapes.
             return columns._replace(metadata=columns.metadata._replace(is_twarc=False))
         return columns
@@ -164,6 +171,8 @@ class PayloadReader:
         # --text_field=text must not bring the truncated text back, and a field that these
         # payloads lack is meant for the run's other files.
         field = self.fields.text
+        if "skipped" in source and is_own_table(tuple(source)):
+            post = _as_labelled(post, source)
         if field is None or field.isdecimal() or _names_the_text(field):
             return post
         try:
@@ -214,6 +223,23 @@ class PayloadReader:
             return record
         row = json.loads(without_surrogates(json.dumps(source, ensure_ascii=False)))
         return record._replace(record=row)
+
+
+@lru_cache(maxsize=256)
+def keys_behind_text(names: tuple[str, ...]) -> frozenset[int]:
+    """Returns the keys, such as `body`, that give way to one called `text`.
+
+    Prodigy and other tools put the text that they show there, and keep their source's keys.
+    """
+    others = (i for i, name in enumerate(names) if name != "text" and text_rank(name) == USUAL)
+    return frozenset(others if "text" in names else ())
+
+
+def _as_labelled(post: Post, row: Payload) -> Post:
+    """Gives a payload in a labelled table the text and the id that it was labelled under."""
+    values = [*row.values()]
+    text, id = (None if index is None else values[index] for index in added_columns(tuple(row)))
+    return post._replace(text=as_text(text) or post.text, id=as_id(id) or post.id)
 
 
 def _names_the_text(field: str) -> bool:

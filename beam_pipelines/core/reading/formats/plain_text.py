@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from beam_pipelines.core.reading.cells import undo_escapes
+from beam_pipelines.core.reading.cells import may_have_escapes, undo_escapes
 from beam_pipelines.core.reading.columns import text_rank
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.posts import (
@@ -61,7 +61,7 @@ def _read_lines(lines: Iterable[str], encoding: str) -> Iterator[Post | Reject]:
             yield undecodable(position, line.rstrip("\r\n"), encoding)
         elif not line.isspace():
             text, repair = line.rstrip("\r\n"), None
-            if "<" in text or text[:1] == "b":  # This test is far quicker than the call.
+            if may_have_escapes(text):
                 text, repair = undo_escapes(text)
             yield bare_post(position, None, text, repair=repair)
 

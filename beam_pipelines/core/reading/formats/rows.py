@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from beam_pipelines.core.reading.cells import (
+    MISSING_TEXTS,
     as_account,
     as_id,
     as_language,
@@ -13,10 +14,11 @@ from beam_pipelines.core.reading.cells import (
     from_takeout_segments,
     is_filled,
     is_true,
+    may_have_escapes,
     undo_escapes,
 )
 from beam_pipelines.core.reading.columns import Columns, MetadataColumns
-from beam_pipelines.core.reading.platforms import reddit
+from beam_pipelines.core.reading.platforms import discord, reddit
 from beam_pipelines.core.reading.platforms.common import edit_time, html_to_text
 from beam_pipelines.core.reading.platforms.twitter import with_edit_history
 from beam_pipelines.core.reading.posts import (
@@ -44,12 +46,15 @@ def row_to_post(
     position: int, values: Sequence[Any], columns: Columns, clock: TimeReader
 ) -> Post | Reject:
     """Returns a row's post. Its text cells must be strings, and the rest may be anything."""
-    text_at, short_text_at, id_at, language_at, metadata = columns
+    text_at, short_text_at, id_at, language_at, metadata, is_repaired = columns
     text, repair = values[text_at], None
     if not text and short_text_at is not None:
-        text = values[short_text_at]
-    if "<" in text or text[:1] == "b":  # This test is far quicker than the call.
-        text, repair = undo_escapes(text)
+        text, is_repaired = values[short_text_at], False
+    if not is_repaired:
+        if text in MISSING_TEXTS:
+            text, repair = "", "missing_text"
+        elif may_have_escapes(text):
+            text, repair = undo_escapes(text)
     id = None if id_at is None else as_id(values[id_at])
     language = None if language_at is None else as_language(values[language_at])
     post = bare_post(position, id, text, language, repair)
@@ -73,11 +78,13 @@ def _with_metadata(
     ):
         return not_public(post.position)
     text, repair = post.text, post.repair
+    if metadata.is_discord and text in discord.NOTICES:
+        return Reject(post.position, "not_a_post", "")
     if metadata.is_twarc and "\\n" in text and "\n" not in text:
         text, repair = text.replace("\\n", "\n"), "twarc_newlines"
     if metadata.is_takeout and (joined := from_takeout_segments(text)) is not None:
         text, repair = joined, "takeout_segments"
-    if audience and text.startswith("<p>"):  # These are Mastodon's statuses.
+    if audience and text.startswith(("<p>", "<p ")):  # These are Mastodon's statuses.
         text = html_to_text(text)
     if (
         time_of_day

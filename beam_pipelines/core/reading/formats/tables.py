@@ -21,10 +21,9 @@ from beam_pipelines.core.reading.columns import (
     Columns,
     Header,
     MetadataColumns,
-    find_columns,
-    has_text_column,
     index_of,
     indexes_named,
+    is_own_table,
     plain_name,
     text_rank,
     unclear_text_column,
@@ -40,6 +39,8 @@ from beam_pipelines.core.reading.posts import (
     Reject,
     replace_undecodable,
 )
+from beam_pipelines.core.reading.prose import columns_of_posts, has_text_column, is_prose
+from beam_pipelines.core.reading.spreadsheets import are_guarded, unguarded
 from beam_pipelines.core.reading.times import TimeReader
 
 SAMPLE_ROWS = 200
@@ -47,6 +48,7 @@ _CHARACTERS_PER_SAMPLE_ROW = 5000  # A longer row counts for several in the samp
 _MAX_TITLE_ROWS = 20
 _MIN_LABELLED_ROWS = 10  # With fewer, a label that comes once is no surprise.
 _LABEL_NAMES = {"label", "labels", "class", "category", "target", "sentiment"}
+_QUALTRICS_NAMES = {("StartDate", "Start Date"), ("ResponseId", "Response ID")}
 _MISSING_NUMBER = re.compile(r"(?i)#?n/?a|nan|null|none|[-?]*")
 _PLAIN_NAME = re.compile(r"[\w.-]*( \w+)?")
 _NUMBER_OR_DATE = re.compile(
@@ -85,10 +87,20 @@ def read_table_rows(
     if cells:
         filled_rows = [row for row in cells if _count_filled(row)]
         layout = _find_layout(filled_rows or cells, settings.fields)
-        names = _column_names(layout.header, layout.width) if settings.whole_rows else None
-        yield from _rows_to_posts(chain(sample, rows), layout, clock, is_grid, names)
+        names, rows = _column_names(layout.header, layout.width), chain(sample, rows)
+        if settings.on_columns:
+            settings.on_columns(names, layout.columns)
+        if layout.columns.is_own or are_guarded(cell for row in cells for cell in row.values):
+            rows = map(_without_guards, rows)
+        yield from _rows_to_posts(
+            rows, layout, clock, is_grid, names if settings.whole_rows else None
+        )
     else:
         yield from (row for row in chain(sample, rows) if isinstance(row, Reject))
+
+
+def _without_guards(row: Cells | Reject) -> Cells | Reject:
+    return Cells(row.position, [*map(unguarded, row.values)]) if isinstance(row, Cells) else row
 
 
 def read_table_header(rows: Iterator[Cells | Reject], fields: Fields) -> Header:
@@ -102,7 +114,8 @@ def read_table_header(rows: Iterator[Cells | Reject], fields: Fields) -> Header:
     header = find_named_header(sample, fields) or _find_unnamed_header(sample, by_number)
     if header:
         wordless = wordless_columns([row for row in sample if row.position > header.position])
-        has_text = has_text_column(header.values, wordless, fields.text)
+        body = [row.values for row in sample if row.position > header.position]
+        has_text = has_text_column(header.values, wordless, fields.text, body)
         names = _column_names(header, len(header.values))
         rows_from_header = [row for row in sample if row.position >= header.position]
         return Header(_without_empty_end(names, rows_from_header), has_text)
@@ -133,13 +146,26 @@ def take_sample(
         size = sum(map(len, row.values)) if isinstance(row, Cells) else len(row.text)
         return max(size, _CHARACTERS_PER_SAMPLE_ROW)
 
-    return streams.take(rows, SAMPLE_ROWS * _CHARACTERS_PER_SAMPLE_ROW, weight)
+    sample, rows = streams.take(rows, SAMPLE_ROWS * _CHARACTERS_PER_SAMPLE_ROW, weight)
+    sample[1:3] = (row for row in sample[1:3] if not _is_qualtrics_header(row, sample[0]))
+    return sample, rows
+
+
+def _is_qualtrics_header(row: Cells | Reject, first: Cells | Reject) -> bool:
+    """True for the two rows that Qualtrics adds below its names: the questions, and their ids."""
+    if isinstance(row, Reject) or isinstance(first, Reject):
+        return False
+    return any(
+        pair in _QUALTRICS_NAMES or pair[1].startswith('{"ImportId"')
+        for pair in zip(first.values, row.values, strict=False)
+    )
 
 
 def _find_layout(sample: Sequence[Cells], fields: Fields) -> _Layout:
     if header := find_named_header(sample, fields) or _find_unnamed_header(sample, fields):
         wordless = wordless_columns([row for row in sample if row.position > header.position])
-        columns = find_columns(tuple(header.values), wordless, fields)
+        body = [row.values for row in sample if row.position > header.position]
+        columns = columns_of_posts(tuple(header.values), wordless, fields, body)
         above = [row for row in sample if row.position < header.position]
         start = _first_post_above(header, above, columns.text, wordless)
         return _Layout(header, len(header.values), columns, start)
@@ -230,7 +256,7 @@ def _column_names(header: Cells | None, width: int) -> list[str]:
     """Returns a unique name for each column. One without a name has its number, from 1."""
     given = enumerate(header.values if header else [""] * width, 1)
     return unique_names(
-        [replace_undecodable(name) if name.strip() else str(number) for number, name in given]
+        [unguarded(replace_undecodable(name)) if name.strip() else str(n) for n, name in given]
     )
 
 
@@ -242,6 +268,8 @@ def _is_late_header(values: Sequence[str], text: int, wordless: frozenset[int]) 
 
 def find_named_header(sample: Sequence[Cells], fields: Fields) -> Cells | None:
     """Returns the row that names a text column, or one in `fields`, below any titles."""
+    if sample and is_own_table(tuple(sample[0].values)):
+        return sample[0]
     wanted = [name for name in (fields.text, *fields.keep) if name and not name.isdecimal()]
     usual_filled = Counter(map(_count_filled, sample)).most_common(1)[0][0] if sample else 0
     header = None
@@ -287,7 +315,29 @@ def find_named_header(sample: Sequence[Cells], fields: Fields) -> Cells | None:
         )
         if index == 0 or is_second or _is_below_titles(row, sample[:index], is_usual_name, header):
             header = row
-    return header
+    return header and _with_row_names(header, sample)
+
+
+def _with_row_names(header: Cells, sample: Sequence[Cells]) -> Cells:
+    """Adds a blank name to a header that is one cell short, since R does not name its row names.
+
+    A cell too many may also be at the end of each row, so the posts must be where the shift says.
+    """
+    width = len(header.values)
+    body = [row.values for row in sample if row.position > header.position]
+    longer = [values for values in body if len(values) == width + 1]
+    if len(longer) <= 0.9 * len(body) or len({values[0] for values in longer}) < len(longer) / 2:
+        return header
+    texts = [index for index, name in enumerate(header.values) if text_rank(name) is not None]
+    in_place, shifted = (
+        sum(is_prose(values[index + shift]) for values in longer for index in texts)
+        for shift in (0, 1)
+    )
+    # The row names are nearly always the rows' numbers.
+    is_numbered = len(longer) > 2 and all(values[0].isdecimal() for values in longer)
+    is_numbered = is_numbered and any(values[-1] for values in longer)
+    is_shifted = shifted > in_place or (shifted == in_place and is_numbered)
+    return Cells(header.position, ["", *header.values]) if is_shifted else header
 
 
 def _is_below_titles(
@@ -296,7 +346,11 @@ def _is_below_titles(
     """True if a row with a text column's name is the header, and those above are titles."""
     if any(map(is_wordless, row.values)):
         return False
-    if all(_count_filled(title) < _count_filled(row) for title in above):
+    # pandas writes `Unnamed: 2` in the empty cells of a title that it took for the header.
+    titles = (
+        [cell for cell in title.values if not cell.startswith("Unnamed: ")] for title in above
+    )
+    if all(_count_filled(Cells(0, cells)) < _count_filled(row) for cells in titles):
         return True
     after_gap = above[-1].position + 1 < row.position
     if earlier_header and _count_filled(earlier_header) == _count_filled(row):
@@ -456,4 +510,7 @@ def _count_filled(row: Cells) -> int:
 
 def _repeats_header(values: list[str], header: list[str]) -> bool:
     """True if a row is the header again, perhaps after a byte-order mark."""
-    return values[-1] == header[-1] and [values[0].strip('\ufeff"'), *values[1:]] == header
+    if values[-1] != header[-1]:
+        return False
+    names = [values[0].strip('\ufeff"'), *values[1:]]
+    return header in (names, ["", *names])  # See `_with_row_names`.

@@ -15,6 +15,11 @@ Payload = Mapping[str, Any]
 Extracted = tuple[Post | Reject | None, Payload]
 PlatformReader = Callable[[Payload], list[Extracted]]
 
+# A server adds this "RE: link" to a post that quotes another, for apps that cannot show quotes.
+_QUOTE_LINK = re.compile(
+    r'<(p|span) class="quote-inline">(?:[^<]|<(?!a )[^<>]*>){0,200}?(?:<a .{0,2000}?</a>\s*)?</\1>'
+)
+
 # It stands for a post that is not public, and keeps nothing of it.
 PRIVATE: Extracted = not_public(), {}
 
@@ -103,6 +108,7 @@ def first_string(payload: Payload, *keys: str) -> str:
 def html_to_text(markup: str) -> str:
     """Returns the text of a post's HTML, with its line breaks and paragraphs."""
     # Servers sanitize posts to a few plain tags, so there is no script or comment to parse.
+    markup = _QUOTE_LINK.sub("", markup)
     markup = re.sub(r"<br\s*/?>|</li>", "\n", markup)
     markup = re.sub(r"</(?:p|blockquote|pre|h\d)>\s*", "\n\n", markup)
     markup = re.sub(r"&#(?=\d{20})", "&amp;#", markup)  # It is too long for `int`.

@@ -22,6 +22,15 @@ from beam_pipelines.core.reading.posts import SHAPE_ERRORS
 
 KEYS = {"guild"}
 
+# DiscordChatExporter writes a sentence of its own for these types of message, which are Discord's
+# numbers 1 to 18. Its CSV has no types, so only the sentences that never vary can be known there.
+_NOTICE_TYPE = re.compile(
+    r"Recipient\w+|Call|Channel\w+|GuildMemberJoin|ThreadCreated|[1-9]|1[0-8]"
+)
+NOTICES = frozenset(
+    {"Joined the server.", "Pinned a message.", "Started a thread.", "Changed the channel icon."}
+)
+
 _PACKAGE_MESSAGES = re.compile(r"messages[^/]*$", re.IGNORECASE)  # It may be a renamed copy.
 _PACKAGE_COLUMNS = {"id", "timestamp", "contents", "attachments"}
 _PACKAGE_LISTS = re.compile(r"(?:^|/)(?:c?\d+/channel|[Mm]essages/index)\.json$")
@@ -32,10 +41,16 @@ _EXPORTED_CHAT = re.compile(r"(?:^|/)Direct Messages - [^/]*\[\d+\][^/]*$")
 
 
 def read(payload: Payload) -> list[Extracted]:
-    """Rejects a private channel in DiscordChatExporter's JSON."""
+    """Rejects a private channel in DiscordChatExporter's JSON, and the notices in any other."""
     kind = first_string(child(payload, "channel"), "type")
     is_private = kind.startswith("Direct") or "Private" in kind
-    return [PRIVATE] * len(children(payload, "messages")) if is_private else []
+    messages = children(payload, "messages")
+    if is_private:
+        return [PRIVATE] * len(messages)
+    return [
+        not_a_post() if _NOTICE_TYPE.fullmatch(str(each.get("type"))) else (None, each)
+        for each in messages
+    ]
 
 
 def reader_for(path: str) -> PlatformReader | None:

@@ -21,7 +21,7 @@ _FACEBOOK_POST_KEYS = {"timestamp", "data", "attachments", "title", "tags"}
 KEYS = {
     *_SETTING_KEYS,
     *("participants", "data", "attachments", "media", "creation_timestamp"),
-    *("taken_at", "edge_media_to_caption"),
+    *("taken_at", "edge_media_to_caption", "pk", "media_type", "_zs_partial"),
 }
 
 _CHAT_PATH = re.compile(
@@ -123,7 +123,10 @@ def _web_post(item: Payload) -> Extracted | None:
     caption = child(edges[0], "node") if edges else child(item, "caption")
     has_no_caption = "edge_media_to_caption" in item or item.get("caption", "") is None
     time = first_value(item, "taken_at", "taken_at_timestamp")
-    if time is None or not (caption or has_no_caption):
+    # A page of many posts gives only a part of each, which may lack the time or the caption.
+    is_partial = "code" in item and ("media_type" in item or "_zs_partial" in item)
+    is_partial = is_partial and not first_string(item, "caption", "text")
+    if not (is_partial or "text" in caption or (time is not None and (caption or has_no_caption))):
         return None
     account = as_account(child(item, "user") or child(item, "owner"))
     return make_post(

@@ -18,16 +18,19 @@ from beam_pipelines.core.reading.platforms.common import (
 WEIBO_KEYS = {"mblogid", "attitudes_count", "rootid"}
 YOUTUBE_KEYS = {"snippet", "extractor"}
 
+_EMOTICON = re.compile(r"""<img alt=["']?(\[[^\]<>]{1,20}\])[^<>]*>""")  # Weibo's are images.
+
 
 def read_weibo(status: Payload) -> list[Extracted]:
     """Reads a Weibo status or comment, whose `text` is HTML."""
     if not child(status, "user"):
         return []
-    # An emoticon is an image. A repost has its author's own words, so it is no copy.
-    markup = re.sub(
-        r"""<img alt=["']?(\[[^\]<>]{1,20}\])[^<>]*>""", r"\1", first_string(status, "text")
-    )
-    text = first_string(status, "text_raw", "raw_text") or html_to_text(markup)
+    # A long post's `text` and `text_raw` are cut off.
+    whole = first_string(child(status, "longText"), "longTextContent", "content")
+    whole = whole or first_string(status, "longTextContent", "longText")
+    raw = "" if whole else first_string(status, "text_raw", "raw_text")
+    # A repost has its author's own words, so it is no copy.
+    text = raw or html_to_text(_EMOTICON.sub(r"\1", whole or first_string(status, "text")))
     id, time = first_value(status, "idstr", "id"), status.get("created_at")
     return [make_post(status, id, text, time, as_account(status["user"]))]
 

@@ -1,5 +1,7 @@
 """Reads Telegram Desktop's exports, of one chat or of a whole account."""
 
+import re
+
 from beam_pipelines.core.reading.cells import as_account, as_id
 from beam_pipelines.core.reading.platforms.common import (
     PRIVATE,
@@ -14,6 +16,14 @@ from beam_pipelines.core.reading.platforms.common import (
 )
 
 KEYS = {"messages", "chats", "left_chats", "personal_information", "text_entities"}
+
+# An export is one object, which may be too large to hold. It starts like this, and these keys
+# lead from it to the messages.
+EXPORT_START = re.compile(
+    r'\s*\{\s*(?:"about":\s*"[^"]{0,200}Telegram|(?:"name":\s*(?:null|"(?:[^"\\]|\\.)*+"),\s*)?'
+    r'"type":\s*"\w+_(?:channel|supergroup|group|chat)",\s*"id":\s*-?\d+,\s*"messages":\s*\[)'
+)
+EXPORT_PATH = ("chats", "left_chats", "list", "messages")
 
 _PUBLIC_CHATS = ("public_channel", "public_supergroup")
 _PRIVATE_CHATS = (

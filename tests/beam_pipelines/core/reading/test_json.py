@@ -180,7 +180,7 @@ def test_a_post_with_a_list_of_its_own_is_no_page():
 def test_a_reject_says_which_flag_would_mend_it():
     (wrong_bytes,) = read_message(b'{"text": "per\xf2"}', ReadSettings())
     assert (wrong_bytes.code, wrong_bytes.flag) == (WRONG_ENCODING, "encoding")
-    (two_texts,) = read_message(b'{"text": "a", "body": "b"}', ReadSettings())
+    (two_texts,) = read_message(b'{"content": "a", "body": "b"}', ReadSettings())
     assert (two_texts.code, two_texts.flag) == (UNCLEAR_TEXT_COLUMN, "text_field")
 
 

@@ -11,7 +11,7 @@ from tests.beam_pipelines.core.reading.input_files import write, zip_of
 
 
 def test_each_file_is_read_by_its_own_flags(tmp_path):
-    old = "chi,cosa\nada,perché no\n".encode("cp1252")
+    old = "n,cosa\n1,perché no\n".encode("cp1252")
     write(tmp_path, {"old.csv": old, "new.zip": zip_of({"a.csv": "text,chi\nè Forlì,eva\n"})})
     patterns = [f"{tmp_path}/old.csv", f"{tmp_path}/new.zip::encoding=::text_field="]
     files = [file for pattern in patterns for file in find_files(pattern).files]
