@@ -1,7 +1,7 @@
 """Settles several coders' judgements of one post, and measures how well the coders agree."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,14 +25,19 @@ class Agreement:
     alpha: float | None  # Krippendorff's alpha. It is undefined if all the labels are the same.
 
     @classmethod
-    def of(cls, posts: Iterable[Sequence[str]]) -> Self:
-        """Each of `posts` holds its coders' labels. An empty label means that one skipped it."""
+    def of(
+        cls, posts: Iterable[Sequence[str]], settle: Callable[[Sequence[str]], str] = majority
+    ) -> Self:
+        """Each of `posts` holds its coders' labels. An empty label means that one skipped it.
+
+        `settle` returns a post's label, or "" for a tie.
+        """
         given = ([label for label in labels if label] for labels in posts)
         shared = [labels for labels in given if len(labels) > 1]
         return cls(
             posts=len(shared),
             disputed=sum(len(set(labels)) > 1 for labels in shared),
-            ties=sum(not majority(labels) for labels in shared),
+            ties=sum(not settle(labels) for labels in shared),
             alpha=krippendorff_alpha(shared),
         )
 

@@ -1,13 +1,17 @@
-"""Finds the classes in the cells of a label column, or says why they are not classes."""
+"""Finds what a label column holds: classes, several labels for a text, or scores."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from difflib import SequenceMatcher
 
+from beam_pipelines.core.classifier.answers import LabelColumn
 from beam_pipelines.errors import UserError
+
+# It stands between the several labels of one text. No label holds it after `clean_label`.
+_BETWEEN_LABELS = "\n"
 
 _MOST_CLASSES = 1000
 _MOST_GRADES = 11  # A scale with fractions and more steps than this is a score.
@@ -15,17 +19,19 @@ _MOST_GRADES = 11  # A scale with fractions and more steps than this is a score.
 # such labels are a long tail of real classes.
 _MOST_TYPING_ERRORS = 5
 _ROWS_OF_AN_ESTABLISHED_CLASS = 5
+_ROWS_THAT_SET_A_RULE = 50  # Among more, a single row with several labels is likely a slip.
 _SHORTEST_WORD = 3  # Shorter labels, such as A+ and A-, differ by one character on purpose.
 _SHORTEST_LONG_WORD = 7  # Shorter real words often differ only at the start, as sad and bad do.
 _LEAST_SIMILARITY = 0.8  # By difflib's ratio, this is two slips in ten letters.
 
-# How R, pandas, databases and spreadsheets write a missing value or an error.
-_MISSING = re.compile(r"(?i)#?n[/.]?a\.?|<na>|nan|null|\\n|#[\w/.]+[!?]|#n/d|#nv|err:\d+")
+# How R, pandas, Stata, SAS, databases and spreadsheets write a missing value or an error.
+_MISSING = re.compile(r"(?i)#?n[/.]?a\.?|<na>|nan|null|\.[a-z]?|\\n|#[\w/.]+[!?]|#n/d|#nv|err:\d+")
+_TYPED_BLANK = re.compile(r"[-–—?]+")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")
 _WHOLE_NUMBER = re.compile(r"([-+]?\d+)[.,]00?")  # Spreadsheets and pandas write 1 as 1.0.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|[.,]\d+)(e[-+]\d\d?)?")
 _LIST = re.compile(r"[\[({].*\S[,; ]+\S.*[\])}]|[01]([,;| ]+[01]){2,}")
-_BETWEEN_LABELS = re.compile(r"[,;|+&/ ]+")
+_POSSIBLE_SEPARATOR = re.compile(r"[,;|#+&/ ]+")
 
 
 def clean_label(cell: str) -> str:
@@ -47,15 +53,69 @@ def canonical_form(label: str) -> str | Decimal:
     return label.casefold().strip(" .,;:!\"'‘’“”") or label
 
 
-def find_classes(
-    column: str, file: str, labels: Sequence[str], location: Callable[[int], str]
-) -> tuple[str, ...]:
-    """Returns a column's classes in order, and refuses what looks like a mistake in the table.
+def missing_markers(labels: Collection[str]) -> set[str]:
+    """Returns those of a column's distinct labels that stand for no label.
 
-    `labels` have been through `clean_label`, and are empty where unknown. `location` says where
-    the user finds a row.
+    People type a dash or a question mark for that, but beside `+` or one other label it is a class.
     """
-    where = f"The column {column} of {file}"
+    markers = set(filter(is_missing, labels))
+    typed = set(filter(_TYPED_BLANK.fullmatch, labels))
+    others = set(labels) - markers - typed - {""}
+    are_blanks = len(others) > 1 and all(any(map(str.isalnum, label)) for label in others)
+    return markers | typed if are_blanks else markers
+
+
+def join_labels(labels: Iterable[str]) -> str:
+    """Returns a text's labels as one string. It is never empty, which would mean "unknown"."""
+    return _BETWEEN_LABELS.join(sorted(set(labels))) or _BETWEEN_LABELS
+
+
+def split_labels(joined: str) -> list[str]:
+    return [label for label in joined.split(_BETWEEN_LABELS) if label]
+
+
+def are_scores(labels: Collection[str]) -> bool:
+    """True if a column's labels are mostly numbers, of too many values to be classes."""
+    values = [canonical_form(label) for label in set(labels) - {""}]
+    numbers = {value for value in values if isinstance(value, Decimal)}
+    if any(number != number.to_integral_value() for number in numbers):
+        return len(numbers) > max(_MOST_GRADES, len(values) / 2)
+    # Whole numbers that are all different are more likely the rows' ids.
+    is_numeric = all(isinstance(value, Decimal) for value in values)
+    return is_numeric and _most_classes(len(labels)) < len(numbers) < sum(map(bool, labels))
+
+
+def _most_classes(rows: int) -> int:
+    return min(_MOST_CLASSES, max(20, rows // 2))
+
+
+def find_column(
+    name: str, file: str, labels: Sequence[str], location: Callable[[int], str]
+) -> LabelColumn:
+    """Returns a column's kind and classes, and refuses what looks like a mistake in the table.
+
+    `labels` have been through `clean_label`, and `join_labels` where a text has several. They are
+    empty where unknown. `location` says where the user finds a row.
+    """
+    where = f"The column {name} of {file}"
+    if with_lists := [row for row, label in enumerate(labels) if _BETWEEN_LABELS in label]:
+        if len(with_lists) == 1 and len(labels) > _ROWS_THAT_SET_A_RULE:
+            raise UserError(
+                f"{where} has one label in every row but {location(with_lists[0])}. Correct that "
+                "cell. If a text may have several labels, add another row that has."
+            )
+        cells = [(row, label) for row, cell in enumerate(labels) for label in split_labels(cell)]
+        classes = _find_classes(where, [x for _, x in cells], lambda n: location(cells[n][0]))
+        return LabelColumn(name, classes, "labels")
+    if are_scores(labels):
+        return LabelColumn(name, (), "score")
+    return LabelColumn(name, _find_classes(where, labels, location))
+
+
+def _find_classes(
+    where: str, labels: Sequence[str], location: Callable[[int], str]
+) -> tuple[str, ...]:
+    """Returns the classes in order. `where` names the column, for messages."""
     counts = Counter(filter(None, labels))
 
     def cell(label: str) -> str:
@@ -74,21 +134,15 @@ def find_classes(
     numbers = sorted(each for each in spellings if isinstance(each, Decimal))
     classes = [spellings[n] for n in numbers] if len(numbers) == len(rows) else sorted(rows)
 
-    if len(numbers) > _MOST_GRADES and any(n != n.to_integral_value() for n in numbers):
-        raise UserError(
-            f"{where} holds scores from {numbers[0]} to {numbers[-1]}, not classes, and regression "
-            "is not supported. Group them into a few classes, such as low and high."
-        )
-    if len(classes) > min(_MOST_CLASSES, max(20, len(labels) // 2)):
+    if len(classes) > _most_classes(len(labels)):
         raise UserError(
             f"{where} has {len(classes):,} different values in {len(labels):,} rows, too many "
             f"for classes (at most {_MOST_CLASSES:,}, with two rows each). Check --label_field."
         )
     if several := _find_multi_label(classes):
         raise UserError(
-            f"{where} has several labels in one cell: {cell(several)}. For a multi-label task, "
-            "give each label a column of 0 and 1, and repeat --label_field for each. If it is one "
-            "class, rename it."
+            f"{where} has {cell(several)}, which may be several labels. Write those with only "
+            "a semicolon between them, as in a;b. If it is one class, rename it."
         )
     if len(classes) < 2:
         raise UserError(f"{where} needs at least two different labels, and has {classes}.")
@@ -138,7 +192,7 @@ def _find_multi_label(classes: Sequence[str]) -> str | None:
     """Returns a label that is a list, is made of other labels, or has another's parts."""
     known, sets = set(classes), set()
     for label in classes:
-        parts = frozenset(filter(None, _BETWEEN_LABELS.split(label)))
+        parts = frozenset(filter(None, _POSSIBLE_SEPARATOR.split(label)))
         is_joined = len(parts) > 1 and not _NUMBER.fullmatch(label)
         if _LIST.fullmatch(label) or (is_joined and (parts <= known or parts in sets)):
             return label

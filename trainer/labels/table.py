@@ -1,91 +1,64 @@
 """Reads tables of labelled texts, and numbers their labels."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Self
 
 import numpy as np
 import orjson
 import xxhash
 
+from beam_pipelines.core.classifier.answers import LabelColumn
 from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_SUCH_COLUMN, Fields, ReadSettings
 from beam_pipelines.errors import UserError
-from trainer.families.config import LabelColumn
-from trainer.labels.classes import canonical_form, clean_label, find_classes, is_missing
+from trainer.labels.classes import canonical_form, clean_label, find_column, split_labels
+from trainer.labels.posts import read_labelled_posts
 
 NO_LABEL = -1  # The class id of an empty cell.
 
-_MOST_MISSING_MARKERS_SHOWN = 5
 _BETWEEN_PATHS = " + "
 
 
 @dataclass(frozen=True)
 class LabelledTable:
-    """The rows of a table that have a text and at least one label, in memory."""
+    """The posts of a table that have a text and at least one label, in memory."""
 
     paths: tuple[str, ...]  # What its flag named, as the user typed it.
     positions: list[int]
     texts: list[str]
-    labels: list[tuple[str, ...]]  # [texts][columns]. An empty label is unknown.
+    # [texts][columns]. An empty label is unknown, and several are joined by `join_labels`.
+    labels: list[tuple[str, ...]]
     notes: tuple[str, ...] = ()  # What the user should be told about the reading.
     files: list[str] | None = None  # Each row's file, if the table has several.
+    ids: list[str] = field(default_factory=list)
+    names: tuple[str, ...] = ()  # The label columns' names.
 
     @classmethod
     def read(
-        cls, paths: Sequence[str], table: Table, columns: Sequence[str], as_text: bool = False
+        cls,
+        paths: Sequence[str],
+        table: Table,
+        columns: Sequence[str] = (),
+        as_text: bool = False,
+        known: Sequence[LabelColumn] = (),
     ) -> Self:
-        """With `as_text`, each label keeps its spelling, for a model that is to write it."""
-        name = _BETWEEN_PATHS.join(paths)
-        skipped: Counter[str] = Counter()
-        missing_markers: Counter[str] = Counter()
-        first_detail = None
+        """Reads the label `columns`, or finds them. They must be of the kinds of the `known` ones.
 
-        def label_in(cell: str) -> str:
-            if as_text:
-                return cell.strip()
-            label = clean_label(cell)
-            if is_missing(label):
-                missing_markers[label] += 1
-                return ""
-            return label
-
-        positions, texts, labels, files = [], [], [], []
-        for row in table.rows(columns):
-            if row.reason:
-                skipped[row.reason] += 1
-                first_detail = first_detail or row.detail
-            elif not row.text.strip():
-                skipped["no_text"] += 1
-            elif not any(row_labels := tuple(map(label_in, row.values))):
-                skipped["no_label"] += 1
-            else:
-                positions.append(row.position)
-                texts.append(row.text)
-                labels.append(row_labels)
-                files.append(row.file)
-
-        reasons = ", ".join(f"{n:,} {reason.replace('_', ' ')}" for reason, n in skipped.items())
-        if first_detail:
-            reasons += f" ({first_detail})"
-        if not texts:
-            raise UserError(f"{name} has no row with a text and a label: {reasons or 'no rows'}.")
-        notes = [f"Skipped in {name}: {reasons}."] if skipped else []
-        notes += [
-            f"{count:,} cells of {name} hold {marker!r}, which is taken for no label. If it is a "
-            "class, rename it."
-            for marker, count in missing_markers.most_common(_MOST_MISSING_MARKERS_SHOWN)
-        ]
-        has_several_files = len(table.files) > 1
+        With `as_text`, each row stays and keeps its label's spelling, for a model to write it.
+        """
+        found = read_labelled_posts(_BETWEEN_PATHS.join(paths), table, columns, known, as_text)
         return cls(
             tuple(paths),
-            positions,
-            texts,
-            labels,
-            tuple(notes),
-            files if has_several_files else None,
+            positions=[row.position for row in found.rows],
+            texts=[row.text for row in found.rows],
+            labels=found.labels,
+            notes=tuple(found.notes),
+            files=[row.file for row in found.rows] if len(table.files) > 1 else None,
+            ids=[row.id for row in found.rows],
+            names=tuple(found.names),
         )
 
     def __len__(self) -> int:
@@ -111,32 +84,26 @@ class LabelledTable:
         return f"{self.files[row] if self.files else self.name}:{self.positions[row]}"
 
     def columns(self, names: Sequence[str]) -> tuple[LabelColumn, ...]:
-        """Finds the classes of each label column. Refuses a column that holds no classes."""
+        """Finds the kind and the classes of each label column. Refuses one that holds no labels."""
         return tuple(
-            LabelColumn(name, find_classes(name, self.name, labels, self.location))
+            find_column(name, self.name, labels, self.location)
             for name, labels in zip(names, zip(*self.labels, strict=True), strict=True)
         )
 
+    def targets(self, columns: Sequence[LabelColumn]) -> list[np.ndarray]:
+        """Returns an array for each column. Refuses a label that does not fit its column.
+
+        Classes are int32 [texts], and several labels are 0 or 1 in int32 [texts, classes]. Both are
+        NO_LABEL where unknown. Scores are float64 [texts], and NaN where unknown.
+        """
+        return [
+            self._scores(column, labels) if column.kind == "score" else self._ids(column, labels)
+            for column, labels in zip(columns, zip(*self.labels, strict=True), strict=False)
+        ]
+
     def class_ids(self, columns: Sequence[LabelColumn]) -> np.ndarray:
-        """Returns int32 [texts, columns]. Refuses a label that is none of a column's classes."""
-        ids = np.empty((len(self), len(columns)), np.int32)
-        for index, column in enumerate(columns):
-            by_spelling = {"": NO_LABEL} | {label: n for n, label in enumerate(column.classes)}
-            by_form = {
-                canonical_form(clean_label(label)): n for n, label in enumerate(column.classes)
-            }
-            for row, labels in enumerate(self.labels):
-                label = labels[index]
-                class_id = by_spelling.get(label)
-                if class_id is None:
-                    class_id = by_form.get(canonical_form(label))
-                if class_id is None:
-                    raise UserError(
-                        f"{self.location(row)} has {column.name} {label!r}, which no training row "
-                        f"has. They have: {', '.join(column.classes[:10])}."
-                    )
-                ids[row, index] = class_id
-        return ids
+        """Returns int32 [texts, columns], for columns of classes."""
+        return np.array(self.targets(columns), np.int32).reshape(len(columns), len(self)).T
 
     def take(self, rows: np.ndarray) -> "LabelledTable":
         return LabelledTable(
@@ -145,7 +112,46 @@ class LabelledTable:
             texts=[self.texts[row] for row in rows],
             labels=[self.labels[row] for row in rows],
             files=[self.files[row] for row in rows] if self.files else None,
+            ids=[self.ids[row] for row in rows] if self.ids else [],
+            names=self.names,
         )
+
+    def _ids(self, column: LabelColumn, labels: Sequence[str]) -> np.ndarray:
+        by_spelling = {label: n for n, label in enumerate(column.classes)}
+        by_form = {canonical_form(clean_label(label)): n for label, n in by_spelling.items()}
+
+        def class_id(label: str, row: int) -> int:
+            found = by_spelling.get(label)
+            if found is None:
+                found = by_form.get(canonical_form(label))
+            if found is None:
+                raise UserError(
+                    f"{self.location(row)} has {column.name} {', '.join(split_labels(label))!r}, "
+                    f"which no training row has. They have: {', '.join(column.classes[:10])}."
+                )
+            return found
+
+        if column.kind == "class":
+            ids = [class_id(label, row) if label else NO_LABEL for row, label in enumerate(labels)]
+            return np.array(ids, np.int32)
+        applies = np.full((len(labels), len(column.classes)), NO_LABEL, np.int32)
+        for row, joined in enumerate(labels):
+            if joined:
+                applies[row] = 0
+                applies[row, [class_id(label, row) for label in split_labels(joined)]] = 1
+        return applies
+
+    def _scores(self, column: LabelColumn, labels: Sequence[str]) -> np.ndarray:
+        scores = np.full(len(labels), np.nan)
+        for row, label in enumerate(labels):
+            if isinstance(number := canonical_form(label), Decimal):
+                scores[row] = float(number)
+            elif label:
+                raise UserError(
+                    f"{self.location(row)} has {column.name} {label!r}, where the others are "
+                    "scores. Make it a number, or empty the cell."
+                )
+        return scores
 
 
 class LabelledFiles:
@@ -189,23 +195,37 @@ class LabelledFiles:
             )
         return known_names
 
+    def read_labels(self, known: Sequence[LabelColumn] = ()) -> dict[str, LabelledTable]:
+        """Reads each table for a classifier, and returns it under its role.
+
+        The `known` columns are those of a model that is already trained. Without them, the first
+        table decides which columns the others have, and of what kind.
+        """
+        named = self.label_names(known) if self.label_field else ()
+        tables = {}
+        for role, table in self.tables.items():
+            try:
+                tables[role] = LabelledTable.read(self._paths[role], table, named, known=known)
+            except UserError as error:
+                if named or (error.code, error.flag) != (NO_SUCH_COLUMN, "label_field"):
+                    raise
+                message = f"{error}\nGive the column of the labels as --label_field."
+                raise UserError(message, code=error.code, flag=error.flag) from None
+            known = known or tables[role].columns(tables[role].names)
+        return tables
+
     def read(
         self, text_column: str | None, label_columns: Sequence[str], as_text: bool = False
     ) -> dict[str, LabelledTable]:
-        """Reads each table, and returns it under its role."""
-        try:
-            return {
-                role: LabelledTable.read(
-                    self._paths[role], table.with_text_column(text_column), label_columns, as_text
-                )
-                for role, table in self.tables.items()
-            }
-        except UserError as error:
-            lacks_labels = (error.code, error.flag) == (NO_SUCH_COLUMN, "label_field")
-            if self.label_field or not lacks_labels:
-                raise
-            message = f"{error}\nGive the column of the labels as --label_field."
-            raise UserError(message, code=error.code, flag=error.flag) from None
+        """Reads these columns of each table, and returns it under its role."""
+        if not as_text and label_columns == ["label"] and not self.label_field:
+            return self.read_labels()
+        return {
+            role: LabelledTable.read(
+                self._paths[role], table.with_text_column(text_column), label_columns, as_text
+            )
+            for role, table in self.tables.items()
+        }
 
 
 def _open_as_one(paths: Sequence[str], settings: ReadSettings, flag: str) -> Table:

@@ -205,7 +205,7 @@ class Table:
     def rows(self, label_columns: Sequence[str] = (), *, check: bool = True) -> Iterator[Row]:
         """Yields each record, with a post's cells in `label_columns` as text.
 
-        A label column is given by its name, its number or a dotted path of JSON keys. Every post
+        A label column is given by its name, its number or a dotted path of JSON keys. Some post
         must have it, and it is never taken for the text. With `check`, a file fails after its last
         row if too many of its records were unreadable.
         """
@@ -215,10 +215,10 @@ class Table:
             for record in self._checked(file, records) if check else records:
                 yield self._row(file, record)
 
-    def describe(self, label_columns: Sequence[str] = (), **others: str) -> str:
+    def describe(self, label_columns: Sequence[str] = (), **others: Sequence[str]) -> str:
         """Says which columns `rows` takes. `others` are the caller's own, by their role."""
         roles = {"label": label_columns} if label_columns else {}
-        roles |= {role: [name] for role, name in others.items()}
+        roles |= {role: names for role, names in others.items() if names}
         settings = self._settings_for(label_columns)
         return describe_columns(self.files, settings, roles, lambda file: self._paths[file.path])
 

@@ -45,7 +45,7 @@ class Fields:
 
 
 class LabelFields(Fields):
-    """Fields whose `keep` names label columns: every post has them, and none is its text."""
+    """Fields whose `keep` names label columns: none of them is taken for the text."""
 
     are_labels = True
     keep_flag = "label_field"

@@ -60,14 +60,16 @@ def test_labels_are_the_same_however_they_were_saved(tmp_path):
         assert [column.classes for column in columns] == [("2", "10"), ("no", "si")]
         assert found.class_ids(columns).tolist() == [[1, 1], [0, 0], [0, NO_LABEL]]
         digests.add(found.digest)
-    assert "1 no text, 1 no label" in found.notes[0] and len(digests) == 1
+    assert "1 no text, 1 no label" in found.notes[1] and len(digests) == 1
 
 
-@pytest.mark.parametrize("cell", ["NA", "NaN", "n/a", "#DIV/0!", "#N/A", "NULL", "<NA>", "#NAME?"])
+@pytest.mark.parametrize(
+    "cell", ["NA", "NaN", "n/a", "#DIV/0!", "#N/A", "NULL", "<NA>", "#NAME?", ".", ".a", "-", "?"]
+)
 def test_a_missing_value_is_no_label(tmp_path, cell):
     found = read(tmp_path, ["pos", "neg"] * 5 + [cell] * 3)
     assert (len(found), found.columns(["label"])[0].classes) == (10, ("neg", "pos"))
-    assert "3 no label" in found.notes[0] and repr(cell) in found.notes[1]
+    assert "3 no label" in found.notes[1] and repr(cell) in found.notes[2]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,11 @@ def test_a_missing_value_is_no_label(tmp_path, cell):
             ("-1", "0", "1"),
             [0, 2, 2, 1, 0, 2, 2, 1],
         ),
+        (["+", "-", "0"], ("+", "-", "0"), [0, 1, 2]),
+        (["x", "-"], ("-", "x"), [1, 0]),
+        (["1", "1,5", "5", "2,5"], ("1", "1,5", "2,5", "5"), [0, 1, 3, 2]),
+        (["0,0", "1,0", "0", "1"], ("0", "1"), [0, 1, 0, 1]),
+        (["Arts, books", "Sport", "C#"], ("Arts, books", "C#", "Sport"), [0, 2, 1]),
         (["0.5", "0,50", "2"], ("0.5", "2"), [0, 0, 1]),
         (
             ["none", "A+", "A-", "very good", "good"],
@@ -100,10 +107,13 @@ def test_equal_numbers_are_one_class_and_other_labels_stay(tmp_path, labels, cla
         (["Pos"] * 2, "both 'Pos' and 'pos'"),
         (["1", "1,000"] * 2, "both '1' and '1,000'"),
         (["pso"], r"a class of one row, 'pso' \(.*t\.csv:12\), .* misspelling of 'pos'"),
-        (["pos,neg"] * 2, "give each label a column"),
-        (["joy|fear", "fear|joy"] * 2, "give each label a column"),
-        (["[1, 0, 0]"] * 2, "give each label a column"),
-        ([f"{n / 20:.2f}" for n in range(20)] * 3, "scores from 0 to 0.95"),
+        (["pos/neg"] * 2, r"'pos/neg' \(.*t\.csv:12\), which may be several labels"),
+        (["joy fear", "fear joy"] * 2, "may be several labels"),
+        (["[pos, neg]"] * 2, "may be several labels"),
+        (['[[0, 4, "PLACE"]]'] * 2, "may be several labels"),
+        (["pos;neg"] + ["pos"] * 50, r"one label in every row but .*t\.csv:12"),
+        (["1", "2", "1,2"] * 2, "'1,2', which may be one number or two labels"),
+        ([str(n) for n in range(50)], "52 different values"),
         ([word(n) for n in range(50)], "52 different values"),
     ],
 )

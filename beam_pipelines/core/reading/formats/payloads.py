@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from beam_pipelines.core.reading import platforms
+from beam_pipelines.core.reading.annotations import with_fields_on_top
 from beam_pipelines.core.reading.cells import as_account, as_id, as_text
 from beam_pipelines.core.reading.columns import (
     FULL_TEXT,
@@ -126,6 +127,8 @@ class PayloadReader:
             yield from self._read_plain(value, position, depth)
 
     def _read_plain(self, payload: Payload, position: int, depth: int) -> Iterator[Post | Reject]:
+        if "." not in (self.fields.text or ""):  # A dotted path leads into the record as it is.
+            payload = with_fields_on_top(payload)
         try:
             values, columns = self._as_row(payload)
         except FormatError as error:
@@ -180,9 +183,7 @@ class PayloadReader:
         except FormatError:
             return post
 
-    def _with_named_keys(
-        self, post: Post, source: Payload, is_platform: bool = False
-    ) -> Post | Reject:
+    def _with_named_keys(self, post: Post, source: Payload, is_platform: bool = False) -> Post:
         """Fills in the time, the author and the kept values that flags name."""
         found: dict[str | None, Any] = {}
         for key in self._named_keys:
@@ -191,8 +192,6 @@ class PayloadReader:
                 found[key] = post.text if is_text else _value_at(source, key)
             except FormatError as error:
                 error.flag = self._flag_that_names(key)
-                if self.fields.are_labels:
-                    return self._reject(post.position, "unreadable", source, error)
                 if key in self.missing_keys and (key in self.fields.keep or not is_platform):
                     self.missing_keys[key] = self.missing_keys[key] or error
                     continue
