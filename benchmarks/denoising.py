@@ -48,7 +48,8 @@ def main() -> None:
             options = TrainOptions(data=[data], model_dir=folder, num_train_steps=arguments.steps)
             start = StartFinder(options, "bart-tiny", corpus.preprocessing).find()
             objective = kind(corpus, start.config, NoiseSettings(0.3, True, None))
-            plan = plan_pretraining(options, connect(options), start, objective.train.rows)
+            shape = objective.train.rows, corpus.records.max_seq_length
+            plan = plan_pretraining(options, connect(options), start, *shape)
             loss = fit(plan, objective).metrics["loss"]
 
             fill = BartGenerator(

@@ -1,6 +1,6 @@
 """Fine-tunes a published model with the default flags, and scores an official test file.
 
-One task a run. Its dev file chooses the checkpoint, and its test file is scored once. Finished
+One task a run. Its dev file is the --eval_file, and its test file is scored once. Finished
 steps in --work are not repeated. Unknown flags go to rondine-finetune: try those with --on=dev.
 """
 
@@ -22,6 +22,7 @@ from trainer.models.backend import cpu_has_bfloat16
 ROBERTA, XLM_R = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 TRIMMED_VOCABULARY = 32_000
 TEXTS_IN_A_BATCH, UNTIMED_STEPS, TIMED_STEPS = 16, 10, 30  # In the race with transformers.
+ADAPTER_RANK = 16
 
 Scores = dict[str, float]
 
@@ -139,13 +140,15 @@ def race(arguments: argparse.Namespace) -> None:
         job = {"model": model, "ids": ids, "padding": special.padding, "batch": TEXTS_IN_A_BATCH}
         job |= {"untimed_steps": UNTIMED_STEPS, "timed_steps": TIMED_STEPS}
         (path := Path(scratch, "job.json")).write_text(json.dumps(job))
-        theirs = []
-        for precision in ["float32", *["bfloat16"] * cpu_has_bfloat16()]:
-            theirs.append(harness.peer("transformers_finetune", path, precision))
+        precision = "bfloat16" if cpu_has_bfloat16() else "float32"
+        for rank, trained in {0: "all weights", ADAPTER_RANK: "adapters"}.items():
+            peer = harness.peer("transformers_finetune", path, precision, str(rank))
+            theirs = peer["tokens_per_second"]
             print(
-                f"transformers in {precision}: {theirs[-1]['tokens_per_second']:,.0f}", flush=True
+                f"transformers in {precision}, with {trained}: {theirs:,.0f}. "
+                f"Rondine is {ours / theirs:.2f} times as fast.",
+                flush=True,
             )
-    print(f"Rondine is {ours / max(x['tokens_per_second'] for x in theirs):.2f} times as fast.")
 
 
 def _metrics(folder: Path, split: str) -> list[dict]:

@@ -1,6 +1,7 @@
 """The peer for fine-tuning: transformers on PyTorch, with length-grouped batches and fused AdamW.
 
-transformers_finetune.py JOB.json PRECISION prints its rate as JSON. Padding is not counted.
+transformers_finetune.py JOB.json PRECISION RANK prints its rate as JSON. Padding is not counted.
+A rank above 0 trains peft's adapters on frozen weights, which are then held in that precision.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -22,7 +24,16 @@ def main() -> None:
     transformers.set_seed(0)
     kind = transformers.AutoModelForSequenceClassification
     model = kind.from_pretrained(job["model"], num_labels=_CLASSES).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
+    if rank := int(sys.argv[3]):
+        adapters = peft.LoraConfig(
+            task_type="SEQ_CLS", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
+        model = peft.get_peft_model(model, adapters)
+        for weight in model.parameters():
+            if not weight.requires_grad:
+                weight.data = weight.data.to(getattr(torch, precision))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-5, fused=True)
     texts, size = [torch.tensor(ids) for ids in job["ids"]], job["batch"]
     order = torch.tensor(list(LengthGroupedSampler(size, lengths=list(map(len, texts)))))
     # The sampler gives the longest first, and a few steps must stand for a whole epoch.
@@ -39,7 +50,7 @@ def main() -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
             loss = model(ids, attention_mask=mask, labels=chosen % _CLASSES).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         tokens += int(mask.sum())

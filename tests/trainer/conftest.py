@@ -32,6 +32,7 @@ def flags(dataset, dropout_model):
         "train_batch_size": 16,
         "learning_rate": 0.01,
         "save_checkpoints_steps": 50,
+        "keep_checkpoints": 3,
         "log_steps": 5,
     }
 

@@ -78,8 +78,10 @@ class Family:
     # Here `our_class` is the encoder, on which `build_model` puts the classification head.
     classifier: ClassVar[Architecture | None] = None
 
-    # The learning rate for making a classifier of the family's published base model.
+    # The learning rates for the family's published base model: to train every weight into a
+    # classifier, and to train adapters.
     finetuning_rate: ClassVar[float] = 2e-5
+    adapter_rate: ClassVar[float] = 3e-4
 
     # Maps our name for a module, or for a weight that stands alone, to theirs. {} stands for a
     # layer's number.

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainer.families.bert import BertConfig, BertFamily, BertLikeFamily, backbone_names
 from trainer.families.config import Activation, HeadConfig
-from trainer.families.family import Architecture, ConfigValues, Tensors, add_missing_prefix
+from trainer.families.family import Architecture, ConfigValues, Family, Tensors, add_missing_prefix
 
 _POSITIONS = "roberta.embeddings.position_embeddings.weight"
 _NAMES = {
@@ -59,6 +59,7 @@ class RobertaFamily(BertLikeFamily):
 
     config = RobertaConfig
     language_model, classifier = _architectures("Roberta")
+    adapter_rate = 5e-4
     their_names = _NAMES
     optional_prefixes = ("transform", "output_bias")
     fixed_config = BertFamily.fixed_config
@@ -89,11 +90,13 @@ class RobertaFamily(BertLikeFamily):
 class XlmRobertaFamily(RobertaFamily):
     config = XlmRobertaConfig
     language_model, classifier = _architectures("XLMRoberta")
+    adapter_rate = 2e-4  # It has collapsed at RoBERTa's rate.
 
 
 class CamembertFamily(RobertaFamily):
     config = CamembertConfig
     language_model, classifier = _architectures("Camembert")
+    adapter_rate = Family.adapter_rate
 
 
 def _unused_positions(values: ConfigValues) -> int:

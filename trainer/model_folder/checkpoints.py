@@ -85,7 +85,7 @@ class State:
 
     step: int = 0
     rows_seen: int = 0
-    # The best checkpoint has the lowest. It is None if the checkpoint was not evaluated.
+    # Checkpoints are ranked by it, the lowest first. It is None if this one was not evaluated.
     selection_loss: float | None = None
     eval_digest: str = ""  # It identifies the evaluation set.
     settings: dict[str, Any] | None = None  # The run's flags, so that a change can be reported.
@@ -93,6 +93,8 @@ class State:
     details: Details = Details()
     origin: str | None = None  # The --init_checkpoint that the run began with.
     data: tuple[DataVersion, ...] = ()
+    # An earlier checkpoint is preferred to this one only if its loss is lower by more than this.
+    selection_margin: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -163,11 +165,14 @@ class Checkpoints:
         return self._choose(lambda candidates: candidates[-1], needed_files=(WEIGHTS, OPTIMIZER))
 
     def best(self) -> CheckpointChoice:
-        """Chooses the best on the latest evaluation set, or the last if none was evaluated."""
+        """Chooses the last that was evaluated, unless an earlier one is clearly better."""
         return self._choose(_best_or_last, needed_files=(WEIGHTS,))
 
     def save(self, state: State, arrays: dict[str, Arrays], keep: int) -> None:
-        """Writes a checkpoint with `arrays`, by file name. Keeps the last `keep`, and the best."""
+        """Writes a checkpoint with `arrays`, by file name. Keeps the last `keep`, and the best.
+
+        Until the run's last step, the one with the lowest loss is kept, as it may yet be the best.
+        """
         folder = self._folder / checkpoint_name(state.step)
         self._make_room(folder)
         folder.write(_UNFINISHED, b"")
@@ -175,17 +180,27 @@ class Checkpoints:
             # A power cut after pruning must not leave the folder without a sound checkpoint.
             folder.write(file, content, durable=True)
         folder.delete([_UNFINISHED])
-        self._prune(state.step, keep)
+        self._prune(state, keep)
 
-    def _prune(self, step: int, keep: int) -> None:
-        """A checkpoint that is damaged, or is later than `step`, is neither counted nor deleted."""
+    def discard(self, after: int, until: int) -> None:
+        """Deletes the checkpoints of the steps after the first of these, up to the second."""
+        for checkpoint in self.listed()[0]:
+            if after < checkpoint.state.step <= until:
+                _remove(checkpoint.folder)
+
+    def _prune(self, last: State, keep: int) -> None:
+        """A checkpoint that is damaged, or is later than `last`, is neither counted nor deleted."""
         checkpoints, _ = self.listed()
         sound = [
             checkpoint
             for checkpoint in checkpoints
-            if checkpoint.state.step <= step and not checkpoint.fault(checkpoint.sizes)
+            if checkpoint.state.step <= last.step and not checkpoint.fault(checkpoint.sizes)
         ]
-        kept = [*sound[-keep:], *_best_per_eval_set(sound)[:_MAX_EVAL_SETS]]
+        kept = sound[-keep:]
+        if last.step == (last.settings or {}).get("num_train_steps"):
+            kept.append(_best_or_last(sound))
+        else:
+            kept += _lowest_per_eval_set(sound)[:_MAX_EVAL_SETS]
         surplus = [checkpoint.folder for checkpoint in sound if checkpoint not in kept]
         for folder in (*surplus, *filter(_is_unfinished, self._step_folders())):
             _remove(folder)
@@ -322,12 +337,18 @@ def _remove(folder: Folder) -> None:
 
 
 def _best_or_last(checkpoints: list[Checkpoint]) -> Checkpoint:
-    best = _best_per_eval_set(checkpoints)
-    return best[0] if best else checkpoints[-1]
+    """A few hundred rows often rank an undertrained checkpoint first, so the last has a margin."""
+    evaluated = [each for each in checkpoints if each.state.selection_loss is not None]
+    if not evaluated:
+        return checkpoints[-1]
+    last, lowest = evaluated[-1], _lowest_per_eval_set(evaluated)[0]
+    assert last.state.selection_loss is not None and lowest.state.selection_loss is not None
+    lead = last.state.selection_loss - lowest.state.selection_loss
+    return lowest if lead > last.state.selection_margin else last
 
 
-def _best_per_eval_set(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """Returns the best checkpoint on each evaluation set, the most recently used set first.
+def _lowest_per_eval_set(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Returns the checkpoint with the lowest loss on each evaluation set, the latest set first.
 
     Losses on different rows cannot be compared. Of equal losses, the later checkpoint wins.
     """

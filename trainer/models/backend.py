@@ -2,14 +2,21 @@
 
 import contextlib
 import ctypes
+import functools
 import glob
 import logging
+import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from importlib import util
 from pathlib import Path
+from typing import Any
+
+from beam_pipelines.core.base.console import say
+from beam_pipelines.errors import UserError
 
 # A machine with an NVIDIA driver has one of these.
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so.1")
@@ -77,15 +84,56 @@ def preload_libraries() -> None:
             ctypes.CDLL(path)
 
 
-def has_visible_gpu() -> bool:
+def use_gpu(device: str) -> bool:
+    """Settles --device, after `load_tensorflow` and before any operation. True for a GPU.
+
+    Otherwise every GPU is hidden from this process. One that cannot be used is named, with the
+    reason, and is an error if `device` is "gpu".
+    """
+    import tensorflow as tf
+
+    gpus = tf.config.list_physical_devices("GPU")
+    if device == "gpu" or (device == "auto" and (gpus or _has_visible_gpu())):
+        fault = _why_too_new(gpus) if gpus else f"TensorFlow sees no GPU: {_why_no_gpu()}."
+        if fault is None:
+            return True
+        if device == "gpu":
+            raise UserError(f"{fault} To do without, give --device=cpu.")
+        _say_once(f"{fault} The CPU is used instead.")
+    with contextlib.suppress(RuntimeError):  # A Python program may have begun to use them.
+        tf.config.set_visible_devices([], "GPU")
+    return False
+
+
+_say_once = functools.cache(say)
+
+
+def _why_too_new(gpus: list[Any]) -> str | None:
+    """Names a GPU of a later generation than TensorFlow was built for, on which XLA would abort."""
+    import tensorflow as tf
+
+    targets = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
+    # A target is named like sm_89, for the compute capability 8.9.
+    newest = max((int(re.sub(r"\D", "", target)) // 10 for target in targets), default=math.inf)
+    for details in map(tf.config.experimental.get_device_details, gpus):
+        major, minor = details.get("compute_capability", (0, 0))
+        if major > newest:
+            return (
+                f"The {details.get('device_name', 'GPU')} has compute capability {major}.{minor}, "
+                f"which is too new for TensorFlow {tf.__version__}: it is built for up to {newest}."
+            )
+    return None
+
+
+def _has_visible_gpu() -> bool:
     """True if the machine has an NVIDIA GPU that CUDA_VISIBLE_DEVICES does not hide."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     return not is_hidden and any(map(glob.glob, _DEVICE_FILES))
 
 
-def why_no_gpu() -> str:
+def _why_no_gpu() -> str:
     """Returns the likeliest reason why TensorFlow sees no GPU, as part of a sentence."""
-    if not has_visible_gpu():
+    if not _has_visible_gpu():
         return "this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides its devices"
     if not all(map(_installed, _PRELOADED)):
         return "the CUDA libraries are missing. In Rondine's folder, run pip install -e '.[gpu]'"

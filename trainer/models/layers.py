@@ -52,6 +52,18 @@ class Module:
         """Returns `weights()` as they are named in a model that has this module at `path`."""
         return {f"{path}.{name}": variable for name, variable in self.weights().items()}
 
+    def modules(self) -> dict[str, "Module"]:
+        """Returns every module within this one, under the path that its weights' names have."""
+        children = {name: x for name, x in vars(self).items() if isinstance(x, Module)}
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                children |= {f"{name}.{index}": module for index, module in enumerate(value)}
+        return children | {
+            f"{name}.{path}": module
+            for name, child in children.items()
+            for path, module in child.modules().items()
+        }
+
     def arrays(self) -> Arrays:
         return {name: variable.numpy() for name, variable in self.weights().items()}
 
@@ -87,15 +99,34 @@ class Dropout:
         return x * (keep * (_BYTE_VALUES / (_BYTE_VALUES - threshold)))
 
 
+class Adapter(Module):
+    """A change of low rank to a dense layer, which stands for `SCALE * down @ up`."""
+
+    SCALE = 2
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        self.down = weight(inputs, rank)
+        self.up = weight(rank, outputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Maps [tokens, inputs] to [tokens, outputs]."""
+        narrow = ops.matmul(x, ops.cast(self.down, x.dtype)) * self.SCALE
+        return ops.matmul(narrow, ops.cast(self.up, x.dtype))
+
+
 class Dense(Module):
     def __init__(self, inputs: int, outputs: int, use_bias: bool = True) -> None:
         self.kernel = weight(inputs, outputs)
         self.bias = weight(outputs) if use_bias else None
+        self.adapter: Adapter | None = None  # Training may add one.
 
     def __call__(self, x: Tensor) -> Tensor:
         shape = (*x.shape[:-1], self.kernel.shape[1])
         # One large matrix product is much faster than a batch of small ones.
-        y = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.cast(self.kernel, x.dtype))
+        tokens = ops.reshape(x, (-1, x.shape[-1]))
+        y = ops.matmul(tokens, ops.cast(self.kernel, x.dtype))
+        if self.adapter:
+            y = y + self.adapter(tokens)
         if cpu.uses_fast_path(x):
             # Reshaping first keeps TensorFlow from fusing the bias into a slower kind of product.
             y = ops.reshape(y, shape)
@@ -108,6 +139,10 @@ class Dense(Module):
         padded = copy.copy(self)
         padded.kernel = ops.pad(self.kernel, [(0, inputs), (0, outputs)])
         padded.bias = None if self.bias is None else ops.pad(self.bias, [(0, outputs)])
+        if self.adapter:
+            padded.adapter = copy.copy(self.adapter)
+            padded.adapter.down = ops.pad(self.adapter.down, [(0, inputs), (0, 0)])
+            padded.adapter.up = ops.pad(self.adapter.up, [(0, 0), (0, outputs)])
         return padded
 
 

@@ -18,6 +18,12 @@ from trainer.models.layers import Dropout, Module, Tensor
 _LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
 
 
+def layer_number(name: str) -> int | None:
+    """Returns which transformer layer a weight is in, from 0, or None if it is in none."""
+    match = _LAYER_NUMBER.search(name)
+    return int(match[1]) if match else None
+
+
 class Model(Module):
     """A whole network. It computes in `dtype`, and gives its logits in float32."""
 
@@ -35,8 +41,8 @@ class Model(Module):
         names: list[str] = []
         depth_reached = 0
         for name in self.weights():  # They are listed in the order in which a text passes them.
-            match = _LAYER_NUMBER.search(name)
-            depth = int(match[1]) + 1 if match else 0
+            layer = layer_number(name)
+            depth = 0 if layer is None else layer + 1
             # The depth falls again at whatever follows the last layer.
             if depth > layers or depth < depth_reached:
                 break
@@ -119,6 +125,9 @@ class Classifier(Model):
     def weights(self) -> dict[str, keras.Variable]:
         """The encoder's weights keep their own names, so a language model's checkpoint fits."""
         return self.encoder.weights() | self._head_weights()
+
+    def modules(self) -> dict[str, Module]:
+        return self.encoder.modules() | {"classifier": self.head}
 
     def initial_weights(self, random: np.random.Generator) -> Arrays:
         arrays = self.encoder.initial_weights(random)

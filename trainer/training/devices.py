@@ -72,7 +72,7 @@ def connect(options: RunOptions) -> Devices:
     if kind == "TPU":
         strategy = _connect_tpu(options.tpu_name or "local")
     elif in_cluster():
-        strategy = _join_workers(kind)
+        strategy = _join_workers()
         is_chief = strategy.extended.should_checkpoint
     elif kind == "GPU" and len(tf.config.list_logical_devices("GPU")) > 1:
         strategy = mirrored()
@@ -145,17 +145,9 @@ def _cores() -> int:
 def _choose_kind(options: RunOptions) -> str:
     if options.tpu_name or options.device == "tpu":
         return "TPU"
-    if options.device == "cpu":
-        return "CPU"
     if options.device == "auto" and tf.config.list_physical_devices("TPU"):
         return "TPU"
-    if tf.config.list_physical_devices("GPU"):
-        return "GPU"
-    if options.device == "gpu" or backend.has_visible_gpu():
-        raise UserError(
-            f"TensorFlow sees no GPU: {backend.why_no_gpu()}. To do without, give --device=cpu."
-        )
-    return "CPU"
+    return "GPU" if backend.use_gpu(options.device) else "CPU"
 
 
 def _connect_tpu(name: str) -> tf.distribute.Strategy:
@@ -173,9 +165,7 @@ def _connect_tpu(name: str) -> tf.distribute.Strategy:
         raise UserError(f"Cannot reach the TPU {name!r} (--tpu_name): {reason}") from None
 
 
-def _join_workers(kind: str) -> tf.distribute.Strategy:
-    if kind == "CPU":
-        tf.config.set_visible_devices([], "GPU")
+def _join_workers() -> tf.distribute.Strategy:
     try:
         return tf.distribute.MultiWorkerMirroredStrategy()
     except ValueError as error:

@@ -57,7 +57,7 @@ class Objective(ABC):
     """The rows to train and evaluate on, their features, and the loss of a batch."""
 
     train: TrainRows
-    eval: EvalRows
+    eval: EvalRows | None  # Without any, the last checkpoint is the model.
     eval_digest: str  # Identifies the evaluation. Checkpoints compete only within the same one.
     data: tuple[DataVersion, ...] = ()  # `train` is read from these. Resuming needs the same.
 
@@ -91,3 +91,10 @@ class Objective(ABC):
     def selection_loss(self, metrics: Metrics) -> float:
         """Returns the number by which checkpoints are ranked. The lowest is the best."""
         return metrics["loss"]
+
+    def selection_margin(self, sums: dict[str, Mean]) -> float:
+        """Returns how far chance could move a difference in `selection_loss` on these rows.
+
+        An earlier checkpoint is preferred to the last only if it is better by more than this.
+        """
+        return 0.0

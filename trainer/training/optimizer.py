@@ -1,5 +1,7 @@
 """AdamW with clipping and loss scaling. Every replica applies the same update to its own copy."""
 
+from collections.abc import Collection
+
 import tensorflow as tf
 
 from trainer.families.weights import Arrays
@@ -14,8 +16,7 @@ _STEPS_TO_DOUBLE_LOSS_SCALE = 1000
 class AdamW:
     """The optimizer of one model. It must be created in the strategy's scope."""
 
-    def __init__(self, model: Model, options: RunOptions, freeze_layers: int | None = None) -> None:
-        frozen = [] if freeze_layers is None else model.names_to_freeze(freeze_layers)
+    def __init__(self, model: Model, options: RunOptions, frozen: Collection[str] = ()) -> None:
         self.weights = {name: x.value for name, x in model.weights().items() if name not in frozen}
         self._options = options
         self._state = {

@@ -31,10 +31,18 @@ class RunOptions(Options):
         "Google's TF1 checkpoints.",
         None,
     )
-    freeze_layers: int | None = option(
-        "Leave the embeddings and this many lower layers as they are, which is faster.",
+    adapter_rank: int | None = option(
+        "Train low-rank adapters of this rank on frozen layers, which takes less time and memory; "
+        "0 trains every weight (default: 16 for a published base model, else 0).",
         None,
         minimum=0,
+        maximum=1024,
+    )
+    freeze_layers: int | None = option(
+        "Leave the embeddings and this many lower layers as they are, which is faster; -1 trains "
+        "the embeddings too (default: 0 with adapters, else -1).",
+        None,
+        minimum=-1,
     )
 
     num_train_steps: int | None = option(
@@ -75,20 +83,28 @@ class RunOptions(Options):
     save_checkpoints_steps: int | None = option(
         "Evaluate and save this often.", SAVE_STEPS, minimum=1
     )
-    keep_checkpoints: int = option("Keep this many of the last, and the best.", 3, minimum=1)
+    keep_checkpoints: int | None = option(
+        "Keep this many of the last, and the best (default: 3, and 1 once the run is finished).",
+        None,
+        minimum=1,
+    )
     log_steps: int | None = option(
         "Record training metrics this often (default: 10, or --steps_per_call).", None, minimum=1
     )
     eval_batch_size: int | None = option(
         "Rows evaluated at once (default: as in training).", None, minimum=1
     )
-    max_eval_rows: int | None = option("Evaluate on no more rows than this.", None, minimum=1)
+    max_eval_rows: int | None = option(
+        "Evaluate on no more rows than this (default: all, but few when continuing on a CPU).",
+        None,
+        minimum=1,
+    )
     eval_only: bool = option("Evaluate the model in --model_dir, and change nothing.", False)
 
     device: Literal["auto", "cpu", "gpu", "tpu"] = option("Where to run.", "auto")
     tpu_name: str | None = option("`local` on a TPU VM, or the name of a pod.", None)
     precision: Literal["auto", "float32", "bfloat16", "float16"] = option(
-        "The type to compute in; auto takes the fastest. Weights stay float32.", "auto"
+        "The type to compute in; auto takes the fastest. Models are saved in float32.", "auto"
     )
     xla: bool | None = option(
         "Compile the step with XLA (default: on a GPU or TPU; on a CPU, only parts of it).", None
@@ -170,8 +186,8 @@ class TrainOptions(RunOptions, ArchitectureOptions, _PretrainingOptions):
     """
 
     num_train_steps: int | None = option(
-        "Length in updates (default: the preset's; from --init_checkpoint, three epochs, up to "
-        "10,000 updates).",
+        "Length in updates (default: one epoch, and at least the preset's; from --init_checkpoint, "
+        "three epochs; each up to a budget of tokens that suits the device).",
         None,
         minimum=1,
     )
@@ -265,8 +281,7 @@ class FinetuneOptions(RunOptions, _FinetuningOptions):
 
     num_train_steps: int | None = option("Length in updates.", None, minimum=1)
     num_train_epochs: float | None = option(
-        "Length in passes over the texts (default: 3, or 4 for a published base model, and up to "
-        "five times that for a small table).",
+        "Length in passes over the texts (default: 3, and more for a small table).",
         None,
         minimum=0,
     )
@@ -277,15 +292,9 @@ class FinetuneOptions(RunOptions, _FinetuningOptions):
         minimum=1,
     )
     learning_rate: float | None = option(
-        "The peak rate (default: 2e-5 for most published base models, and more for narrower ones).",
+        "The peak rate (default: one that suits the model, and is lowered if the run collapses).",
         None,
         minimum=0,
-    )
-    freeze_layers: int | None = option(
-        "Leave the embeddings and this many lower layers as they are, which is faster; -1 trains "
-        "all (default: 0 for a multilingual base model, else -1).",
-        None,
-        minimum=-1,
     )
     save_checkpoints_steps: int | None = option(
         "Evaluate and save this often (default: after each epoch, or each few of a small table).",

@@ -10,7 +10,7 @@ from trainer.families.config import TrainingDefaults
 from trainer.training.options import RunOptions
 
 _MOST_WARMUP_STEPS = 10_000
-_CONTINUED_LEARNING_RATE = 1e-4  # A rate meant for random weights would undo what was learnt.
+CONTINUED_LEARNING_RATE = 1e-4  # A rate meant for random weights would undo what was learnt.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Schedule:
             steps = math.ceil(options.num_train_epochs * train_rows / batch_size)
         usual_rate = defaults.learning_rate
         if is_pretrained:
-            usual_rate = min(usual_rate, _CONTINUED_LEARNING_RATE)
+            usual_rate = min(usual_rate, CONTINUED_LEARNING_RATE)
         return cls.of_length(options, steps, batch_size, usual_rate)
 
     @classmethod

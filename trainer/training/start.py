@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from beam_pipelines.core.base.files import info, read_file
 from beam_pipelines.core.preprocessing import Preprocessing
@@ -34,6 +35,16 @@ class Start:
     def step(self) -> int:
         """How many updates the run has already made."""
         return self.resumed.state.step if self.resumed else 0
+
+    @property
+    def is_trained(self) -> bool:
+        """False if the run begins with random weights."""
+        return bool(self.resumed or self.pretrained)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The `Plan.settings` with which a resumed run was saved. A new run has none."""
+        return (self.resumed and self.resumed.state.settings) or {}
 
     def check_same_data(self, data: Sequence[DataVersion]) -> None:
         """Refuses to resume on other data. The same data may have moved, or gained commits."""

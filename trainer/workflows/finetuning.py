@@ -40,6 +40,7 @@ _RECIPE_FLAGS = (
     "adam_beta2",
     "adam_epsilon",
     "clip_norm",
+    "adapter_rank",
     "freeze_layers",
     "dropout",
     "class_weights",

@@ -17,10 +17,10 @@ from trainer.training import loop
 from trainer.training.backend_errors import explaining_failures
 from trainer.training.data.corpus import Corpus, open_corpus
 from trainer.training.data.following import CorpusFollower, wait_for_records
-from trainer.training.devices import connect, enable_lanes, may_use_lanes
+from trainer.training.devices import Devices, connect, enable_lanes, may_use_lanes
 from trainer.training.options import TrainOptions
 from trainer.training.outcome import Metrics, Outcome
-from trainer.training.plan import plan_pretraining
+from trainer.training.plan import Plan, plan_pretraining
 from trainer.training.start import Start, StartFinder
 
 
@@ -45,7 +45,7 @@ def run(options: TrainOptions, owns_process: bool) -> Outcome:
     corpus, start = open_once()
 
     task = _make_task(options, corpus, start.config)
-    plan = plan_pretraining(options, devices, start, task.train.rows)
+    plan = _plan(options, devices, start, corpus, task)
     if not corpus.has_held_out_rows:
         devices.say("No records are held out, so evaluation uses training rows. See --eval_data.")
     outcome = loop.fit(plan, task, CorpusFollower(corpus, task.use_corpus, polls=options.follow))
@@ -123,6 +123,14 @@ def _make_task(options: TrainOptions, corpus: Corpus, config: ModelConfig) -> Pr
         return pretraining_task(config).from_options(options, corpus, config)
 
 
+def _plan(
+    options: TrainOptions, devices: Devices, start: Start, corpus: Corpus, task: PretrainingTask
+) -> Plan:
+    window = options.context_for(corpus.records, start.config) if task.is_running_text else None
+    row_length = window or corpus.records.max_seq_length
+    return plan_pretraining(options, devices, start, task.train.rows, row_length)
+
+
 def _is_worse_than_guessing(metrics: Metrics) -> bool:
     return metrics.get("masked_lm_loss", metrics["loss"]) > metrics.get("frequency_loss", math.inf)
 
@@ -144,5 +152,5 @@ def _check(options: TrainOptions) -> None:
         with checks.of("One step") as line:
             if not (devices and task):
                 raise CannotTell("it needs the devices and the data")
-            plan = plan_pretraining(options, devices, start, task.train.rows)
+            plan = _plan(options, devices, start, corpus, task)
             line.append(loop.try_one_step(plan, task))

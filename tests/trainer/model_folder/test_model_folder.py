@@ -79,6 +79,17 @@ def dying_after(operations):
         yield
 
 
+@pytest.mark.parametrize(("first_loss", "kept"), [(0.97, [3]), (0.9, [1, 3])])
+def test_the_last_checkpoint_is_the_model_unless_another_is_clearly_better(
+    folder, first_loss, kept
+):
+    for step, loss in enumerate([first_loss, 1.1, 1.0], 1):
+        state = State(step, 0, loss, settings={"num_train_steps": 3}, selection_margin=0.05)
+        folder.save(state, {WEIGHTS: {}, OPTIMIZER: {}}, keep=1)
+    assert steps(folder) == kept
+    assert folder.best_checkpoint().state.step == kept[0]
+
+
 def test_the_last_few_checkpoints_and_the_best_are_kept(folder):
     mine = ["checkpoints/notes.txt", "checkpoints/step-00000001/notes.txt"]
     for step, selection_loss in enumerate([5.0, 1.0, 4.0, None, 3.0, 2.0], 1):

@@ -67,16 +67,47 @@ def test_a_missing_gpu_is_an_error_and_not_a_slow_run(monkeypatch):
         connect(device="gpu")
 
 
-def test_a_gpu_that_cannot_be_used_stops_the_run_unless_the_cpu_is_asked_for(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("installed", "cause"), [(None, "pip install -e"), ("a.so", "driver")])
+def test_a_gpu_that_cannot_be_used_is_named_and_the_cpu_trains(
+    installed, cause, monkeypatch, tmp_path, capsys
+):
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(backend, "_DEVICE_FILES", [f"{tmp_path}/nvidia[0-9]*"])
+    monkeypatch.setattr(backend, "_installed", lambda _: installed)
     assert connect().kind == "CPU", "the tests hide every GPU"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert connect(device="cpu").kind == "CPU"
-    for installed, cause in [(None, r"pip install -e '\.\[gpu\]'"), ("a.so", "driver")]:
-        monkeypatch.setattr(backend, "_installed", lambda _, path=installed: path)
-        with pytest.raises(UserError, match=cause):
-            connect()
+    assert not capsys.readouterr().err
+    assert connect().kind == connect().kind == "CPU"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and "The CPU is used" in line
+    with pytest.raises(UserError, match=cause):
+        connect(device="gpu")
+
+
+@pytest.fixture
+def hide_gpus(monkeypatch):
+    """Stands in for an RTX 50 card, and returns the call that hides it."""
+    card = {"device_name": "NVIDIA GeForce RTX 5070", "compute_capability": (12, 0)}
+    build = {"cuda_compute_capabilities": ["sm_60", "sm_89", "compute_90"]}
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [card] * (kind == "GPU"))
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: gpu)
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
+    monkeypatch.setattr(tf.config, "set_visible_devices", hide := mock.Mock())
+    return hide
+
+
+def test_a_gpu_that_is_too_new_is_named_and_hidden(hide_gpus, capsys):
+    with pytest.raises(UserError, match=r"RTX 5070 has compute capability 12\.0"):
+        connect(device="gpu")
+    assert connect().kind == "CPU"
+    assert "RTX 5070" in capsys.readouterr().err
+    hide_gpus.assert_called_once_with([], "GPU")
+
+
+def test_asking_for_the_cpu_hides_the_gpu(hide_gpus):
+    assert connect(device="cpu").kind == "CPU"
+    hide_gpus.assert_called_once_with([], "GPU")
 
 
 def test_a_process_takes_gpu_memory_only_as_it_needs_it():

@@ -12,6 +12,7 @@ from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.tokenizers.trimming import original_ids, trim_vocabulary
 from beam_pipelines.errors import UserError
 from tests.trainer import toy_families, toys
+from tests.trainer.training.plans import start_from
 from trainer.exchange.export import exported_files
 from trainer.exchange.opening import open_pretrained
 from trainer.families.config import LabelColumn
@@ -97,21 +98,22 @@ def test_a_pickle_that_would_call_something_is_refused_unrun(published, tmp_path
 @pytest.mark.parametrize(
     ("changes", "flags", "expected"),
     [
-        ({}, {}, (400, 4, 2e-5, None)),
-        ({"vocab_size": 250_000}, {}, (400, 4, 2e-5, 0)),
-        ({"vocab_size": 250_000}, {"freeze_layers": -1}, (400, 4, 2e-5, None)),
-        ({"started_from": None}, {}, (300, 8, 5e-5, None)),
-        ({"hidden_size": 128}, {}, (300, 8, 7e-4, None)),
+        ({}, {}, (300, 4, 3e-4, 16, 0)),
+        ({}, {"freeze_layers": -1}, (300, 4, 3e-4, 16, None)),
+        ({}, {"adapter_rank": 0}, (400, 4, 2e-5, 0, None)),
+        ({"vocab_size": 250_000}, {"adapter_rank": 0}, (400, 4, 2e-5, 0, 0)),
+        ({"started_from": None}, {}, (300, 8, 5e-5, 0, None)),
+        ({"hidden_size": 128}, {}, (300, 8, 7e-4, 0, None)),
     ],
 )
-def test_a_published_base_model_is_fine_tuned_in_more_and_smaller_steps(changes, flags, expected):
+def test_a_published_base_model_is_fine_tuned_with_adapters(changes, flags, expected):
     base = {"hidden_size": 768, "started_from": "base", "label_columns": (LabelColumn("x", ()),)}
-    start = Start(None, toys.config(**base | changes), Preprocessing.plain(toys.TOKENIZER))
+    start = start_from(toys.config(**base | changes))
     options = FinetuneOptions(model_dir="m", train_file="t.csv", **flags)
     plan = plan_finetuning(options, connect(options), start, rows=400, texts=1600)
     run = plan.schedule
-    found = (run.num_train_steps, run.train_batch_size, run.learning_rate, plan.freeze_layers)
-    assert found == expected
+    found = (run.num_train_steps, run.train_batch_size, run.learning_rate)
+    assert (*found, plan.adapter_rank, plan.freeze_layers) == expected
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from beam_pipelines.errors import UserError
 from tests.fake_bucket import error
 from tests.trainer import toys
 from trainer.model_folder import lease
+from trainer.model_folder.checkpoints import WEIGHTS
 from trainer.model_folder.folder import ModelFolder
 from trainer.training import loop
 from trainer.training.data.corpus import open_corpus
@@ -252,3 +253,25 @@ def test_a_folder_from_a_later_release_is_refused(trained, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 99}))
     with pytest.raises(UserError, match="Upgrade Rondine"):
         ModelFolder.at(str(tmp_path)).best_checkpoint()
+
+
+def test_adapters_leave_the_rest_alone_and_resume_exactly(trained, flags, tmp_path):
+    run = flags | {"init_checkpoint": trained, "adapter_rank": 2, "precision": "bfloat16"}
+    run |= {"num_train_steps": 10, "save_checkpoints_steps": 5, "freeze_layers": 0}
+    toys.train(whole := tmp_path / "whole", **run)
+    after = ModelFolder.at(str(whole)).checkpoint_to_resume().read(WEIGHTS)
+    before = ModelFolder.at(str(trained)).best_checkpoint().read(WEIGHTS)
+    assert after.keys() == before.keys()
+    changed = {name for name in after if not np.array_equal(before[name], after[name])}
+    in_layers = [name for name in after if name.startswith("bert.layers.")]
+    assert {name for name in changed if name.startswith("bert.")} == {
+        name for name in in_layers if name.endswith("kernel")
+    }
+
+    shutil.copytree(whole, resumed := tmp_path / "resumed", ignore=shutil.ignore_patterns("*10"))
+    toys.train(resumed, **run | {"adapter_rank": None, "keep_checkpoints": None})
+    assert toys.losses(resumed) == pytest.approx(toys.losses(whole), abs=1e-6)
+    assert set(steps_kept(resumed)) == {
+        10,
+        ModelFolder.at(str(resumed)).best_checkpoint().state.step,
+    }

@@ -50,11 +50,13 @@ class EvalBatches:
         self, objective: Objective, devices: Devices, batch_size: int, most_rows: int | None
     ) -> None:
         check_divisible("eval_batch_size", batch_size, devices.replicas, 1)
-        count = min(objective.eval.rows, most_rows or objective.eval.rows)
+        assert objective.eval
+        source = objective.eval
+        count = min(source.rows, most_rows or source.rows)
         self.steps = math.ceil(count / batch_size)
 
         def for_host(host: tf.distribute.InputContext) -> tf.data.Dataset:
-            rows = objective.eval.once().repeat().take(self.steps * batch_size)
+            rows = source.once().repeat().take(self.steps * batch_size)
             batches = _host_batches(objective, host, rows, batch_size, _EVAL_SEED, eval_rows=count)
             return batches.prefetch(tf.data.AUTOTUNE)
 
