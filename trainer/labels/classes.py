@@ -29,8 +29,9 @@ _MISSING = re.compile(r"(?i)#?n[/.]?a\.?|<na>|nan|null|\.[a-z]?|\\n|#[\w/.]+[!?]
 _TYPED_BLANK = re.compile(r"[-–—?]+")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")
 _WHOLE_NUMBER = re.compile(r"([-+]?\d+)[.,]00?")  # Spreadsheets and pandas write 1 as 1.0.
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|[.,]\d+)(e[-+]\d\d?)?")
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|[.,]\d+)([eE][-+]\d\d?)?")
 _LIST = re.compile(r"[\[({].*\S[,; ]+\S.*[\])}]|[01]([,;| ]+[01]){2,}")
+_NESTED = re.compile(r"""\[ ?[\[{]|\{ ?["'].*:""")
 _POSSIBLE_SEPARATOR = re.compile(r"[,;|#+&/ ]+")
 
 
@@ -139,6 +140,11 @@ def _find_classes(
             f"{where} has {len(classes):,} different values in {len(labels):,} rows, too many "
             f"for classes (at most {_MOST_CLASSES:,}, with two rows each). Check --label_field."
         )
+    if nested := next(filter(_NESTED.match, classes), None):
+        raise UserError(
+            f"{where} has {cell(nested)}, which is neither a label nor a list of labels. Spans and "
+            "objects are not learnt. Name a key inside an object as --label_field=outer.inner."
+        )
     if several := _find_multi_label(classes):
         raise UserError(
             f"{where} has {cell(several)}, which may be several labels. Write those with only "
@@ -150,7 +156,7 @@ def _find_classes(
     has_established_class = max(rows.values()) >= _ROWS_OF_AN_ESTABLISHED_CLASS
     if len(singletons) <= _MOST_TYPING_ERRORS and has_established_class:
         for label in singletons:
-            alike = [other for other in classes if rows[other] > 1 and _look_alike(label, other)]
+            alike = [other for other in classes if rows[other] > 1 and look_alike(label, other)]
             if len(alike) == 1:  # A label that is like several is one of a series, as `group c` is.
                 raise UserError(
                     f"{where} has a class of one row, {cell(label)}, which looks like a "
@@ -160,7 +166,7 @@ def _find_classes(
     return tuple(classes)
 
 
-def _look_alike(one: str, other: str) -> bool:
+def look_alike(one: str, other: str) -> bool:
     """True if one label may be the other, mistyped or cut short. Other digits make other labels."""
     short, long = sorted((one.casefold(), other.casefold()), key=len)
     if len(long) < _SHORTEST_WORD or re.findall(r"\d", short) != re.findall(r"\d", long):

@@ -83,7 +83,7 @@ def _label_studio(cells: Cells) -> Iterator[Judgement]:
 
 def _label_studio_table_columns(names: Sequence[str]) -> list[str]:
     """In its CSV and JSON-MIN exports, any column that is not its own may be a question."""
-    if not {"annotator", "annotation_id"}.issubset(names):
+    if not {"annotator", "annotationid"}.issubset(map(plain_name, names)):
         return []
     own = _LABEL_STUDIO_BOOKKEEPING | METADATA_NAMES
     return [name for name in names if plain_name(name) not in own and text_rank(name) is None]
@@ -150,7 +150,7 @@ _TOOLS = (
     _Tool("Argilla", _matching(r".+\.responses(\.users|\.status)?"), _argilla_table),
     _Tool("Prodigy", _having("answer", "answer", "accept", "label"), _prodigy),
     _Tool("doccano", _having("Comments", "label"), _doccano),
-    _Tool("Mechanical Turk", _matching(r"Answer\..+")),
+    _Tool("Mechanical Turk", _matching(r"(?i)Answer\..+")),
     _Tool("", _coders_columns, _column_for_each_coder),
 )
 

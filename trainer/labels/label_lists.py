@@ -14,7 +14,7 @@ _SEPARATORS = ("|", ";", "#", ",")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 # Python, NumPy and R print a list like this: ['a', 'b'], [2 7] or c("a", "b").
 _PRINTED_LIST = re.compile(rf"c?[\[({{]\s*(?:(?:{_QUOTED.pattern}|\d++)[,\s]*+)++[\])}}]")
-_DIGITS_AND_COMMAS = re.compile(r"[-+−]?\d*(,\d+)+(e[-+]\d+)?")
+_DIGITS_AND_COMMAS = re.compile(r"[-+−]?\d*(,\d+)+([eE][-+]\d+)?")
 
 
 def list_items(cell: str) -> list[Any] | None:

@@ -1,7 +1,9 @@
 """Makes one labelled row of each post in some files, however many coders have judged it."""
 
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -24,6 +26,8 @@ from trainer.labels.label_lists import find_separator, labels_in
 _MOST_MISSING_MARKERS_SHOWN = 5
 _MOST_FILES_DESCRIBED = 5
 _FEW_POSTS = 3  # So few repeated texts say nothing of how a table was made.
+# A sheet of scores may end in their sum, which would be learnt as one huge score.
+_TOTAL = re.compile(r"(?i)(grand )?(total|sum|average|mean):?")
 
 
 class LabelledPosts(NamedTuple):
@@ -93,8 +97,8 @@ def read_labelled_posts(
         settled.append(labels)
         if model is None and (several := [x for x in labels if len(split_labels(x)) > 1]):
             notes.append(
-                f"{len(several):,} posts of {name} have several labels in {column}, such as "
-                f"{' and '.join(map(repr, split_labels(several[0])))}."
+                f"{len(several):,} posts of {name} have several labels in the column {column}, "
+                f"such as {' and '.join(map(repr, split_labels(several[0])))}."
             )
         if agreement.posts:
             notes.append(f"Coders' agreement on {column} in {name}: {agreement.describe()}")
@@ -118,6 +122,9 @@ def _votes_in(judged: JudgedFile, skipped: Counter[str]) -> list[_Vote]:
         if row.reason or not row.text.strip():
             skipped[(row.reason or "no text").replace("_", " ")] += 1
             continue
+        if row is judged.rows[-1][0] and _TOTAL.fullmatch(row.text.strip()):
+            skipped["row of totals"] += 1
+            continue
         # A tool may give each answer apart, and those to other questions are of no concern.
         relevant = [x for x in judgements if x.left_out or x.answers.keys() & judged.questions]
         if not relevant:
@@ -140,22 +147,34 @@ def _parse_column(
     if known is None or known.kind == "labels":
         separator = find_separator(counts, where, known.classes if known else ())
     parts = {cell: [clean_label(part) for part in labels_in(cell, separator)] for cell in counts}
-    lengths = {len(labels) for cell, labels in parts.items() if cell}
-    distinct = {label for labels in parts.values() for label in labels} - {""}
-    if distinct == {"0", "1"} and len(lengths) == 1 and min(lengths) > 1:
-        # Lists such as [0, 1, 1] have a place for each label, whose number becomes its name.
-        parts = {cell: [str(n) for n, x in enumerate(parts[cell]) if x == "1"] for cell in counts}
-        parts[""] = [""]
-    missing = missing_markers(distinct) - set(known.classes if known else ())
-    given = {cell: set(labels) - missing - {""} for cell, labels in parts.items()}
+    missing = missing_markers({label for labels in parts.values() for label in labels})
+    missing -= set(known.classes if known else ())
+    filled = {cell: [x for x in labels if x and x not in missing] for cell, labels in parts.items()}
+    given = _as_sets(where, filled)
     has_several = known.kind == "labels" if known else any(len(x) > 1 for x in given.values())
 
     parsed = {}
     for cell, count in counts.items():
         markers.update(dict.fromkeys(missing.intersection(parts[cell]), count))
-        means_none_applies = has_several and not parts[cell]
+        means_none_applies = has_several and (filled[cell] or not parts[cell])
         parsed[cell] = join_labels(given[cell]) if given[cell] or means_none_applies else ""
     return tuple(parsed[cell] for cell in cells)
+
+
+def _as_sets(where: str, lists: Mapping[str, list[str]]) -> dict[str, set[str]]:
+    """Returns the labels that each cell's list stands for."""
+    lengths = {len(items) for items in lists.values() if items}
+    is_binary = {item for items in lists.values() for item in items} == {"0", "1"}
+    if is_binary and len(lengths) == 1 and min(lengths) > 1:
+        # Lists such as [0, 1, 1] have a place for each label, whose number becomes its name.
+        return {cell: {str(n) for n, x in enumerate(lists[cell]) if x == "1"} for cell in lists}
+    for cell, items in lists.items():
+        if len(set(items)) < len(items):
+            raise UserError(
+                f"{where} has {cell!r}, with a label twice. If those are coders' judgements, give "
+                "each coder a row, or a column such as coder1."
+            )
+    return {cell: set(items) for cell, items in lists.items()}
 
 
 def _group_by_post(votes: Sequence[_Vote]) -> list[list[_Vote]]:
@@ -164,16 +183,18 @@ def _group_by_post(votes: Sequence[_Vote]) -> list[list[_Vote]]:
     Other rows with one text are separate posts, as copies are in any collection. But if most texts
     come several times, and their labels differ, the table is one of coders who have no names.
     """
-    repeats = Counter(vote.row.text for vote in votes)
-    mostly_repeats = sum(count > 1 for count in repeats.values()) > max(
-        _FEW_POSTS, len(repeats) / 2
+    # One coder's spreadsheet may have changed a text's spaces, or how its accents are encoded.
+    texts = [unicodedata.normalize("NFC", " ".join(vote.row.text.split())) for vote in votes]
+    repeats = Counter(texts)
+    mostly_repeats = sum(n > 1 for n in repeats.values()) > max(_FEW_POSTS, len(repeats) / 2)
+    labels_differ = len({(x, vote.cells) for x, vote in zip(texts, votes, strict=True)}) > len(
+        repeats
     )
-    by_text = mostly_repeats and len({(vote.row.text, vote.cells) for vote in votes}) > len(repeats)
-    coded = {vote.row.text for vote in votes if vote.coder}
+    coded = {text for text, vote in zip(texts, votes, strict=True) if vote.coder}
     posts: dict[Hashable, list[_Vote]] = {}
-    for vote in votes:
-        text = vote.row.text
-        posts.setdefault(text if by_text or text in coded else (text, vote.row.id), []).append(vote)
+    for text, vote in zip(texts, votes, strict=True):
+        is_known_by_text = (mostly_repeats and labels_differ) or text in coded
+        posts.setdefault(text if is_known_by_text else (text, vote.row.id), []).append(vote)
     return list(posts.values())
 
 

@@ -251,6 +251,22 @@ def test_many_numbers_are_scores(read, comma):
         read(with_cells([*scores, "high"])).targets(columns)
 
 
+def test_scores_are_read_as_a_spreadsheet_leaves_them(read):
+    scores = [n / 8 for n in range(20)]
+    rows = [*with_cells([f"{x:.3E}" for x in scores]), {"text": "Total", "label": sum(scores)}]
+    table = read(rows, name="t.csv")
+    assert table.targets(table.columns(table.names))[0].tolist() == scores
+
+
+def test_a_list_of_zeros_says_that_no_label_applies(read):
+    table = read(with_cells([[0, 1, 1], [0, 0, 0], "NA", [1, 0, 0]]))
+    assert table.targets(table.columns(table.names))[0].tolist() == [
+        [0, 1, 1],
+        [0, 0, 0],
+        [1, 0, 0],
+    ]
+
+
 def test_whole_numbers_are_scores_where_they_cannot_be_classes_and_are_no_ids(read):
     assert read(with_cells([*range(0, 100, 3), 3, 6])).columns(["label"])[0].kind == "score"
     with pytest.raises(UserError, match="Check --label_field"):
@@ -295,6 +311,15 @@ def test_coders_may_have_a_column_each_or_no_names(read):
     assert pairs(read(wide, name="t.csv")) == TRUTH
     long = [{"text": text, "label": x} for text, label in TRUTH for x in ("against", label, label)]
     assert pairs(read(long)) == TRUTH
+
+
+def test_a_post_is_the_same_with_other_spaces(read):
+    texts = ["no bus\ntoday", "no\u00a0bus today ", "no bus today", "other"]
+    rows = [{"text": text, "Coder": n, "label": "aaba"[n]} for n, text in enumerate(texts)]
+    assert pairs(read([*rows, {"text": "last", "label": "b"}]))[:2] == [
+        (texts[0], "a"),
+        ("other", "a"),
+    ]
 
 
 def test_copies_of_a_text_stay_separate_posts(read):

@@ -16,7 +16,7 @@ from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
 from trainer.labels.agreement import Agreement
-from trainer.labels.classes import _look_alike, canonical_form, clean_label
+from trainer.labels.classes import canonical_form, clean_label, look_alike
 from trainer.labels.sampling import Selection
 from trainer.labels.shares import FEWEST_LABELS, Estimator, GroupShares, Population
 from trainer.prediction.results import printable_line
@@ -253,7 +253,7 @@ def _classes(
             continue
         # Beside a model's classes any lookalike is a slip. Without one, only a lone label is.
         rivals = known if counts[_form(label)] > 1 else by_form.values()
-        if alike := [other for other in rivals if _look_alike(label, other)]:
+        if alike := [other for other in rivals if look_alike(label, other)]:
             raise UserError(
                 f"{places[label]} has the label {label!r}, which looks like a misspelling of "
                 f"{alike[0]!r}. Correct it, or rename it if it is a class of its own.",
