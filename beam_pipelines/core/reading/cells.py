@@ -88,9 +88,8 @@ def as_id(value: object) -> str | None:
         text = inner if type(inner) is str else ""
     else:
         text = "" if isinstance(value, list) else as_text(value)
-    if text.isalnum():
-        return text
-    text = unwrapped_id(text)
+    if '"' in text or "'" in text:
+        text = unwrapped_id(text)
     if "." not in text and "+" not in text:
         return text or None
     if re.fullmatch(r"\d{1,15}\.0", text):  # pandas writes ids like this in a column with gaps.

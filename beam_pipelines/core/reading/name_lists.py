@@ -5,7 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from beam_pipelines.core.reading.cells import unwrapped_id
-from beam_pipelines.core.reading.columns import AUTHOR_LIST_NAMES, ID_LIST_NAMES, plain_name
+from beam_pipelines.core.reading.columns import (
+    AUTHOR_LIST_NAMES,
+    ID_LIST_NAMES,
+    added_columns,
+    plain_name,
+)
 from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, InputError, ReadSettings
 from beam_pipelines.errors import UserError
@@ -76,6 +81,9 @@ def _names_in(table: Table, usual_columns: Sequence[str], label: str) -> list[st
         header = table.header(*usual_columns)
     except InputError:
         return []
+    _, added_id = added_columns(header.names)
+    if added_id is not None and usual_columns == ID_LIST_NAMES:  # It is a labelled table.
+        return _column(table, header.names[added_id], label)
     columns = (_column(table, name, label) for name in usual_columns if header.has(name))
     names = next(filter(None, columns), [])
     if not names and not (header.has("2") and _column(table, "2", label)):

@@ -111,11 +111,8 @@ class _Sources:
 
     def read_again(self, names: Sequence[str]) -> Columns | None:
         """Returns what a reader would take from a labelled table that starts with these columns."""
-        wordless = frozenset(
-            index
-            for index, name in enumerate(names)
-            if name in self.wordless - (self.texts or set())
-        )
+        not_text = self.wordless - (self.texts or set())
+        wordless = frozenset(index for index, name in enumerate(names) if name in not_text)
         try:
             return find_columns((*names, "truncated", "skipped"), wordless, Fields())
         except FormatError:

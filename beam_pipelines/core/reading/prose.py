@@ -59,7 +59,7 @@ def columns_of_posts(
     rivals = [
         index
         for index, name in enumerate(map(plain_name, names))
-        if not (index in wordless or index in labels)
+        if index not in labels
         and not (name.startswith(_NOT_POSTS) or name.endswith(_NOT_POSTS_ENDINGS))
         and len({*filter(is_prose, cells(index))}) >= needed
     ]

@@ -153,12 +153,12 @@ def _pieces(buffer: "_JsonBuffer", path: Sequence[str]) -> Iterator[tuple[object
     for _ in buffer.members("{", "}"):
         key = str(buffer.take_value()[0])
         buffer.expect(":")
+        is_list = buffer.peek() == "["
         if key not in path:
             value, raw = buffer.take_value()
             if not isinstance(value, dict | list):
                 head[key], head_text = value, f'{head_text}"{key}":{raw},'
             continue
-        is_list = buffer.peek() == "["
         for _ in buffer.members("[", "]") if is_list else [None]:
             for value, raw in [buffer.take_value()] if key == path[-1] else _pieces(buffer, path):
                 # A damaged item's text must still show whether its chat is private.

@@ -302,6 +302,7 @@ def find_named_header(sample: Sequence[Cells], fields: Fields) -> Cells | None:
             continue
         if (
             not is_usual_name
+            and not _has_metadata_name(row)
             and not wordless_columns(below)
             and any(" " in names[i] for i in ranks)
         ):

@@ -17,6 +17,7 @@ from tests.posts import made_up
         ("ciao a tutti", "RT @ada: Ciao a tutti!", True),
         ("@ada ciao https://example.org/1", "@bea @cla ciao https://example.org/2", True),
         ("@ada https://example.org/1", "https://example.org/2", True),
+        ("مساء النور يا جيران", "مســاء النـــور ــ يا جيــران", True),
         ("ciao a tutti", "a tutti ciao", False),
         ("ciao 😂", "ciao 😡", False),
         ("ciao :)", "ciao :(", False),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from beam_pipelines.core.reading.formats import json_records
 from beam_pipelines.core.reading.posts import Post, ReadSettings, Reject
 from beam_pipelines.core.reading.read_posts import read_message, read_posts
 from beam_pipelines.errors import UserError
@@ -517,3 +518,62 @@ def test_a_whatsapp_chat_is_refused_by_name(start):
 def test_dated_headlines_are_no_chat():
     lines = ["05/03/24 17:30 Ultima ora - Roma: piove", "05/03/24 17:45 Meteo - Bari: sole"]
     assert texts("\n".join(lines), "a.txt") == lines
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("is_account", [False, True])
+def test_a_telegram_export_is_read_a_message_at_a_time(monkeypatch, indent, is_account):
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 100_000)
+    posts = [f"il post {n} " * 20 for n in range(1500)]
+    messages = [{"id": n, "type": "message", "text": post} for n, post in enumerate(posts)]
+    export = {"name": 'La "voce"', "type": "public_channel", "id": 7, "messages": messages}
+    if is_account:
+        chat = {"type": "personal_chat", "id": 8, "messages": messages[:1]}
+        export = {"about": "Your Telegram data", "chats": {"about": "", "list": [export, chat]}}
+    data = json.dumps(export, indent=indent)
+    assert texts(data, "result.json") == posts + ["<not_public>"] * is_account
+    with pytest.raises(UserError, match="cut off"):
+        read(data[:-2], "result.json")
+
+
+def test_a_damaged_message_of_a_private_telegram_chat_leaves_no_text():
+    chat = {"type": "personal_chat", "id": 8, "messages": [{"id": 1, "text": "così"}]}
+    (reject,) = read(json.dumps(chat, indent=1, ensure_ascii=False).encode("cp1252"))
+    assert (reject.reason, reject.text) == ("unreadable", "")
+
+
+def test_instagrams_partial_items_are_posts_without_a_time():
+    item = {"pk": "1", "code": "Ab", "media_type": 2, "user": {"pk": "9"}}
+    items = [item | {"caption": {"text": "ciao"}}, item]
+    posts = read(json_lines(*({"source_platform": "instagram.com", "data": i} for i in items)))
+    assert posts == [Post(1, "1", "ciao", author="9"), Post(2, "1", "", author="9")]
+
+
+LINK = '<a href="https://example.org/1"><span class="invisible">https://</span>example.org</a>'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f'<p class="quote-inline">RE: {LINK}</p><p>ciao</p>',
+        f'<p>ciao<span class="quote-inline"><br><br>RE: {LINK}</span></p>',
+        f'<p>ciao</p><p class="quote-inline"><span class="quote-inline">RE: {LINK}</span></p>',
+    ],
+)
+def test_mastodons_link_to_a_quoted_post_is_no_text(content):
+    assert texts(json_lines({"id": "1", "content": content, "reblog": None})) == ["ciao"]
+
+
+def test_discords_notices_are_no_posts():
+    messages = [("GuildMemberJoin", "Joined the server."), ("Reply", "ciao")]
+    export = {"guild": {}, "messages": [{"type": kind, "content": text} for kind, text in messages]}
+    rows = "".join(f"9,{text},,\n" for _, text in messages)
+    for data in (json.dumps(export), f"AuthorID,Content,Attachments,Reactions\n{rows}"):
+        assert texts(data) == ["<not_a_post>", "ciao"]
+
+
+def test_a_long_weibo_post_is_whole():
+    status = {"mblogid": "a", "user": {"id": 9}, "text_raw": "今天…", "text": "今天…"}
+    assert texts(json_lines(status | {"longText": {"longTextContent": "今天<br />很好"}})) == [
+        "今天\n很好"
+    ]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.beam_pipelines.core.reading.support import json_lines, read
+from tests.beam_pipelines.core.reading.support import json_lines, parquet, read
 
 TEXTS = st.text("aè€😍 '\"\\\n\t", min_size=1, max_size=12).map("x{}".format)
 
@@ -41,10 +41,39 @@ def test_rs_escapes(escaped):
 
 @pytest.mark.parametrize(
     "text",
-    [r"b'caff\xe8'", "b'è'", "b'a' e b'c'", "<ed> <3 <dd><bb", "<e2><80>", r"C:\nuovo", "Ã¨ così"],
+    [
+        r"b'caff\xe8'",
+        "b'è'",
+        "b'a' e b'c'",
+        "<ed> <3 <dd><bb",
+        "<e2><80>",
+        r"C:\nuovo",
+        r"C:\users a|b \u0000",
+        "Ã¨ così",
+    ],
 )
 def test_what_only_looks_like_an_escape_stays(text):
     assert repairs(text) == (text, None)
+
+
+@pytest.mark.parametrize(
+    "escaped", [r"tè\u002c 😍", r"t\u00e8, \ud83d\ude0d\ud83d", r"t\\u00E8, \U0001f60d"]
+)
+def test_unicode_escapes(escaped):
+    assert repairs(escaped) == ("tè, 😍", "unicode_escapes")
+
+
+def test_germevals_line_breaks():
+    assert repairs("eins |LBR| zwei|LBR|drei") == ("eins zwei drei", "line_break_marks")
+
+
+@pytest.mark.parametrize("mark", ["Not Available", "#NAME?", "#VALORE!", "Err:509", "NA", "nan"])
+def test_a_mark_for_a_missing_text_is_no_text(mark):
+    rows = [{"id": "1", "text": mark}, {"id": "2", "text": f"{mark} oggi"}]
+    table = f"id,text\n1,{mark}\n2,{mark} oggi\n"
+    for data in (table, json_lines(*rows), parquet(text=[row["text"] for row in rows])):
+        found = [(post.text, post.repair) for post in read(data)]
+        assert found == [("", "missing_text"), (f"{mark} oggi", None)]
 
 
 def test_twarcs_line_breaks_only_in_its_tables():
