@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -14,7 +15,10 @@ from hypothesis import settings
 from beam_pipelines.core.base import gcs
 from tests.fake_bucket import FakeBucket
 
+_CACHE = tempfile.TemporaryDirectory()  # Compiled graphs go here, and not into the user's home.
+
 os.environ.update(
+    RONDINE_CACHE=_CACHE.name,
     CUDA_VISIBLE_DEVICES="",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",

@@ -1,6 +1,7 @@
 """The parts that transformer families share. Each computes in the dtype of its input.
 
 A row may hold several posts end to end. `sequence_ids` numbers them from 1, and is 0 for padding.
+A compiled graph is traced for any number of rows and any length, so those come from `ops.shape`.
 """
 
 import copy
@@ -121,6 +122,9 @@ class Dense(Module):
         self.adapter: Adapter | None = None  # Training may add one.
 
     def __call__(self, x: Tensor) -> Tensor:
+        if None in tuple(x.shape):  # In a compiled graph, reshaping keeps operations from fusing.
+            y = ops.matmul(x, self.kernel)
+            return y if self.bias is None else y + self.bias
         shape = (*x.shape[:-1], self.kernel.shape[1])
         # One large matrix product is much faster than a batch of small ones.
         tokens = ops.reshape(x, (-1, x.shape[-1]))
@@ -153,9 +157,11 @@ class LayerNorm(Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
+        # It is written in the very form that OpenVINO recognizes as one operation, as GELU is.
         y = ops.cast(x, "float32")
-        y = y - ops.mean(y, -1, keepdims=True)
-        y = y * ops.rsqrt(ops.mean(ops.square(y), -1, keepdims=True) + self.epsilon) * self.scale
+        y = y - ops.mean(y, [-1], keepdims=True)
+        std = ops.sqrt(ops.mean(ops.square(y), [-1], keepdims=True) + self.epsilon)
+        y = y * std**-1 * self.scale
         return ops.cast(y if self.bias is None else y + self.bias, x.dtype)
 
 
@@ -207,8 +213,7 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 # Both GELUs are spelt out: on a CPU, the stock one's erfc and pow cost as much as a matrix product.
 @cpu.fused
 def _gelu(x: Tensor) -> Tensor:
-    half = x * 0.5
-    return half + half * ops.erf(x * math.sqrt(0.5))
+    return x * 0.5 * (1 + ops.erf(x / math.sqrt(2)))
 
 
 @cpu.fused
@@ -259,11 +264,12 @@ class Attention(Module):
         scores = ops.matmul(queries, ops.transpose(kv.keys, (0, 1, 3, 2)))
         probs = ops.cast(ops.softmax(ops.cast(scores, "float32") + bias), x.dtype)
         attended = ops.matmul(dropout(probs, self.dropout_rate), kv.values)
-        return self.output(ops.reshape(ops.transpose(attended, (0, 2, 1, 3)), x.shape))
+        return self.output(ops.reshape(ops.transpose(attended, (0, 2, 1, 3)), ops.shape(x)))
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """Reshapes [batch, length, width] to [batch, heads, length, head width]."""
-        return ops.transpose(ops.reshape(x, (*x.shape[:2], self.heads, -1)), (0, 2, 1, 3))
+        shape = (*ops.shape(x)[:2], self.heads, x.shape[-1] // self.heads)
+        return ops.transpose(ops.reshape(x, shape), (0, 2, 1, 3))
 
 
 def same_sequence(query_ids: Tensor, key_ids: Tensor) -> Tensor:
@@ -278,15 +284,15 @@ def attention_bias(allowed: Tensor) -> Tensor:
 
 def positions_in_sequence(sequence_ids: Tensor) -> Tensor:
     """Returns each token's position in its own post: [1, 1, 1, 2, 2] -> [0, 1, 2, 0, 1]."""
-    indices = ops.arange(sequence_ids.shape[1])
+    indices = ops.arange(ops.shape(sequence_ids)[1], dtype="int32")
     earlier = same_sequence(sequence_ids, sequence_ids) & (indices[None, :] < indices[:, None])
     return ops.sum(ops.cast(earlier, "int32"), -1)
 
 
 def take_positions(x: Tensor, positions: Tensor) -> Tensor:
     """Gathers `positions`, [batch, count], from [batch, length, …], giving [batch, count, …]."""
-    batch, length, *rest = x.shape
-    flat_positions = positions + length * ops.arange(batch)[:, None]
+    batch, length, *rest = ops.shape(x)
+    flat_positions = positions + length * ops.arange(batch, dtype="int32")[:, None]
     return ops.take(ops.reshape(x, (batch * length, *rest)), flat_positions, axis=0)
 
 
@@ -308,7 +314,7 @@ class PackedPast:
     """A causal mask over packed rows: a token attends to itself and to its post's earlier ones."""
 
     def __init__(self, sequence_ids: Tensor) -> None:
-        indices = ops.arange(sequence_ids.shape[1])
+        indices = ops.arange(ops.shape(sequence_ids)[1], dtype="int32")
         same_post = same_sequence(sequence_ids, sequence_ids)
         self.positions = positions_in_sequence(sequence_ids)
         self.bias = attention_bias(same_post & (indices[None, :] <= indices[:, None]))

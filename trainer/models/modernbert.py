@@ -147,7 +147,7 @@ class ModernBertEncoder(Encoder):
         self, sequence_ids: Tensor, is_global: bool, output_positions: Tensor | None = None
     ) -> AttentionPattern:
         config = self.config
-        key_positions = ops.arange(sequence_ids.shape[1])[None]
+        key_positions = ops.arange(ops.shape(sequence_ids)[1], dtype="int32")[None]
         query_positions = key_positions if output_positions is None else output_positions
         query_ids = (
             sequence_ids

@@ -5,13 +5,14 @@ probabilities here. `config.class_ranges` has each column's slice.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.classifier.answers import Answers
 from trainer.families.config import ModelConfig
+from trainer.prediction.options import PRECISIONS
 from trainer.prediction.predictor import PackedPredictor, Predictions
 from trainer.prediction.results import Classified, ClassifiedByColumn, Result, printable_line
 
@@ -36,14 +37,11 @@ class ClassifierPredictor(PackedPredictor):
     """Its values are the probabilities, float64 [texts, classes]."""
 
     answer_keys = ("label", "probabilities")
+    precisions = PRECISIONS
 
     def _load(self) -> None:
-        from trainer.models.layers import Dropout
-        from trainer.models.model import load_model
-
         self.pretrained.check_head()
-        model: Any = load_model(self.pretrained)
-        self._use_tensorflow(model, lambda texts: model.class_logits(texts, Dropout()))
+        self._use_runner("logits", Answers(self.pretrained.config.label_columns))
 
         self._config = self.pretrained.config
         self._label_columns = self._config.label_columns

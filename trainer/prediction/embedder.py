@@ -1,12 +1,12 @@
 """Embeds texts as their pooled final states. At length 1, a dot product is a cosine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.errors import UserError
+from trainer.prediction.options import PRECISIONS
 from trainer.prediction.predictor import PackedPredictor, Predictions
 from trainer.prediction.results import Embedded, Result
 
@@ -26,13 +26,12 @@ class EmbeddingPredictor(PackedPredictor):
     """Its values are the embeddings, float64 [texts, width]. It takes a model of any family."""
 
     answer_keys = ("embedding",)
+    precisions = PRECISIONS
     # As text, a float32 would gain digits that mean nothing. Stored, it holds all the decimals.
     schema = pa.schema([("embedding", pa.list_(pa.float64()))])
     parquet_schema = pa.schema([("embedding", pa.list_(pa.float32()))])
 
     def _load(self) -> None:
-        from trainer.models.model import load_model
-
         pooling = self.pretrained.state.details.pooling or "mean"
         if pooling not in _POOLINGS:
             raise UserError(
@@ -40,8 +39,7 @@ class EmbeddingPredictor(PackedPredictor):
                 f"supported. These are: {', '.join(_POOLINGS)}."
             )
         self._pool = _POOLINGS[pooling]
-        model: Any = load_model(self.pretrained)
-        self._use_tensorflow(model, model.token_states)
+        self._use_runner("states")
 
     def predict(self, texts: Sequence[str]) -> Predictions:
         ids = self.pretrained.preprocessing.encode(texts)

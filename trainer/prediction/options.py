@@ -7,9 +7,10 @@ from typing import Literal
 from beam_pipelines.core.options.cli import Options, option
 from beam_pipelines.errors import UserError
 
+PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 DEFAULT_CANDIDATES = 5
 DEFAULT_NEW_TOKENS = 200
-ENCODER_BATCH_SIZE = 512
+ENCODER_BATCH_SIZE = 4096
 GENERATION_BATCH_SIZE = 128
 
 
@@ -18,6 +19,12 @@ class ModelOptions(Options):
     """The flags that say how a model is run, which `trainer.predict.load` takes too."""
 
     embed: bool = option("Give a vector of length 1 for each text instead.", False)
+    precision: Literal["auto", "float32", "bfloat16", "int8"] = option(
+        "auto is the fastest that keeps float32's labels, and for a GPT float32. int8 is faster "
+        "still, and changes a few labels.",
+        "auto",
+    )
+    device: Literal["auto", "cpu", "gpu"] = option("auto takes a GPU if there is one.", "auto")
     top_k: int | None = option(
         f"BERT: candidates for each mask (default: {DEFAULT_CANDIDATES}). GPT: pick among this "
         "many of the likeliest tokens (default: all).",
@@ -32,9 +39,6 @@ class ModelOptions(Options):
     random_seed: int | None = option(
         "Decides a GPT's samples (default: new ones each time).", None, minimum=0
     )
-    precision: Literal["float32", "bfloat16"] = option(
-        "GPT: bfloat16 rounds the weights, which is faster where the processor has it.", "float32"
-    )
     num_beams: int = option("BART: outputs searched side by side; 1 is greedy.", 1, minimum=1)
     max_new_tokens: int | None = option(
         f"GPT and BART: stop after this many (default: {DEFAULT_NEW_TOKENS}; for a BART, so many "
@@ -48,6 +52,11 @@ class ModelOptions(Options):
         None,
         minimum=1,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision == "int8" and self.device == "gpu":
+            raise UserError("--precision=int8 runs on a CPU. Leave out --device=gpu.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The interface that every task's predictor has, and the arrays in which it answers.
 
-A predictor's module can be imported without TensorFlow, which is loaded when a predictor is made.
+A predictor's module can be imported without TensorFlow, which is loaded only by those that need it.
 """
 
 from abc import ABC, abstractmethod
@@ -12,8 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.classifier.answers import Answers
+from beam_pipelines.core.classifier.graph import CompiledRunner
+from beam_pipelines.errors import UserError
 from trainer.model_folder.pretrained import Pretrained
+from trainer.models import backend
 from trainer.prediction.batching import Batcher
+from trainer.prediction.compiling import Output, compiled_graph, forward_pass
 from trainer.prediction.options import ENCODER_BATCH_SIZE, ModelOptions
 from trainer.prediction.results import NO_TEXT, TOO_LONG, Result, Skipped
 
@@ -58,12 +63,14 @@ class Predictor(ABC):
     answer_keys: ClassVar[tuple[str, ...]]  # The fields of its results that hold the answer.
     flags: ClassVar[tuple[str, ...]] = ()  # Those of `ModelOptions` that not every task has.
     default_batch_size: ClassVar[int] = ENCODER_BATCH_SIZE
+    precisions: ClassVar[tuple[str, ...]] = ("auto", "float32")  # Its values of --precision.
     # True if it samples continuations. A repeated text then gets samples of its own, and --text
     # may be empty.
     continues_text: ClassVar[bool] = False
 
     schema: pa.Schema  # The columns that it adds to a table.
     label_names: Sequence[str] = ()  # Those of them that hold a class.
+    runs_on: str | None = None  # The device and the precision, where there was a choice to make.
 
     def __init__(
         self,
@@ -148,9 +155,26 @@ class Predictor(ABC):
 
 
 class PackedPredictor(Predictor):
-    """A predictor that needs one forward pass over packed texts, which a runner computes."""
+    """A predictor that needs one forward pass over its texts, which a runner computes."""
 
-    _batcher: Batcher
+    _batcher: Batcher | CompiledRunner
+
+    def _use_runner(self, output: Output, answers: Answers | None = None) -> None:
+        """Makes the batcher: the compiled graph on a CPU, and TensorFlow's on a GPU."""
+        source, precision = self.pretrained, self.options.precision
+        if precision == "int8" or not runs_on_gpu(self.options.device):
+            folder = compiled_graph(source, output, in_int8=precision == "int8")
+            special = source.preprocessing.tokenizer.special
+            self._batcher = CompiledRunner(folder, special, precision, answers)
+            self.runs_on = f"the CPU in {self._batcher.description}"
+            self._is_quick_to_warm_up = True
+            return
+        from trainer.models.model import load_model
+
+        dtype = "float32" if precision == "auto" else precision
+        model = load_model(source, dtype)
+        self._use_tensorflow(model, forward_pass(model, output))
+        self.runs_on = f"the GPU in {dtype}"
 
     def _use_tensorflow(self, model: Any, forward: Callable[..., Any]) -> None:
         """Makes the batcher, whose runner calls `forward` of `model` on packed texts."""
@@ -160,10 +184,10 @@ class PackedPredictor(Predictor):
         self._batcher = Batcher(
             TensorFlowRunner(forward), special, self.pretrained.config.max_length
         )
-        self._is_quick_to_trace = len(model.weights()) <= _MAX_TENSORS_TO_WARM_UP
+        self._is_quick_to_warm_up = len(model.weights()) <= _MAX_TENSORS_TO_WARM_UP
 
     def warm_up(self) -> None:
-        if self._is_quick_to_trace:
+        if self._is_quick_to_warm_up:
             self._batcher.warm_up(self.max_tokens)
 
     def _whole_text_predictions(self, ids: Sequences, values: np.ndarray) -> Predictions:
@@ -174,6 +198,19 @@ class PackedPredictor(Predictor):
             skipped=np.where(ids.lengths == 0, np.array(NO_TEXT, object), np.array(None)),
             details=np.full(len(ids), None, object),
         )
+
+
+def runs_on_gpu(device: str) -> bool:
+    """True if --device leads to a GPU. Where there can be none, TensorFlow is not loaded."""
+    if device == "cpu" or (device == "auto" and not backend.has_visible_gpu()):
+        return False
+    backend.load_tensorflow()
+    import tensorflow as tf
+
+    has_gpu = bool(tf.config.get_visible_devices("GPU"))
+    if device == "gpu" and not has_gpu:
+        raise UserError(f"TensorFlow sees no GPU: {backend.why_no_gpu()}.", flag="device")
+    return has_gpu
 
 
 def _quote_cell(cell: str) -> str:

@@ -52,7 +52,6 @@ def load_folder(
     # It loads ml_dtypes, which is slow, and the page imports this module as it starts.
     from trainer.exchange.opening import open_pretrained
 
-    load_tensorflow()
     source = open_pretrained(folder)
     if normalized_by:
         source = for_normalized_texts(source, normalized_by)
@@ -66,6 +65,13 @@ def load_source(
     flags = {kind: predictor.flags for kind, predictor in _LANGUAGE_MODEL_PREDICTORS.items()}
     check_flags_apply(options, flags, source.config)
     predictor = EmbeddingPredictor if options.embed else predictor_class(source.config)
+    if options.precision not in predictor.precisions:
+        raise UserError(
+            f"--precision={options.precision} is for classifiers and for --embed. Remove it.",
+            flag="precision",
+        )
+    if predictor not in (ClassifierPredictor, EmbeddingPredictor):
+        load_tensorflow()
     return LoadedModel(predictor(source, options, on_text))
 
 
@@ -149,7 +155,7 @@ class _Answer(NamedTuple):
 
 def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answer]:
     if options.text:
-        model = load_folder(options.model_dir, options, on_text)
+        model = _load_and_say(options, on_text)
         for text in options.text:
             yield _Answer(model.predictor, model.predict_one(text), is_post=True)
         return
@@ -189,4 +195,13 @@ def _load_for_input(
         _ = posts.table.row_count  # Counting reads every file through.
         if columns := posts.table.describe():
             say(columns)
-        yield load_folder(options.model_dir, options, on_text, posts.normalized_by), posts
+        yield _load_and_say(options, on_text, posts.normalized_by), posts
+
+
+def _load_and_say(
+    options: PredictOptions, on_text: OnText | None, normalized_by: NormalizerSettings | None = None
+) -> LoadedModel:
+    model = load_folder(options.model_dir, options, on_text, normalized_by)
+    if model.predictor.runs_on:
+        say(f"Running on {model.predictor.runs_on}.")
+    return model

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Self
 
 import google_crc32c
@@ -52,6 +52,12 @@ def absolute(path: str) -> str:
     if is_local(path):
         return os.path.abspath(os.path.expanduser(path))
     return "gs://" + "/".join(gcs.split(path)).rstrip("/")
+
+
+def cache_root() -> Path:
+    """Returns the user's folder for what Rondine can make again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rondine"
+    return Path(os.environ.get("RONDINE_CACHE") or default).expanduser().absolute()
 
 
 def open_file(path: str) -> BinaryIO:

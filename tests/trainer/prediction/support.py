@@ -11,8 +11,8 @@ from trainer.predict import PredictOptions, predict
 
 
 def label(source, output, **flags):
-    flags.setdefault("overwrite", True)
-    predict(PredictOptions(model_dir="m", input=source, output=output, **flags))
+    flags = {"model_dir": "m", "overwrite": True, **flags}
+    predict(PredictOptions(input=source, output=output, **flags))
     content = read_file(str(output))
     if str(output).endswith(".parquet"):
         return pq.read_table(io.BytesIO(content)).to_pylist()

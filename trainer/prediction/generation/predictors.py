@@ -58,7 +58,8 @@ class GptPredictor(Predictor):
     """A text's value is a list of strings, each of which is one sample of what follows it."""
 
     answer_keys = ("outputs",)
-    flags = ("max_new_tokens", "num_samples", "temperature", "top_k", "top_p", "precision")
+    flags = ("max_new_tokens", "num_samples", "temperature", "top_k", "top_p")
+    precisions = ("auto", "float32", "bfloat16")
     default_batch_size = GENERATION_BATCH_SIZE
     continues_text = True
     schema = pa.schema([("outputs", pa.list_(pa.string()))])
@@ -83,7 +84,7 @@ class GptPredictor(Predictor):
             samples=options.num_samples,
             batch_size=options.batch_size or self.default_batch_size,
             seed=options.random_seed,
-            precision=self.options.precision,
+            precision="bfloat16" if self.options.precision == "bfloat16" else "float32",
         )
 
     def predict(self, texts: Sequence[str]) -> Predictions:
