@@ -93,7 +93,7 @@ def use_gpu(device: str) -> bool:
     import tensorflow as tf
 
     gpus = tf.config.list_physical_devices("GPU")
-    if device == "gpu" or (device == "auto" and (gpus or _has_visible_gpu())):
+    if device == "gpu" or (device == "auto" and (gpus or has_visible_gpu())):
         fault = _why_too_new(gpus) if gpus else f"TensorFlow sees no GPU: {_why_no_gpu()}."
         if fault is None:
             return True
@@ -125,7 +125,7 @@ def _why_too_new(gpus: list[Any]) -> str | None:
     return None
 
 
-def _has_visible_gpu() -> bool:
+def has_visible_gpu() -> bool:
     """True if the machine has an NVIDIA GPU that CUDA_VISIBLE_DEVICES does not hide."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     return not is_hidden and any(map(glob.glob, _DEVICE_FILES))
@@ -133,7 +133,7 @@ def _has_visible_gpu() -> bool:
 
 def _why_no_gpu() -> str:
     """Returns the likeliest reason why TensorFlow sees no GPU, as part of a sentence."""
-    if not _has_visible_gpu():
+    if not has_visible_gpu():
         return "this machine has no NVIDIA driver, or CUDA_VISIBLE_DEVICES hides its devices"
     if not all(map(_installed, _PRELOADED)):
         return "the CUDA libraries are missing. In Rondine's folder, run pip install -e '.[gpu]'"

@@ -14,7 +14,6 @@ import pyarrow as pa
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.classifier.answers import Answers
 from beam_pipelines.core.classifier.graph import CompiledRunner
-from beam_pipelines.errors import UserError
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models import backend
 from trainer.prediction.batching import Batcher
@@ -205,12 +204,7 @@ def runs_on_gpu(device: str) -> bool:
     if device == "cpu" or (device == "auto" and not backend.has_visible_gpu()):
         return False
     backend.load_tensorflow()
-    import tensorflow as tf
-
-    has_gpu = bool(tf.config.get_visible_devices("GPU"))
-    if device == "gpu" and not has_gpu:
-        raise UserError(f"TensorFlow sees no GPU: {backend.why_no_gpu()}.", flag="device")
-    return has_gpu
+    return backend.use_gpu(device)
 
 
 def _quote_cell(cell: str) -> str:

@@ -23,7 +23,7 @@ class TensorFlowRunner(Runner):
     def __init__(self, forward: Callable[[PackedTexts], Tensor]) -> None:
         def tuned_forward(texts: PackedTexts) -> Tensor:
             is_large = texts.input_ids.shape.num_elements() >= LARGE_BATCH_TOKENS
-            with cpu.fast_paths(is_large and not tf.config.list_physical_devices("GPU")):
+            with cpu.fast_paths(is_large and not tf.config.get_visible_devices("GPU")):
                 return forward(texts)
 
         self._function = tf.function(tuned_forward, autograph=False)

@@ -16,7 +16,7 @@ from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
 from trainer.families.options import check_flags_apply
 from trainer.model_folder.pretrained import Pretrained
-from trainer.models.backend import load_tensorflow
+from trainer.models.backend import load_tensorflow, use_gpu
 from trainer.prediction import labelling
 from trainer.prediction.classifier import ClassifierPredictor
 from trainer.prediction.embedder import EmbeddingPredictor
@@ -72,6 +72,7 @@ def load_source(
         )
     if predictor not in (ClassifierPredictor, EmbeddingPredictor):
         load_tensorflow()
+        use_gpu(options.device)
     return LoadedModel(predictor(source, options, on_text))
 
 

@@ -67,7 +67,7 @@ class GptGenerator:
         centred = embeddings - self._mean_embedding
         self._output_layer: Callable[[Tensor], Tensor]
         if settings.precision == "bfloat16":
-            if not (cpu_has_bfloat16() or tf.config.list_physical_devices("GPU")):
+            if not (cpu_has_bfloat16() or tf.config.get_visible_devices("GPU")):
                 say("This processor emulates bfloat16, so --precision=float32 would be faster.")
             self._model = _to_bfloat16(model)
             self._output_layer = _Bfloat16Dense(centred)
