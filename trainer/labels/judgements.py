@@ -120,6 +120,12 @@ def _doccano(cells: Cells) -> Iterator[Judgement]:
     yield Judgement({"label": "" if cells["label"] == "[]" else cells["label"]})
 
 
+def _mechanical_turk_columns(names: Sequence[str]) -> list[str]:
+    """A `label` beside the answers was added by someone who has settled them, so it wins."""
+    answers = [name for name in names if name.lower().startswith("answer.")]
+    return [] if indexes_named(names, "label") else answers
+
+
 def _column_for_each_coder(cells: Cells) -> list[Judgement]:
     return [Judgement({"label": cell}, coder) for coder, cell in cells.items() if cell.strip()]
 
@@ -150,7 +156,7 @@ _TOOLS = (
     _Tool("Argilla", _matching(r".+\.responses(\.users|\.status)?"), _argilla_table),
     _Tool("Prodigy", _having("answer", "answer", "accept", "label"), _prodigy),
     _Tool("doccano", _having("Comments", "label"), _doccano),
-    _Tool("Mechanical Turk", _matching(r"(?i)Answer\..+")),
+    _Tool("Mechanical Turk", _mechanical_turk_columns),
     _Tool("", _coders_columns, _column_for_each_coder),
 )
 
@@ -254,7 +260,7 @@ def _choose_questions(
     questions = list(answers)
     if not questions:
         return []
-    if wanted:
+    if wanted and list(wanted) not in (["annotations"], ["responses"]):
         matches = [indexes_named(questions, name.removesuffix(".responses")) for name in wanted]
         if all(matches):
             return [questions[indexes[0]] for indexes in matches]

@@ -1,5 +1,6 @@
 """Majorities, and agreement against the `krippendorff` package."""
 
+import krippendorff
 import numpy as np
 import pytest
 
@@ -23,7 +24,6 @@ def test_disputes_and_ties_are_counted_among_posts_with_several_labels():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_alpha_is_that_of_the_krippendorff_package(seed):
-    krippendorff = pytest.importorskip("krippendorff")
     rng = np.random.default_rng(seed)
     shape = (2 + seed, 40)  # [coders, posts]
     values = np.where(rng.random(shape) < 0.6, rng.integers(0, 4, 40), rng.integers(0, 5, shape))

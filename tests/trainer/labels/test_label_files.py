@@ -2,6 +2,7 @@
 
 import csv
 import json
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pytest
 from beam_pipelines.core.classifier.answers import LabelColumn
 from beam_pipelines.core.reading.open_table import open_table
 from beam_pipelines.errors import UserError
+from trainer.labels.agreement import krippendorff_alpha
 from trainer.labels.table import NO_LABEL, LabelledFiles
 
 TEXTS = [f"the {thing} was late again today" for thing in ("bus", "tram", "ferry", "train")]
@@ -79,13 +81,13 @@ def task(text, *annotations, **data):
     }
 
 
-@pytest.mark.parametrize("flags", [(), ("stance",)])
+@pytest.mark.parametrize("flags", [(), ("stance",), ("annotations",)])
 @pytest.mark.parametrize("text_field", [None, "text", "data.text"])
 def test_label_studio_gives_its_annotations_not_the_imported_label(read, flags, text_field):
     tasks = [task(text, annotation(stance=label), label="old") for text, label in TRUTH]
     tasks += [task("nobody got to it", label="old"), task("skip", annotation(was_cancelled=True))]
     table = read(tasks, *flags, name="t.json", text_field=text_field)
-    assert pairs(table) == TRUTH and table.names == ("stance",)
+    assert pairs(table) == TRUTH and table.names == (flags or ("stance",))
     assert "1 no label, 1 cancelled" in said(table) and "'stance'" in table.notes[0]
 
 
@@ -285,7 +287,6 @@ def test_a_file_to_score_on_is_read_as_the_training_file_is(tmp_path):
 
 
 def test_a_batch_of_mechanical_turk_becomes_one_row_for_each_post(read):
-    krippendorff = pytest.importorskip("krippendorff")
     votes = np.random.default_rng(0).choice(3, (3, 30), p=[0.6, 0.3, 0.1])  # [coders, posts]
     rows = [
         {
@@ -300,10 +301,24 @@ def test_a_batch_of_mechanical_turk_becomes_one_row_for_each_post(read):
     distinct = np.array([len(set(post)) for post in votes.T])
     winners = ["xyz"[np.bincount(post).argmax()] for post in votes.T]
     assert pairs(table) == [(f"post number {n}", winners[n]) for n in np.flatnonzero(distinct < 3)]
-    alpha = krippendorff.alpha(votes, level_of_measurement="nominal")
+    alpha = krippendorff_alpha(votes.T.astype(str).tolist())
     disputes = f"{sum(distinct > 1)} are disputed, and {sum(distinct == 3)} of those are ties"
     for words in ("90 rejected", disputes, f"alpha is {alpha:.3f}", "coder from 'WorkerId'"):
         assert words in said(table)
+
+
+def test_a_label_that_was_added_to_a_batch_wins_over_its_answers(read):
+    rows = [{"text": text, "Answer.tone": "raw", "label": label} for text, label in TRUTH]
+    assert pairs(read(rows)) == TRUTH
+
+
+def test_two_files_of_a_doccano_archive_are_two_coders(tmp_path):
+    with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:
+        for user, labels in {"one": (["a"], ["b"], []), "two": (["a"], ["a"], ["b"])}.items():
+            rows = [{"id": n, "text": TEXTS[n], "label": x} for n, x in enumerate(labels)]
+            archive.writestr(f"{user}.jsonl", "\n".join(map(json.dumps, rows)))
+    files = LabelledFiles({"train": str(tmp_path / "export.zip")}, None, (), "utf-8")
+    assert pairs(files.read_labels()["train"]) == [(TEXTS[0], "a"), (TEXTS[2], "b")]
 
 
 def test_coders_may_have_a_column_each_or_no_names(read):
@@ -366,6 +381,22 @@ def test_a_corrected_table_of_predictions_needs_no_flag(read, answers, names, la
     rows = [dict(zip(["text", *answers], row, strict=True)) | rest for row in cells]
     table = read(rows, name="t.csv")
     assert (list(table.names), table.labels) == (names, labels)
+
+
+def test_a_classlabel_has_its_names_and_without_them_minus_one_is_a_class(tmp_path, read):
+    rows = with_cells([0, 1, -1, 1])
+    features = {"label": {"names": ["late", "early"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.Table.from_pylist(rows, metadata=metadata), tmp_path / "hub.parquet")
+    files = LabelledFiles({"train": str(tmp_path / "hub.parquet")}, None, (), "utf-8")
+    assert files.read_labels()["train"].labels == [("late",), ("early",), ("early",)]
+    assert read(rows, name="t.parquet").columns(["label"])[0].classes == ("-1", "0", "1")
+
+
+def test_a_mark_for_a_missing_text_is_counted_as_no_text(read):
+    marks = [{"text": mark, "label": "against"} for mark in ("Not Available", "#NAME?")]
+    table = read([*marks, *({"text": text, "label": x} for text, x in TRUTH)], name="t.csv")
+    assert pairs(table) == TRUTH and "2 no text" in said(table)
 
 
 def test_a_tools_export_is_also_a_file_of_posts(tmp_path):
