@@ -7,8 +7,10 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal, NamedTuple
+
+from more_itertools import ilen
 
 from beam_pipelines.core.reading.columns import ID_NAMES, plain_name
 from beam_pipelines.core.reading.formats.tables import (
@@ -100,11 +102,11 @@ def split_rows(
             if not (is_header or is_decoded("".join(values))):
                 yield undecodable(feed.position, feed.raw(), encoding)
                 continue
-        if dialect.is_open_ended and len(values) > dialect.width:
-            values[dialect.width - 1 :] = [dialect.separator.join(values[dialect.width - 1 :])]
         is_empty_text = keep_empty and dialect.width == 1 and feed.raw() == '""'
         is_row = is_empty_text or any(map(str.strip, values))
         if is_row and not _CODE_FENCE.fullmatch(feed.taken[0]):
+            if dialect.is_open_ended and len(values) > dialect.width:
+                values[dialect.width - 1 :] = [dialect.separator.join(values[dialect.width - 1 :])]
             yield Cells(feed.position, values)
 
 
@@ -243,18 +245,23 @@ def _open_ended_width(lines: Sequence[str], trial: _Trial) -> int:
     separator, header = trial.dialect.separator, trial.header
     body = lines[header.position if header else trial.dialect.skipped_lines :][:SAMPLE_ROWS]
     rows = [line.strip().split(separator) for line in body if separator in line]
-    narrowest = min(map(len, rows), default=0)
-    width = len(header.values) if header else narrowest
-    longer = sum(any(row[width:]) for row in rows)
-    quoted = sum(
-        row[width - 1].startswith('"') and row[-1].endswith('"') for row in rows if row[width - 1 :]
-    )
-    if len(rows) < _MIN_OPEN_ENDED_ROWS or narrowest != width or longer <= 4 * quoted:
+    if len(rows) < _MIN_OPEN_ENDED_ROWS:
         return 0
-    before_text = (cell for row in rows for cell in row[: width - 1])
-    is_plain = all(is_wordless(cell) or _WORD.fullmatch(cell) for cell in before_text)
-    is_prose_last = 2 * sum(is_prose(separator.join(row[width - 1 :])) for row in rows) > len(rows)
-    return width if is_plain and is_prose_last else 0
+    # The text starts after the plain cells of all rows but a few, which may be titles or broken.
+    plain_counts = sorted(ilen(takewhile(_is_plain, row[:-1])) for row in rows)
+    width = 1 + plain_counts[len(rows) // 10]
+    if header and len(header.values) != width:
+        return 0
+    texts = [separator.join(row[width - 1 :]) for row in rows]
+    bare = sum(separator in text.rstrip(separator) for text in texts)
+    quoted = sum(text.startswith('"') and text.endswith('"') for text in texts)
+    # If nearly every row is wider, another column follows the text.
+    is_ragged = 4 * quoted < bare < 0.9 * len(rows)
+    return width if width > 1 and is_ragged and 2 * sum(map(is_prose, texts)) > len(rows) else 0
+
+
+def _is_plain(cell: str) -> bool:
+    return is_wordless(cell) or bool(_WORD.fullmatch(cell))
 
 
 def _preference(trial: _Trial) -> tuple[bool, float, bool, int]:

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
 from statistics import mean
 from typing import NamedTuple
 
@@ -48,7 +48,6 @@ _CHARACTERS_PER_SAMPLE_ROW = 5000  # A longer row counts for several in the samp
 _MAX_TITLE_ROWS = 20
 _MIN_LABELLED_ROWS = 10  # With fewer, a label that comes once is no surprise.
 _LABEL_NAMES = {"label", "labels", "class", "category", "target", "sentiment"}
-_QUALTRICS_NAMES = {("StartDate", "Start Date"), ("ResponseId", "Response ID")}
 _MISSING_NUMBER = re.compile(r"(?i)#?n/?a|nan|null|none|[-?]*")
 _PLAIN_NAME = re.compile(r"[\w.-]*( \w+)?")
 _NUMBER_OR_DATE = re.compile(
@@ -147,17 +146,21 @@ def take_sample(
         return max(size, _CHARACTERS_PER_SAMPLE_ROW)
 
     sample, rows = streams.take(rows, SAMPLE_ROWS * _CHARACTERS_PER_SAMPLE_ROW, weight)
-    sample[1:3] = (row for row in sample[1:3] if not _is_qualtrics_header(row, sample[0]))
+    sample[1:_MAX_TITLE_ROWS] = [
+        row for above, row in pairwise(sample[:_MAX_TITLE_ROWS]) if not _is_qualtrics(row, above)
+    ]
     return sample, rows
 
 
-def _is_qualtrics_header(row: Cells | Reject, first: Cells | Reject) -> bool:
+def _is_qualtrics(row: Cells | Reject, above: Cells | Reject) -> bool:
     """True for the two rows that Qualtrics adds below its names: the questions, and their ids."""
-    if isinstance(row, Reject) or isinstance(first, Reject):
+    if isinstance(row, Reject) or isinstance(above, Reject):
         return False
-    return any(
-        pair in _QUALTRICS_NAMES or pair[1].startswith('{"ImportId"')
-        for pair in zip(first.values, row.values, strict=False)
+    # Its own columns come first, and it spells their names out again.
+    pairs = zip(row.values[:10], above.values, strict=False)
+    return any(cell.startswith('{"ImportId"') for cell in row.values) or any(
+        plain_name(cell) in ("startdate", "responseid") and plain_name(cell) == plain_name(name)
+        for cell, name in pairs
     )
 
 
@@ -357,9 +360,8 @@ def _is_below_titles(
     if earlier_header and _count_filled(earlier_header) == _count_filled(row):
         # The earlier one may be a title, such as `Tweets` above `text`.
         return is_usual_name and after_gap and len(above) == 1
-    return is_usual_name and (
-        _has_metadata_name(row) or after_gap or _count_filled(row) == len(above) == 1
-    )
+    is_alone = _count_filled(row) == len(above) == 1
+    return _has_metadata_name(row) or (is_usual_name and (after_gap or is_alone))
 
 
 def _has_metadata_name(row: Cells) -> bool:

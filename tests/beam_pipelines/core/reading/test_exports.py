@@ -50,7 +50,7 @@ def test_a_cell_too_many_at_the_end_shifts_nothing():
     assert set(texts(lines("id,text\n", "{n},{post},a\n"), "a.csv")) == {"<unreadable>"}
 
 
-@pytest.mark.parametrize("header", ["", "id,label,text\n"])
+@pytest.mark.parametrize("header", ["", "id,label,text\n", "Export,March\nid,label,text\n"])
 @pytest.mark.parametrize(
     "posts",
     [
@@ -69,8 +69,9 @@ def test_bare_commas_before_the_last_column_join_nothing():
     assert found == [*POSTS[:-1], "<unreadable>"]
 
 
-def test_titles_that_pandas_has_padded():
-    titles = "Saved,Mon 2 March,Unnamed: 2\nLink,https://example.org/1,\nNo,Comment Text,Likes\n"
+@pytest.mark.parametrize(("title", "name"), [("Unnamed: 2", "Likes"), ("by me", "User ID")])
+def test_titles_that_fill_their_row(title, name):
+    titles = f"Saved,Mon 2 March,{title}\nLink,https://example.org/1,\nNo,Comment Text,{name}\n"
     assert texts(lines(titles, "{n},{post},{n}\n"), "a.csv") == POSTS
 
 
