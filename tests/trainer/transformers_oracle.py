@@ -41,13 +41,14 @@ def logits(model, kind, inputs):
         return [model(**row).logits[0].tolist() for row in rows]
 
 
-def rounding(model, kind, texts):
-    """How far its own logits in float32 are from those in float64."""
+def exact_logits(model, kind, texts, output):
+    """Writes the logits in float64 into `output`. Returns how far its own float32 is from them."""
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(model), _load(model, kind)
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     with torch.no_grad():
-        gaps = model(**inputs).logits - model.double()(**inputs).logits
-    return float(gaps.abs()[inputs["attention_mask"] > 0].max())
+        rounded, exact = model(**inputs).logits, model.double()(**inputs).logits
+    np.save(output, exact.numpy())
+    return float((rounded - exact).abs()[inputs["attention_mask"] > 0].max())
 
 
 def ids(model, texts, **flags):

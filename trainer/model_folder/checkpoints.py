@@ -262,9 +262,19 @@ def checkpoint_files(state: State, arrays: dict[str, Arrays]) -> Iterator[tuple[
 
 
 def to_safetensors(arrays: Arrays, metadata: dict[str, str] | None = None) -> bytes:
-    # The library copies memory as it lies, which would scramble a transposed array.
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return safetensors.numpy.save(contiguous, metadata)
+    """Returns the arrays as a safetensors file of float32.
+
+    The library's own writer makes a second copy, which would be the peak of a run's memory.
+    """
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    tensors, size = [], 0
+    for name, array in arrays.items():
+        tensors.append(tensor := np.asarray(array, "<f4", order="C"))
+        offsets = [size, size := size + tensor.nbytes]
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": offsets}
+    text = orjson.dumps(header)
+    text += b" " * (-len(text) % 8)  # The tensors start at a multiple of eight bytes.
+    return b"".join([len(text).to_bytes(8, "little"), text, *(tensor.data for tensor in tensors)])
 
 
 def _open(folder: Folder) -> Checkpoint | None:

@@ -38,8 +38,9 @@ class Adapters:
         # float16 has too little range to hold weights in.
         kernel_type = "bfloat16" if model.dtype == "bfloat16" else "float32"
         for path, dense in self._layers.items():
-            dense.kernel = keras.Variable("zeros", dense.kernel.shape, kernel_type, autocast=False)
-            dense.adapter = Adapter(*dense.kernel.shape, rank)
+            inputs, outputs = dense.kernel.shape
+            dense.kernel = keras.Variable("zeros", (inputs, outputs), kernel_type, autocast=False)
+            dense.adapter = Adapter(inputs, outputs, rank)
             self.weights |= dense.adapter.weights_under(f"{path}.adapter")
 
     def initial_weights(self, random: np.random.Generator) -> Arrays:

@@ -40,7 +40,7 @@ class RunOptions(Options):
     )
     freeze_layers: int | None = option(
         "Leave the embeddings and this many lower layers as they are, which is faster; -1 trains "
-        "the embeddings too (default: 0 with adapters, else -1).",
+        "the embeddings too (default: -1; with adapters 0, or a quarter of a classifier's layers).",
         None,
         minimum=-1,
     )

@@ -13,6 +13,7 @@ from beam_pipelines.errors import UserError
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import preset_names
+from trainer.families.options import ArchitectureOptions
 from trainer.families.weights import has_row_per_token
 from trainer.model_folder.checkpoints import Details
 from trainer.training.devices import Devices
@@ -132,7 +133,9 @@ def plan_finetuning(
     is_base_model = _is_published_base_model(config)
     # A multilingual embedding table is most of the weights, and a task meets few of its rows.
     is_multilingual = is_base_model and config.vocab_size > _MULTILINGUAL_VOCAB_SIZE
-    weights = _choose_weights(options, start, is_base_model, freezes_embeddings=is_multilingual)
+    # A classifier has little to change in the lowest layers, so gradients need not reach them.
+    lowest_layers = (ArchitectureOptions.of(config).layers or 0) // 4 if config.is_classifier else 0
+    weights = _choose_weights(options, start, is_base_model, is_multilingual, lowest_layers)
     usual = _finetuning_defaults(config, has_adapters=weights.adapter_rank > 0)
 
     texts_in_a_batch = min(options.train_batch_size or usual.texts_in_a_batch, texts)
@@ -173,9 +176,13 @@ class _TrainedWeights(NamedTuple):
 
 
 def _choose_weights(
-    options: RunOptions, start: Start, uses_adapters: bool, freezes_embeddings: bool = False
+    options: RunOptions,
+    start: Start,
+    uses_adapters: bool,
+    freezes_embeddings: bool = False,
+    layers_without_adapters: int = 0,
 ) -> _TrainedWeights:
-    """Decides which weights are trained. The last two arguments are the defaults of a new run."""
+    """Decides which weights are trained. The last three arguments are a new run's defaults."""
     rank = options.adapter_rank
     if start.step:
         began_with = start.settings.get("adapter_rank", 0)
@@ -190,9 +197,10 @@ def _choose_weights(
             raise UserError("--adapter_rank needs trained weights to adapt: an --init_checkpoint.")
         if rank is None:
             rank = _ADAPTER_RANK if uses_adapters and start.is_trained else 0
-        # The rows of placeholders may be new, and must then be learnt.
-        may_freeze = not start.preprocessing.settings.placeholders
-        freeze_layers = 0 if may_freeze and (rank or freezes_embeddings) else None
+        freeze_layers = layers_without_adapters if rank else 0
+        # The embeddings of placeholders may be new, and must then be learnt.
+        if start.preprocessing.settings.placeholders or not (rank or freezes_embeddings):
+            freeze_layers = None
     if options.freeze_layers is not None:
         freeze_layers = options.freeze_layers if options.freeze_layers >= 0 else None
     return _TrainedWeights(rank, freeze_layers)

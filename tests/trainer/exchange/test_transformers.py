@@ -68,14 +68,14 @@ def assert_same_ids(source, texts, theirs):
     assert [text for text, a, b in zip(texts, ours, theirs["ids"], strict=True) if a != b] == []
 
 
-def assert_same_logits(source, theirs):
+def assert_same_logits(source, theirs, limit=1e-4):
     model = load_model(source)
     ids, mask = (tf.constant(theirs[name], tf.int32) for name in ("input_ids", "attention_mask"))
     states = model.states(ids, mask, Dropout())
     real = theirs["attention_mask"] > 0
     difference = np.abs(model.token_logits(states).numpy() - theirs["logits"])[real].max()
     print(f"{source.name}: logits differ by at most {difference:.1e}")
-    assert difference < 1e-4 < theirs["logits"].std()
+    assert difference < limit < theirs["logits"].std()
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -188,7 +188,10 @@ if IS_LARGE:
     def test_a_base_model_agrees_in_every_shape(name, transformers, oracle, posts, tmp_path):
         folder = downloaded(name)
         theirs, source = oracle(folder, posts), open_pretrained(name)
-        rounding = transformers("rounding", model=folder, kind=MASKED, texts=posts[:4])
+        exact = tmp_path / "exact.npy"
+        rounding = transformers(
+            "exact_logits", model=folder, kind=MASKED, texts=posts[:4], output=exact
+        )
         print(f"{name}: transformers differs from its own float64 by {rounding:.1e}")
         assert_same_ids(source, posts, theirs)
 
@@ -215,7 +218,9 @@ if IS_LARGE:
                 fitted, posts, {"ids": transformers("ids", model=tmp_path, texts=posts)}
             )
         try:  # Last, so that a model that misses the limit has had every other check.
+            # No float32 can be asked to come much nearer to float64 than transformers' own does.
+            limit = max(1e-4, 2 * rounding)
             for each in (source, older):
-                assert_same_logits(each, theirs)
+                assert_same_logits(each, theirs | {"logits": np.load(exact)}, limit)
         finally:
             shutil.rmtree(tmp_path)

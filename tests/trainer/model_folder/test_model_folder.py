@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +19,14 @@ from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from trainer.model_folder import lease
-from trainer.model_folder.checkpoints import OPTIMIZER, WEIGHTS, Details, State, checkpoint_name
+from trainer.model_folder.checkpoints import (
+    OPTIMIZER,
+    WEIGHTS,
+    Details,
+    State,
+    checkpoint_name,
+    to_safetensors,
+)
 from trainer.model_folder.folder import ModelFolder, converted_files, new_scores
 
 PREPROCESSING = Preprocessing.plain(toys.TOKENIZER)
@@ -88,6 +96,12 @@ def test_the_last_checkpoint_is_the_model_unless_another_is_clearly_better(
         folder.save(state, {WEIGHTS: {}, OPTIMIZER: {}}, keep=1)
     assert steps(folder) == kept
     assert folder.best_checkpoint().state.step == kept[0]
+
+
+def test_the_safetensors_library_reads_what_is_written():
+    matrix = np.arange(6, dtype=np.float32).reshape(2, 3)
+    arrays = {"transposed": matrix.T, "scalar": np.float32(3), "empty": matrix[:0], "é": matrix}
+    np.testing.assert_equal(safetensors.numpy.load(to_safetensors(arrays, {"a": "b"})), arrays)
 
 
 def test_the_last_few_checkpoints_and_the_best_are_kept(folder):

@@ -99,6 +99,7 @@ def test_a_pickle_that_would_call_something_is_refused_unrun(published, tmp_path
     ("changes", "flags", "expected"),
     [
         ({}, {}, (300, 4, 3e-4, 16, 0)),
+        ({"num_hidden_layers": 12}, {}, (300, 4, 3e-4, 16, 3)),
         ({}, {"freeze_layers": -1}, (300, 4, 3e-4, 16, None)),
         ({}, {"adapter_rank": 0}, (400, 4, 2e-5, 0, None)),
         ({"vocab_size": 250_000}, {"adapter_rank": 0}, (400, 4, 2e-5, 0, 0)),
