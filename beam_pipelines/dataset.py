@@ -15,6 +15,7 @@ from beam_pipelines.core.dataset import compaction, leftovers, verifying
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.following import CommittedPosts, read_committed
+from beam_pipelines.core.dataset.labelling import describe_labels
 from beam_pipelines.core.dataset.removal.remove import Removal, apply_due
 from beam_pipelines.core.dataset.removal.remove import remove as remove_posts
 from beam_pipelines.core.dataset.writer import Writer
@@ -111,7 +112,7 @@ def info(options: InfoOptions) -> dict[str, Any]:
 
 
 def read(options: ReadOptions) -> CommittedPosts:
-    """Returns the committed posts as `table`, and as `commit` the number from which to go on."""
+    """Returns the committed posts and their labels as `table`, and the `commit` to go on from."""
     return read_committed(Dataset.read(Folder.at(options.data)), options.after_commit)
 
 
@@ -156,6 +157,8 @@ def _show_info(options: InfoOptions) -> None:
         f"{rows['train']:,} train and {rows['eval']:,} eval rows of {records['max_seq_length']} "
         f"tokens, {records['layout']}; {facts['vocab_size']:,} pieces in the vocabulary."
     )
+    if labels := facts["counts"]["labels"]:
+        print(describe_labels(facts["settings"]["classifier"]["name"], labels))
     print(_describe_size(facts))
     if facts["removals_due"]:
         print("Deletion notices are waiting. rondine-dataset compact applies them.")

@@ -40,6 +40,7 @@ from beam_pipelines.errors import UserError
 from beam_pipelines.stages import counting, read, records
 from beam_pipelines.stages.clean import BlockSummary, CleanBlocks
 from beam_pipelines.stages.dedup import CompareBlocks
+from beam_pipelines.stages.labelling import LabelBlocks
 from beam_pipelines.stages.ranking import TermRanker
 from beam_pipelines.stages.read import RawBlock
 from beam_pipelines.stages.screening import Screen, ScreenBlocks
@@ -127,6 +128,8 @@ def run_stages(
                 summaries = _deduplicate(workspace, plan, raw, log, is_second_pass=True)
 
     cleaner = replace(cleaner, settings=_choose_eval_fraction(plan, summaries))
+    if plan.settings.classifier:
+        _label_posts(workspace, plan, raw, cleaner)
     with log.run(plan.signature) as run:
         writer = _plan_shards(plan, raw, summaries, cleaner, run)
         commit = _write_records(workspace, plan, raw, summaries, writer, run)
@@ -283,6 +286,25 @@ def _choose_eval_fraction(plan: Plan, summaries: Sequence[BlockSummary]) -> Sett
         )
     max_eval_fraction = float(f"{MAX_EVAL_POSTS / max(1, posts):.2g}")
     return replace(settings, eval_fraction=min(settings.eval_fraction, max_eval_fraction))
+
+
+def _label_posts(workspace: Workspace, plan: Plan, raw: _RawBlocks, cleaner: Cleaner) -> None:
+    """Labels each block's posts and copies. It may take hours, so it resumes at a block."""
+    store = workspace.store
+    if plan.dataset:  # Workers load its classifier from where it lies, without another copy.
+        cleaner = replace(cleaner, preprocessing=plan.output)
+
+    def label() -> None:
+        for name, content in plan.classifier_files.items():
+            store.write(name, content)
+        done = set(store.names("labels"))
+        tasks = [i for i in range(len(raw.posts)) if blocks.block_name("labels", i) not in done]
+        transform = LabelBlocks(cleaner, store, workspace.launcher.cores_per_worker)
+        workspace.run_beam("labels", tasks, transform)
+
+    workspace.run_stage(
+        "labels", "Labelling", label, done=lambda: len(store.names("labels")), total=len(raw.posts)
+    )
 
 
 def _plan_shards(

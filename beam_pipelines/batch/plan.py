@@ -16,6 +16,7 @@ from beam_pipelines.core.dataset.inputs.known_inputs import KnownInputs
 from beam_pipelines.core.dataset.inputs.resuming import FileReader
 from beam_pipelines.core.dataset.post_files import is_exclusion
 from beam_pipelines.core.dataset.sources import ExcludedFile, SourceEntry
+from beam_pipelines.core.options.classifier import settle_classifier
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.core.options.preprocessing import PreprocessingPlan, settle_preprocessing
 from beam_pipelines.core.options.settings import dataset_settings, read_settings
@@ -45,6 +46,7 @@ class Plan:
     read_settings: ReadSettings
     preprocessing: PreprocessingPlan
     settings: Settings
+    classifier_files: dict[str, bytes]  # Those that a new dataset keeps of --classifier.
 
     @property
     def claimed(self) -> list[SourceEntry]:
@@ -66,8 +68,8 @@ class Plan:
 
     @property
     def fixed_names(self) -> list[str]:
-        """The files with fixed names that every dataset has, whatever its tokenizer."""
-        return ["schema.pbtxt", f"{PREPROCESSING}/settings.json"]
+        """The files with fixed names that the dataset will have, whatever its tokenizer."""
+        return ["schema.pbtxt", f"{PREPROCESSING}/settings.json", *self.classifier_files]
 
     @property
     def inputs_in_output(self) -> list[str]:
@@ -83,6 +85,7 @@ class Plan:
         flags = asdict(self.options)
         for name in ("beam_args", "check", "overwrite", "input", "exclude", "output"):
             del flags[name]
+        flags["classifier"] = self.settings.classifier and self.settings.classifier.identity
         dataset_state = self.dataset and (self.dataset.id, self.dataset.commit)
         digest = hashlib.sha256(ascii([flags, self.inputs, self.test_sets, dataset_state]).encode())
         ready_made = self.preprocessing.reused or self.preprocessing.tokenizer
@@ -116,6 +119,7 @@ def make_plan(options: PrepareOptions) -> Plan:
         fixed=dataset.settings if dataset else None,
         folder=options.output,
     )
+    settings, classifier_files = settle_classifier(options, settings, dataset)
     reading = read_settings(options, settings)
     known = KnownInputs(reading, dataset)
     readers, copies, entries = known.plan_all(inputs.files)
@@ -141,6 +145,7 @@ def make_plan(options: PrepareOptions) -> Plan:
         read_settings=reading,
         preprocessing=preprocessing,
         settings=settings,
+        classifier_files=classifier_files,
     )
 
 

@@ -13,6 +13,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset import admission, verifying
 from beam_pipelines.core.dataset.commits import Counts
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.labelling import describe_labels
 from beam_pipelines.core.dataset.log import REPORT, Conflict, Log
 from beam_pipelines.core.dataset.publishing import is_published
 from beam_pipelines.core.dataset.removal import remove
@@ -119,7 +120,11 @@ def _start(plan: Plan, launcher: Launcher, ranker: TermRanker) -> Counts:
             writer = Writer(log, pending.cleaner)
             commit = replace(pending.commit, dataset=f"{plan.work_tag}-{pending.run.tag}")
             counts = writer.start(
-                pending.run, commit, Preprocessing.read(work), keep_files=plan.inputs_in_output
+                pending.run,
+                commit,
+                Preprocessing.read(work),
+                plan.classifier_files,
+                keep_files=plan.inputs_in_output,
             )
         log.sweep()  # In a bucket, an earlier try can be cancelled only once there is a log.
     print(_summary(plan, counts, Report.of(writer.dataset)))
@@ -210,6 +215,8 @@ def _summary(plan: Plan, counts: Counts, report: Report, removed: int = 0) -> st
     for change, count in counts.changed.items():
         fate = "split over several rows, losing nothing" if change == "split" else change
         lines.append(f"Texts longer than a row: {count:,}, {fate}.")
+    if plan.settings.classifier and counts.labels:
+        lines.append(describe_labels(plan.settings.classifier.name, counts.labels))
     if removed or (plan.dataset and plan.test_sets):
         lines.append(f"Earlier posts removed, as deleted or excluded: {removed:,}.")
     if plan.preprocessing.finds_language:

@@ -11,6 +11,15 @@ Dedup = Literal["near", "exact", "none"]
 
 
 @dataclass(frozen=True)
+class ClassifierSettings:
+    """The classifier that labels every post of a dataset."""
+
+    name: str  # It is only for messages.
+    identity: str  # A hash of the model's weights, classes and preprocessing.
+    columns: dict[str, str] = field(hash=False)  # The name of each answer, with its Arrow type.
+
+
+@dataclass(frozen=True)
 class Settings:
     """The settings that every increment of a dataset shares, apart from its preprocessing."""
 
@@ -25,6 +34,7 @@ class Settings:
     eval_after: str | None = None  # An ISO time. If set, it decides the split, not the fraction.
     max_posts_per_author: int = 0  # 0 means that there is no limit.
     drop_retweets: bool = False
+    classifier: ClassifierSettings | None = None
 
     @property
     def languages(self) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import functools
 import logging
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from beam_pipelines.core.base import gcs
 from beam_pipelines.core.base.checks import Checks
 from beam_pipelines.core.base.files import is_local
+from beam_pipelines.core.base.processes import usable_cores
 from beam_pipelines.errors import UserError
 from beam_pipelines.runners import wheel
 from beam_pipelines.runners.beam_internals import (
@@ -73,6 +73,11 @@ class Launcher:
     def __exit__(self, *_: object) -> None:
         self._cleanups.close()
 
+    @property
+    def cores_per_worker(self) -> int:
+        """How many cores one worker may keep busy. A cluster has a worker on each."""
+        return max(1, usable_cores() // self._workers) if self.is_local else 1
+
     def check_reachable(self, *paths: str) -> None:
         """Refuses paths that the workers could not open."""
         for path in paths:
@@ -103,7 +108,7 @@ class Launcher:
         """Starts as many local workers as the input can keep busy, unless the user chose."""
         if not self.is_local:
             return
-        cores = _usable_cores()
+        cores = usable_cores()
         if self._was_given("direct_num_workers"):
             self._workers = self._flags["direct_num_workers"] or cores  # Beam's 0 means all.
         else:
@@ -192,12 +197,6 @@ def _parse_flags(args: Sequence[str], own_flags: Sequence[str]) -> dict[str, Any
     similar = difflib.get_close_matches(name.lstrip("-"), [*own_flags, *vars(values)], n=1)
     advice = f"Did you mean --{similar[0]}?" if similar else "See --help."
     raise UserError(f"Unknown flag {name}. {advice}")
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _import_dask_options() -> None:

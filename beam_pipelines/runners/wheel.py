@@ -26,6 +26,7 @@ _WORKER_PACKAGES = (
     "msgspec",
     "numpy",
     "openpyxl",
+    "openvino",
     "orjson",
     "py3langid",
     "pyarrow",

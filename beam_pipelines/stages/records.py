@@ -1,4 +1,4 @@
-"""The stage that writes the corpus, the rejects and the TFRecords."""
+"""The stage that writes the corpus, the labels, the rejects and the TFRecords."""
 
 import math
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.increment_files import IncrementWriter, WriteResult
+from beam_pipelines.core.dataset.post_files import with_labels
 from beam_pipelines.core.dataset.report.statistics import decode_histogram
 from beam_pipelines.core.dedup.partitions import read_deduplicated
 from beam_pipelines.stages.shuffle import Scratch, Shuffle, map_tuple
@@ -55,6 +56,9 @@ def _write_block(
 ) -> tuple[tuple[int, WriteResult], pa.Table]:
     name, block = blocks.block_name("fingerprints", index), read_deduplicated(store, index)
     fingerprints = blocks.read_table(store, name) if store.exists(name) else None
+    if (settings := writer.cleaner.settings).classifier:
+        labels = blocks.read_table(store, blocks.block_name("labels", index))
+        block = with_labels(block, labels, settings)
     result, segments = writer.write_block(index, block, fingerprints, train_characters)
     return (index, result), segments
 

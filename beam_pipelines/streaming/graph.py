@@ -23,7 +23,7 @@ _LATENESS_SECONDS = 32 * 86400  # Longer than Pub/Sub keeps a message, so none i
 class AddToDataset(beam.PTransform):
     """Adds Pub/Sub messages to a dataset, with one commit for each window of `seconds`.
 
-    Up to `shards` workers clean a window, and as many write it.
+    Up to `shards` workers clean and label a window, and as many write it.
     """
 
     def __init__(self, target: Target, subscription: str, seconds: float, shards: int) -> None:
@@ -43,6 +43,8 @@ class AddToDataset(beam.PTransform):
             | beam.Map(_fingerprints)
             | "Deduplicate" >> _EachWindow(self._seconds, _deduplicate, target)
         )
+        if target.cleaner.settings.classifier:
+            blocks |= "Label" >> beam.Map(_label, target)
         deduplicated = (
             (blocks | beam.Map(_block_by_tag), verdicts)
             | "BlocksAndVerdicts" >> beam.Flatten()
@@ -137,6 +139,10 @@ def _clean(group: tuple[int, Iterable[Any]], target: Target, subscription: str) 
     return graph_steps.clean(records, target)
 
 
+def _label(block: Any, target: Target) -> Any:
+    return graph_steps.label(block, target)
+
+
 def _fingerprints(block: Any) -> tuple[int, Any]:
     """Gives all of a window's fingerprints one key, so that one worker compares them."""
     return 0, (block.tag, block.fingerprints)
@@ -183,5 +189,6 @@ def _commit_if_lost(decided: Any, target: Target) -> None:
 
 def _update_metrics(counts: Counts) -> None:
     dropped = {f"dropped_{reason}": count for reason, count in counts.dropped.items()}
-    for name, count in {"read": counts.read, "kept": counts.kept, **dropped}.items():
+    labelled = {f"labelled_{label}": count for label, count in counts.labels.items()}
+    for name, count in {"read": counts.read, "kept": counts.kept, **dropped, **labelled}.items():
         Metrics.counter("rondine", name).inc(count)

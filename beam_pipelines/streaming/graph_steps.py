@@ -84,6 +84,12 @@ def clean(records: Iterable[NamedRecord], target: Target) -> Iterator[Serialized
         )
 
 
+def label(block: SerializedBlock, target: Target) -> SerializedBlock:
+    # Dataflow runs a worker process on each core.
+    table = appending.label_block(target.cleaner, deserialize_table(block.table), threads=1)
+    return block._replace(table=serialize_table(table))
+
+
 def deduplicate(blocks: Iterable[tuple[str, bytes]], target: Target) -> list[BlockVerdicts]:
     """Compares a window's blocks, as (tag, fingerprints), with each other and with the dataset."""
     tables = ((tag, deserialize_table(content)) for tag, content in blocks)

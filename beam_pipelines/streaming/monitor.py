@@ -33,6 +33,9 @@ class Status:
         yield CounterMetricFamily("rondine_read", "Records read and committed.", counts.read)
         yield CounterMetricFamily("rondine_kept", "Posts added to the dataset.", counts.kept)
         yield _labelled_counter("reason", "rondine_dropped", "Records rejected.", counts.dropped)
+        yield _labelled_counter(
+            "class", "rondine_labelled", "Posts and copies labelled.", counts.labels
+        )
         yield CounterMetricFamily("rondine_commits", "Increments committed.", self.commits)
         yield _labelled_counter(
             "part", "rondine_failures", "Faults that were retried.", self.failures

@@ -6,6 +6,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Log
 from beam_pipelines.core.dataset.writer import Writer, fixed_files
+from beam_pipelines.core.options.classifier import settle_classifier
 from beam_pipelines.core.options.flags import StreamOptions
 from beam_pipelines.core.options.preprocessing import settle_preprocessing
 from beam_pipelines.core.options.settings import dataset_settings, read_settings
@@ -25,12 +26,15 @@ class StreamPlan:
     preprocessing: Preprocessing
     settings: Settings
     reading: ReadSettings
+    classifier_files: dict[str, bytes]  # Those that a new dataset keeps of --classifier.
 
     def open_writer(self, owner: str = "") -> Writer:
         """Opens the dataset for writing, and first creates it if there is none."""
         if self.dataset:
             return Writer.open(self.dataset, owner)
-        return Writer.create_empty(self.folder, self.preprocessing, self.settings, owner)
+        return Writer.create_empty(
+            self.folder, self.preprocessing, self.settings, owner, self.classifier_files
+        )
 
 
 def plan_stream(options: StreamOptions) -> StreamPlan:
@@ -54,6 +58,8 @@ def plan_stream(options: StreamOptions) -> StreamPlan:
         fixed=dataset.settings if dataset else None,
         folder=options.output,
     )
+    settings, classifier_files = settle_classifier(options, settings, dataset)
     if not dataset:
-        Log(folder, None).check_room(fixed_files(preprocessing, settings))
-    return StreamPlan(folder, dataset, preprocessing, settings, read_settings(options, settings))
+        Log(folder, None).check_room(fixed_files(preprocessing, settings) | classifier_files)
+    reading = read_settings(options, settings)
+    return StreamPlan(folder, dataset, preprocessing, settings, reading, classifier_files)

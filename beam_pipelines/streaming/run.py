@@ -23,6 +23,7 @@ from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.options.flags import StreamOptions
 from beam_pipelines.core.reading.listing import list_files
 from beam_pipelines.errors import UserError
+from beam_pipelines.runners.beam_internals import as_outside_a_notebook
 from beam_pipelines.runners.dataflow import STREAM_STAGE
 from beam_pipelines.runners.launcher import Launcher, explaining_bad_options
 from beam_pipelines.streaming import service
@@ -125,6 +126,7 @@ def _check_for_dataflow(options: StreamOptions, launcher: Launcher) -> None:
             )
 
 
+@as_outside_a_notebook()
 def _submit(options: StreamOptions, launcher: Launcher, stop: threading.Event) -> None:
     """Builds the streaming graph and submits it. A dry run only builds it."""
     plan, dataflow = plan_stream(options), launcher.dataflow

@@ -4,6 +4,7 @@ from beam_pipelines.core.lexicons import build_lexicon
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
 from beam_pipelines.core.preprocessing import make_normalizer
 from beam_pipelines.prepare import PrepareOptions, prepare
+from tests.beam_pipelines import tiny_classifier
 from tests.beam_pipelines.batch.outputs import Outputs
 from tests.posts import SAMPLE_PATH
 
@@ -26,6 +27,11 @@ def run(sample_dataset, tmp_path):
         return Outputs(tmp_path / output)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return tiny_classifier.write(tmp_path_factory.mktemp("classifier"))
 
 
 @pytest.fixture(scope="session")

@@ -37,10 +37,7 @@ def amend(rewriter: Rewriter, increment: Increment, drops: Drops) -> Amendment:
     """
     old, folder = increment.shards, rewriter.run.folder
     touched = [files for files in BlockFiles.among(old) if drops.of(files.stem)]
-    loses_posts = any(
-        min(drops.of(files.stem)) < sum(shard.rows for shard in files.corpus_shards)
-        for files in touched
-    )
+    loses_posts = any(min(drops.of(files.stem)) < files.first_copy_row for files in touched)
     records = [shard for shard in old if shard.kind in ("train", "eval")]
     is_indexed = increment.paths.issuperset(map(post_files.record_index_name, records))
     if is_indexed or not loses_posts:
@@ -79,7 +76,8 @@ class _Change:
             metadata = {MADE_FROM: made_from.path, WITHOUT_ROWS: rows}
             new = replace(new, fingerprints=new.fingerprints.replace_schema_metadata(metadata))
         statistics = Statistics.of_rejects(old.rejects)
-        self.removed.append(WriteResult(list(files.shards), counts_of(old), statistics))
+        counts = counts_of(old, rewriter.cleaner.settings)
+        self.removed.append(WriteResult(list(files.shards), counts, statistics))
         self.added.append(rewriter.writer.write_stored(rewriter.take_numbers(), new))
         self.dropped.append(dropped)
 

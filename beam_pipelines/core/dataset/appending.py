@@ -1,12 +1,12 @@
-"""Adds a stream's blocks to a dataset: each is cleaned, deduplicated, written and committed.
+"""Adds a stream's blocks to a dataset: each is cleaned, labelled, deduplicated and committed.
 
 `Appender.add` does these steps in one process. The Dataflow graph calls the same functions, and
-cleans and writes on many workers.
+cleans, labels and writes on many workers.
 """
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit, Counts, Shard
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.increment_files import IncrementWriter
+from beam_pipelines.core.dataset.labelling import labels_of
 from beam_pipelines.core.dataset.log import SPLITS
 from beam_pipelines.core.dataset.report.report import splits_yaml
 from beam_pipelines.core.dataset.runs import Run
@@ -44,6 +45,13 @@ class CleanBlock(NamedTuple):
 def clean_block(cleaner: Cleaner, raw: pa.Table) -> CleanBlock:
     table = cleaner.clean(raw)
     return CleanBlock(table, cleaner.fingerprints(table))
+
+
+def label_block(cleaner: Cleaner, table: pa.Table, threads: int | None = None) -> pa.Table:
+    """Appends the answers of the dataset's classifier, if it has one, to a clean block."""
+    if not cleaner.settings.classifier:
+        return table
+    return post_files.with_labels(table, labels_of(table, cleaner, threads), cleaner.settings)
 
 
 def write_block(
@@ -82,13 +90,20 @@ def commit_streamed(writer: Writer, commit: Commit, planned_on: Dataset, *runs: 
 class Appender:
     """Adds blocks one at a time, with an index of the dataset's fingerprints and messages.
 
-    The index is only a cache. It forgets streamed posts after `horizon` seconds.
+    The index is only a cache. It forgets streamed posts after `horizon` seconds. Indexing a large
+    dataset takes minutes, so `check_time` is called before each file, and may raise to end it.
     """
 
-    def __init__(self, writer: Writer, index: Path | str, horizon: float = math.inf) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        index: Path | str,
+        horizon: float = math.inf,
+        check_time: Callable[[], None] = lambda: None,
+    ) -> None:
         dataset = writer.dataset
         identity = f"{dataset.id} {fingerprint.RULE_VERSION} {horizon:f}"
-        self.writer, self._horizon = writer, horizon
+        self.writer, self._horizon, self._check_time = writer, horizon, check_time
         self.index = FingerprintIndex.open(index, dataset.settings.dedup, identity)
         self._latest_counts = Counts()
         self._indexed_commit = -1
@@ -132,6 +147,7 @@ class Appender:
         if self.index.known_receipts(receipts):
             raise admission.messages_conflict(dataset.folder)
         block = clean_block(cleaner, raw)
+        block = block._replace(table=label_block(cleaner, block.table))
         copies = self.find_copies(block.fingerprints)
         key = AuthorKey.load(dataset.author_key) if post_files.has_authors(raw) else None
         with writer.log.run() as run:
@@ -179,6 +195,7 @@ class Appender:
 
     def _index_file(self, dataset: Dataset, shard: Shard, indexed: set[str]) -> None:
         """Adds a file to the index, in place of the `indexed` one that it was made from, if any."""
+        self._check_time()
         if shard.kind == "messages":
             self.index.add_receipts(shard.path, dataset.read_shard(shard).decode().splitlines())
             return

@@ -29,6 +29,7 @@ MANIFEST = "manifest.json"
 COMMITS = "commits"
 CHECKPOINTS = f"{COMMITS}/checkpoints"
 WORK = "_work"
+CLASSIFIER = "compiled_classifier"  # The folder of a labelled dataset's own copy of its classifier.
 ADDED_IN = "added_in"  # The column of the corpus that holds the commit which added a post.
 
 Operation = Literal["start", "add", "rebuild", "note"]
@@ -80,17 +81,20 @@ class Counts:
     kept: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # By reason.
     changed: dict[str, int] = field(default_factory=dict)  # Kept, but "split" or "truncated".
+    labels: dict[str, int] = field(default_factory=dict)  # The kept posts and copies, by class.
 
     @classmethod
     def total(cls, parts: Iterable[Self]) -> Self:
         read = kept = 0
         dropped: Counter[str] = Counter()
         changed: Counter[str] = Counter()
+        labels: Counter[str] = Counter()
         for part in parts:
             read, kept = read + part.read, kept + part.kept
             dropped.update(part.dropped)
             changed.update(part.changed)
-        return cls(read, kept, _without_zeros(dropped), _without_zeros(changed))
+            labels.update(part.labels)
+        return cls(read, kept, *map(_without_zeros, (dropped, changed, labels)))
 
     def __sub__(self, other: Self) -> Self:
         negated = type(self)(
@@ -98,6 +102,7 @@ class Counts:
             kept=-other.kept,
             dropped={reason: -count for reason, count in other.dropped.items()},
             changed={change: -count for change, count in other.changed.items()},
+            labels={label: -count for label, count in other.labels.items()},
         )
         return self.total([self, negated])
 
@@ -114,7 +119,7 @@ class DatasetHeader:
     settings: Settings
     tokenizer_hash: str
     vocab_size: int
-    files: tuple[Shard, ...]  # The files with fixed names: the preprocessing and the schema.
+    files: tuple[Shard, ...]  # Those with fixed names: preprocessing, schema and classifier.
 
 
 @dataclass(frozen=True)

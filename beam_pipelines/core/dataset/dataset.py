@@ -11,6 +11,7 @@ from beam_pipelines.core.base.files import FileInfo, Folder
 from beam_pipelines.core.dataset import format_1
 from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
+    CLASSIFIER,
     COMMITS,
     FORMAT_VERSION,
     MANIFEST,
@@ -21,6 +22,7 @@ from beam_pipelines.core.dataset.commits import (
     DamagedError,
     DatasetHeader,
     Shard,
+    check_shard,
     convert,
     numbered_name,
     numbers_in,
@@ -98,7 +100,7 @@ class Dataset:
     author_key: str | None = None
     tags: tuple[str, ...] = ()  # The tags of the latest commits.
     cancelled: tuple[str, ...] = ()  # The tags of the runs that may no longer commit.
-    # What the latest commit changes in corpus/ and copies/. Only this one can be unfinished.
+    # What the latest commit changes in the published folders. Only this one can be unfinished.
     publication: Publication = field(default_factory=Publication)
     # The manifest's size and times when this was read, which show whether it has been replaced.
     stamp: FileInfo | None = field(default=None, metadata=_NOT_IN_CHECKPOINTS)
@@ -195,6 +197,13 @@ class Dataset:
                 return read_shard(self.staged, shard)
         return read_shard(self.folder, shard)
 
+    def check_shard(self, shard: Shard) -> None:
+        """Raises DamagedError if a file is missing or has changed."""
+        if self.staged and shard in self.header.files:
+            self.read_shard(shard)
+        else:
+            check_shard(self.folder, shard)
+
     def locate(self, shard: Shard) -> str:
         """Returns the whole path at which a file lies now, for a reader that needs a path."""
         name = next(filter(self.folder.exists, shard.places), shard.path)
@@ -202,7 +211,8 @@ class Dataset:
 
     def preprocessing(self) -> Preprocessing:
         """Loads the preprocessing, after checking its files against their checksums."""
-        contents = {shard.path: self.read_shard(shard) for shard in self.header.files}
+        shards = (shard for shard in self.header.files if shard.kind != CLASSIFIER)
+        contents = {shard.path: self.read_shard(shard) for shard in shards}
         preprocessing = Preprocessing.read(_InMemoryFolder(self.folder.path, contents))
         if self.legacy_log:
             self.legacy_log.check_tokenizer(preprocessing)

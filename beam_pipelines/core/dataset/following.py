@@ -5,14 +5,16 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core.dataset import post_files
 from beam_pipelines.core.dataset.commits import ADDED_IN
 from beam_pipelines.core.dataset.dataset import Dataset
+from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.errors import UserError
+
+_NO_FILES = BlockFiles("", ())  # Reading it gives an empty table with the right columns.
 
 
 class CommittedPosts(NamedTuple):
-    """Rows of the corpus, and the commit as of which they were read."""
+    """Rows of the corpus with their labels, and the commit as of which they were read."""
 
     table: pa.Table
     commit: int
@@ -30,10 +32,12 @@ def read_committed(dataset: Dataset, after_commit: int | None) -> CommittedPosts
 
 
 def _added_after(dataset: Dataset, last_seen: int) -> CommittedPosts:
-    tables = [post_files.corpus_schema(dataset.settings).empty_table()]
-    for shard in dataset.shards("corpus"):
-        assert shard.commit is not None
-        if shard.commit > last_seen:  # No post is newer than its file.
-            posts = post_files.read_corpus(dataset.folder, shard, dataset.settings)
-            tables.append(posts.filter(pc.field(ADDED_IN) > last_seen))
-    return CommittedPosts(pa.concat_tables(tables), dataset.commit)
+    blocks = [
+        files
+        for files in BlockFiles.among(dataset.data_files)
+        # No post is newer than its file.
+        if any(shard.commit is None or shard.commit > last_seen for shard in files.corpus_shards)
+    ]
+    tables = (files.read_corpus(dataset.folder, dataset.settings) for files in [_NO_FILES, *blocks])
+    posts = pa.concat_tables(table.filter(pc.field(ADDED_IN) > last_seen) for table in tables)
+    return CommittedPosts(posts, dataset.commit)

@@ -17,11 +17,13 @@ from beam_pipelines.core.dataset import post_files
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Counts, Shard, write_shard
 from beam_pipelines.core.dataset.key_index import index_bytes
+from beam_pipelines.core.dataset.labelling import count_classes
 from beam_pipelines.core.dataset.post_files import RunFiles
 from beam_pipelines.core.dataset.removal.bans import bans_from_block
 from beam_pipelines.core.dataset.report.statistics import Statistics
 from beam_pipelines.core.dataset.stored_blocks import StoredBlock
 from beam_pipelines.core.dedup import fingerprint
+from beam_pipelines.core.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -96,15 +98,17 @@ class IncrementWriter:
         return WriteResult.total(results), segments
 
     def write_stored(self, number: int, block: StoredBlock) -> WriteResult:
-        """Writes a block's corpus, fingerprints, copies, rejects and index."""
-        output, corpus, fingerprints = self.output, block.corpus, block.fingerprints
+        """Writes a block's corpus, fingerprints, copies, labels, rejects and index."""
+        output, settings = self.output, self.cleaner.settings
+        corpus, fingerprints = block.corpus, block.fingerprints
         if not (len(corpus) or block.rejects):
             return WriteResult()
-        # The fingerprints and the index follow the order in which the corpus is read back.
+        # The other files follow the order in which the corpus is read back.
         order = np.argsort(pc.equal(corpus["split"], "eval").to_numpy(), kind="stable")
         corpus = corpus.take(order)
-        shards = output.write_corpus(number, corpus)
-        if self.cleaner.settings.dedup == "none" or not len(corpus):
+        label_columns = post_files.label_schema(settings).names
+        shards = output.write_corpus(number, corpus.drop_columns(label_columns))
+        if settings.dedup == "none" or not len(corpus):
             fingerprints = None
         else:
             if fingerprints is None:
@@ -114,13 +118,16 @@ class IncrementWriter:
             shards.append(
                 output.write_table("fingerprints", number, fingerprint.to_store(fingerprints))
             )
+        block = replace(block, corpus=corpus, fingerprints=fingerprints)
         if len(block.copies):
-            shards.append(output.write_table("copies", number, block.copies))
+            copies = block.copies.drop_columns(label_columns)
+            shards.append(output.write_table("copies", number, copies))
+        if settings.classifier and len(labels := block.labels(settings)):
+            shards.append(output.write_table("labels", number, labels))
         if block.rejects:
             shards.append(output.write_rejects(number, block.rejects))
-        index = replace(block, corpus=corpus, fingerprints=fingerprints).index(self.cleaner)
-        shards.append(output.write("index", number, index, rows=0))
-        return WriteResult(shards, counts_of(block), Statistics.of_rejects(block.rejects))
+        shards.append(output.write("index", number, block.index(self.cleaner), rows=0))
+        return WriteResult(shards, counts_of(block, settings), Statistics.of_rejects(block.rejects))
 
     def encode_corpus(
         self, number: int, corpus: pa.Table, ids: Sequences | None = None, with_records: bool = True
@@ -181,6 +188,10 @@ class IncrementWriter:
         return WriteResult(shards, statistics=Statistics(fills=rows_by_length))
 
 
-def counts_of(block: StoredBlock) -> Counts:
-    dropped = Counter(reject["reason"] for reject in block.rejects)
-    return Counts(len(block.corpus) + len(block.rejects), len(block.corpus), dropped)
+def counts_of(block: StoredBlock, settings: Settings) -> Counts:
+    return Counts(
+        read=len(block.corpus) + len(block.rejects),
+        kept=len(block.corpus),
+        dropped=Counter(reject["reason"] for reject in block.rejects),
+        labels=count_classes(block.labels(settings).drop_columns("id")),
+    )

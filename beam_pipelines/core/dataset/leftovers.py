@@ -30,7 +30,7 @@ def is_data_file_name(name: str) -> bool:
 def stray_files(folder: Folder) -> list[str]:
     """Returns the data files that no commit lists, and that no run will commit or delete.
 
-    In corpus/ and copies/, that is any file which a reader of the folder would take for posts.
+    In a published folder, that is any file which a reader of the folder would take for posts.
     """
     names = (name for kind in {*DATA_FOLDERS, *PUBLISHED_FOLDERS} for name in folder.names(kind))
     strays = {
@@ -44,6 +44,8 @@ def stray_files(folder: Folder) -> list[str]:
     dataset = Dataset.read(folder, faults=[])
     listed = {*dataset.paths, *dataset.publication.withdrawn}
     strays -= {*listed, *map(name_before_commit, listed)}
+    if not dataset.settings.classifier:  # The user may keep labels of their own in labels/.
+        strays = {n for n in strays if is_data_file_name(n) or not n.startswith("labels/")}
     if dataset.legacy_log:
         strays -= _before_commit(dataset.legacy_log.leftovers())
     strays -= _declared_by_runs(folder)

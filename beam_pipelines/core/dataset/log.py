@@ -15,6 +15,7 @@ from beam_pipelines.core.base import files
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.commits import (
     CHECKPOINTS,
+    CLASSIFIER,
     COMMITS,
     MANIFEST,
     WORK,
@@ -189,7 +190,8 @@ class Log:
         if not old:
             taken += filter(folder.exists, (MANIFEST, REPORT, SPLITS))
             taken += (numbered_name(COMMITS, number) for number in numbers_in(folder, COMMITS))
-            taken += self._foreign_data_files()
+            is_labelled = any(name.startswith(f"{CLASSIFIER}/") for name in names)
+            taken += self._foreign_data_files(is_labelled)
         if taken and not old and Dataset.exists(folder):
             raise Conflict(f"Another process has just made a dataset in {folder.path}.")
         if taken:
@@ -260,17 +262,18 @@ class Log:
             raise Conflict(f"Another process has just rewritten {self.folder.path}.")
 
     def _publish(self, dataset: Dataset) -> None:
-        """Shows the latest commit in corpus/ and copies/, whoever made it."""
+        """Shows the latest commit in the published folders, whoever made it."""
         if self._published != (dataset.id, dataset.commit):
             dataset.publication.carry_out(self.folder)
             self._published = dataset.id, dataset.commit
 
-    def _foreign_data_files(self) -> list[str]:
+    def _foreign_data_files(self, is_labelled: bool) -> list[str]:
         """Returns the files in the data folders that belong to no run.
 
         Whoever reads corpus/ or train/ as a folder would take them for the dataset's.
         """
-        names = [name for kind in DATA_FOLDERS for name in self.folder.names(kind)]
+        kinds = (kind for kind in DATA_FOLDERS if is_labelled or kind != "labels")
+        names = [name for kind in kinds for name in self.folder.names(kind)]
         runs = {name for run in Run.all_in(self.folder) for name in run.output.names(run.blocks)}
         return [name for name in names if name not in runs and "/." not in name]
 

@@ -1,4 +1,4 @@
-"""The names and layouts of a dataset's data files: corpus, copies, rejects and the rest."""
+"""The names and layouts of a dataset's data files: corpus, copies, labels and the rest."""
 
 import functools
 import re
@@ -38,6 +38,7 @@ _FILE_KINDS = {
     "train posts": ("corpus", "-train.parquet"),  # Separate files load as separate splits.
     "eval posts": ("corpus", "-eval.parquet"),
     "copies": ("copies", ".parquet"),
+    "labels": ("labels", ".parquet"),
     "rejects": ("rejects", ".jsonl"),
     "index": ("index", ".bin"),
     "train index": ("index", ".train.bin"),  # The index of the record file of the same number.
@@ -100,7 +101,7 @@ class RunFiles:
 
     def write_table(self, kind: str, number: int, table: pa.Table) -> Shard:
         sink = pa.BufferOutputStream()
-        low_cardinality = ["split", "language", "source_file"]
+        low_cardinality = ["split", "language", "source_file", "label"]
         pq.write_table(
             table, sink, compression="zstd", use_dictionary=low_cardinality, write_statistics=False
         )
@@ -125,7 +126,7 @@ def read_parquet(folder: Folder, shard: Shard, columns: list[str] | None = None)
 
 
 def read_corpus(folder: Folder, shard: Shard, settings: Settings) -> pa.Table:
-    """Returns a corpus file of any format with today's columns, ready to be written again."""
+    """Returns a corpus file of any format with today's columns."""
     table = read_parquet(folder, shard)
     # Before a name was taken for a column of format 3, it could be that of a kept field.
     clashing = [name for name in settings.fields.keep if name in _ADDED_IN_FORMAT_3]
@@ -150,10 +151,10 @@ def is_derived(shard: Shard) -> bool:
 
 
 def is_part_of_a_block(shard: Shard) -> bool:
-    """True for the files that hold a block's records, their fingerprints or their index."""
+    """True for the files that hold a block's records, or their labels, fingerprints or index."""
     if shard.kind in ("fingerprints", "index"):
         return not (is_exclusion(shard) or is_record_index(shard))
-    return shard.kind in ("corpus", "copies", "rejects")
+    return shard.kind in ("corpus", "copies", "labels", "rejects")
 
 
 def is_record_index(shard: Shard) -> bool:
@@ -197,6 +198,19 @@ def copies_schema(settings: Settings) -> pa.Schema:
     return pa.schema(columns | {"reject_line": pa.int64()})
 
 
+def label_schema(settings: Settings) -> pa.Schema:
+    """Returns the classifier's columns, which are none in a dataset that has no classifier."""
+    columns = settings.classifier.columns if settings.classifier else {}
+    return pa.schema({name: pa.type_for_alias(alias) for name, alias in columns.items()})
+
+
+def with_labels(posts: pa.Table, labels: pa.Table, settings: Settings) -> pa.Table:
+    """Appends the classifier's columns of `labels`, which has a row for each of the posts."""
+    for name in label_schema(settings).names:
+        posts = posts.append_column(name, labels[name])
+    return posts
+
+
 def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Returns the table with exactly these columns. Missing ones are filled with nulls."""
     given = set(table.column_names)
@@ -237,18 +251,18 @@ def has_edits(block: pa.Table) -> bool:
 
 
 def to_corpus(posts: pa.Table, settings: Settings) -> pa.Table:
-    """Returns the corpus' rows for kept posts, which have their split and hashed names."""
-    return with_schema(_with_kept_fields(posts, settings), corpus_schema(settings))
+    """Returns the corpus' rows, with labels, for kept posts with their split and hashed names."""
+    corpus = with_schema(_with_kept_fields(posts, settings), corpus_schema(settings))
+    return with_labels(corpus, posts, settings)
 
 
 def to_copies(block: pa.Table, settings: Settings) -> pa.Table:
-    """Returns the rows of copies/ for a block with hashed names, to go with its `to_rejects`."""
+    """Returns the copies, with labels, of a block with hashed names. They go with `to_rejects`."""
     dropped = block.filter(block["reason"].is_valid())
     lines = np.flatnonzero(pc.is_in(dropped["reason"], pa.array(COPY_REASONS)))
-    copies = _with_kept_fields(dropped.take(lines), settings)
-    return with_schema(
-        copies.append_column("reject_line", pa.array(lines)), copies_schema(settings)
-    )
+    posts = dropped.take(lines).append_column("reject_line", pa.array(lines))
+    copies = with_schema(_with_kept_fields(posts, settings), copies_schema(settings))
+    return with_labels(copies, posts, settings)
 
 
 def to_rejects(block: pa.Table, is_from_files: bool, key: AuthorKey | None) -> list[Reject]:
@@ -328,4 +342,5 @@ def _with_kept_fields(posts: pa.Table, settings: Settings) -> pa.Table:
 
 def _kept_columns(settings: Settings) -> list[str]:
     """Returns the corpus' names for the input fields that the user chose to keep."""
-    return [f"raw_{name}" if name in _RESERVED_COLUMNS else name for name in settings.fields.keep]
+    taken = {*_RESERVED_COLUMNS, *label_schema(settings).names}
+    return [f"raw_{name}" if name in taken else name for name in settings.fields.keep]

@@ -1,4 +1,4 @@
-"""Keeps the folders that other programs read whole, corpus/ and copies/, in step with the log.
+"""Keeps the folders that others read whole (corpus/, copies/, labels/) in step with the log.
 
 Their files are written under hidden names, which pyarrow and Hugging Face's `load_dataset` pass
 over. They get their listed names only after their commit, once the files that they replace are
@@ -13,7 +13,7 @@ from typing import Self
 
 from beam_pipelines.core.base.files import Folder
 
-PUBLISHED_FOLDERS = ("corpus", "copies")
+PUBLISHED_FOLDERS = ("corpus", "copies", "labels")
 
 _REQUESTS_AT_ONCE = 64
 

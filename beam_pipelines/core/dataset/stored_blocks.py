@@ -1,7 +1,8 @@
-"""A block as a dataset stores it: its corpus, fingerprints, copies, rejects and index.
+"""A block as a dataset stores it: its corpus, fingerprints, copies, labels, rejects and index.
 
 Those files share the stem of their names, and are read and rewritten together. A record is known
 by its *row* in the block: the corpus comes first, then the copies, then the lines of the rejects.
+The file of labels has the rows of the corpus and of the copies, in that order.
 """
 
 import enum
@@ -53,7 +54,7 @@ RECORD_SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class StoredBlock:
-    """The records of one block, in memory."""
+    """The records of one block, in memory. Posts and copies hold their labels as columns."""
 
     corpus: pa.Table  # The training posts come first.
     fingerprints: pa.Table | None  # One row for each of the corpus, if they are at hand.
@@ -74,6 +75,11 @@ class StoredBlock:
     @property
     def first_reject_row(self) -> int:
         return len(self.corpus) + len(self.copies)
+
+    def labels(self, settings: Settings) -> pa.Table:
+        """Returns the block's rows of labels/."""
+        columns = ["id", *post_files.label_schema(settings).names]
+        return pa.concat_tables([self.corpus.select(columns), self.copies.select(columns)])
 
     def records(
         self, cleaner: Cleaner, rows: np.ndarray | None = None, all_texts: bool = False
@@ -148,14 +154,23 @@ class BlockFiles:
         shards = (shard for shard in self.shards if shard.kind == "corpus")
         return sorted(shards, key=lambda shard: shard.path.endswith("-eval.parquet"))
 
+    @property
+    def first_copy_row(self) -> int:
+        return sum(shard.rows for shard in self.corpus_shards)
+
     def read_corpus(self, folder: Folder, settings: Settings) -> pa.Table:
         tables = (post_files.read_corpus(folder, shard, settings) for shard in self.corpus_shards)
-        return pa.concat_tables([post_files.corpus_schema(settings).empty_table(), *tables])
+        corpus = pa.concat_tables([post_files.corpus_schema(settings).empty_table(), *tables])
+        labels = self._read_labels(folder, settings)
+        return post_files.with_labels(corpus, labels[: len(corpus)], settings)
 
     def read_copies(self, folder: Folder, settings: Settings) -> pa.Table:
         if shard := self.of_kind("copies"):
-            return post_files.read_parquet(folder, shard)
-        return post_files.copies_schema(settings).empty_table()
+            copies = post_files.read_parquet(folder, shard)
+        else:
+            copies = post_files.copies_schema(settings).empty_table()
+        labels = self._read_labels(folder, settings)
+        return post_files.with_labels(copies, labels[self.first_copy_row :], settings)
 
     def read(
         self, folder: Folder, settings: Settings, with_fingerprints: bool = False
@@ -168,6 +183,11 @@ class BlockFiles:
             self.read_copies(folder, settings),
             post_files.read_rejects(folder, rejects) if rejects else [],
         )
+
+    def _read_labels(self, folder: Folder, settings: Settings) -> pa.Table:
+        if shard := self.of_kind("labels"):
+            return post_files.read_parquet(folder, shard)
+        return post_files.label_schema(settings).empty_table()
 
 
 def as_records(posts: pa.Table, rows: np.ndarray, place: Place) -> pa.Table:

@@ -11,7 +11,6 @@ from beam_pipelines.core.dataset.commits import (
     COMMITS,
     MANIFEST,
     Shard,
-    check_shard,
     numbered_name,
     numbers_in,
     parse_checksummed_json,
@@ -102,10 +101,7 @@ def _is_unchanged(dataset: Dataset) -> bool:
 
 def _file_fault(dataset: Dataset, shard: Shard) -> str | None:
     try:
-        if dataset.staged and shard in dataset.header.files:
-            dataset.read_shard(shard)
-        else:
-            check_shard(dataset.folder, shard)
+        dataset.check_shard(shard)
     except (UserError, OSError) as error:
         return str(error)
     return None

@@ -1,7 +1,7 @@
 """The one writer, through which prepare, the stream and the Dataflow graph all add their posts."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -94,12 +94,17 @@ class Writer:
 
     @classmethod
     def create_empty(
-        cls, folder: Folder, preprocessing: Preprocessing, settings: Settings, owner: str = ""
+        cls,
+        folder: Folder,
+        preprocessing: Preprocessing,
+        settings: Settings,
+        owner: str = "",
+        classifier_files: Mapping[str, bytes] = {},
     ) -> Self:
         log = Log(folder, None, owner)
         with log.run() as run:
             writer = cls(log, Cleaner(preprocessing.settings, folder, settings, run.tag))
-            writer.start(run, make_add_commit(run, WriteResult()), preprocessing)
+            writer.start(run, make_add_commit(run, WriteResult()), preprocessing, classifier_files)
         return cls.open(log.dataset, owner)
 
     @property
@@ -111,6 +116,7 @@ class Writer:
         run: Run,
         commit: Commit,
         preprocessing: Preprocessing,
+        classifier_files: Mapping[str, bytes] = {},
         keep_files: Collection[str] = (),
     ) -> Counts:
         """Makes a dataset of a run's files, in place of any other. Returns the committed counts.
@@ -118,7 +124,7 @@ class Writer:
         The old dataset's files that are named in `keep_files` are not deleted.
         """
         settings, tokenizer = self.cleaner.settings, preprocessing.tokenizer
-        files = fixed_files(preprocessing, settings)
+        files = {**fixed_files(preprocessing, settings), **classifier_files}
         listed = tuple(Shard.of(name, content) for name, content in files.items())
         header = DatasetHeader(settings, tokenizer.digest, tokenizer.vocab_size, listed)
         dataset_id, is_started = commit.dataset or run.tag, False

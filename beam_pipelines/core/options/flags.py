@@ -41,6 +41,11 @@ class DatasetOptions(NormalizerOptions):
         "its tokenizer and letter case, and by default the light profile.",
         None,
     )
+    classifier: str | None = option(
+        "Label every post with this classifier, into labels/. The dataset keeps a copy of it for "
+        "the posts that are added later.",
+        None,
+    )
     text_field: str | None = option(
         "The text's column (a name, or a number from 1) or JSON key. Found by its usual names "
         "if not given.",

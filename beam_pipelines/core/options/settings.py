@@ -43,8 +43,8 @@ def dataset_settings(
         given["keep_fields"] = tuple(dict.fromkeys(filter(None, kept)))
     if fixed:
         stored = asdict(fixed) | asdict(fixed.records) | {"keep_fields": fixed.fields.keep}
-        # Each increment may choose its stored --text_unit.
-        refuse_differences(given | {"text_unit": None}, stored, folder)
+        # Each increment may choose its --text_unit, and `settle_classifier` compares classifiers.
+        refuse_differences(given | {"text_unit": None, "classifier": None}, stored, folder)
         return fixed
 
     # The input is taken for running text only if that layout was asked for, not if it was forced.

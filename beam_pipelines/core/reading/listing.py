@@ -15,10 +15,13 @@ Exists = Callable[[str], bool]  # It says whether there is a file of this name b
 
 # The folders in which a dataset keeps its data files.
 DATASET_FOLDERS = (
-    *("corpus", "copies", "index", "eval", "fingerprints", "messages"),
+    *("corpus", "copies", "index", "eval", "fingerprints", "labels", "messages"),
     *("rejects", "removed", "statistics", "train"),
 )
-_DATASET_NAMES = {*DATASET_FOLDERS, "commits", "preprocessing", "manifest.json", "schema.pbtxt"}
+_DATASET_NAMES = {
+    *DATASET_FOLDERS,
+    *("commits", "compiled_classifier", "preprocessing", "manifest.json", "schema.pbtxt"),
+}
 _SETTINGS_FILE = "preprocessing/settings.json"
 _MODEL_FILES = (_SETTINGS_FILE, "model.safetensors", "pytorch_model.bin", "tokenizer_config.json")
 

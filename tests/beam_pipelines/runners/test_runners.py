@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
@@ -68,12 +69,13 @@ def test_gcs_gives_the_same_records_and_takes_an_append(
     assert not appended.unlisted()
 
 
-def test_a_dask_cluster_gives_the_same_records(run, tmp_path):
+def test_a_dask_cluster_gives_the_same_records_and_labels(run, classifier, tmp_path):
     from distributed import LocalCluster
 
     posts = made_up(12_000)
     path = write_lines(tmp_path / "posts.txt", posts + [f"{post} davvero" for post in posts[:5000]])
     flags = {"preprocessing": None, "profile": "none", "dedup": "near", "vocab_size": 900}
+    flags["classifier"] = classifier
     with LocalCluster(
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
         n_workers=2,
@@ -86,13 +88,19 @@ def test_a_dask_cluster_gives_the_same_records(run, tmp_path):
         executed = cluster.get_client().run(lambda dask_worker: dask_worker.state.executed_count)
     assert len(executed) == 2 and all(executed.values())
     assert len(on_dask.corpus) == 12_000
-    assert on_dask.record_bytes == run(path, **flags).record_bytes
+    local = run(path, **flags)
+    assert on_dask.record_bytes == local.record_bytes
+    labels = pq.read_table(on_dask.paths("labels"))
+    assert len(labels) == 17_000 and labels == pq.read_table(local.paths("labels"))
 
 
-def test_dataflow_graphs_are_small_and_load_from_the_staged_wheel(gcs_emulator, bucket, tmp_path):
+def test_dataflow_graphs_are_small_and_load_from_the_staged_wheel(
+    gcs_emulator, bucket, classifier, tmp_path
+):
     flags = ["--flagfile=dataflow", "--project=p", "--region=r", "--no_auth", "--job_name=job"]
     flags += ["--temp_location=gs://test/staged", f"--template_location={tmp_path}/job.json"]
     flags += ["--dataflow_endpoint=http://localhost:1", f"--input={SAMPLE_PATH}"]
+    flags += [f"--classifier={classifier}"]
     subprocess.run([*PREPARE, *flags, f"--output={tmp_path}/data"], env=gcs_emulator, check=True)
     assert not (tmp_path / "data").exists()
     name = json.loads((tmp_path / "job.json").read_text())["name"]
@@ -101,7 +109,7 @@ def test_dataflow_graphs_are_small_and_load_from_the_staged_wheel(gcs_emulator, 
     staged = download(bucket, "staged/", tmp_path / "staged")
     graphs = list(staged.glob("*/pipeline.pb"))
     print(sorted(graph.stat().st_size for graph in graphs))
-    assert len(graphs) == 7
+    assert len(graphs) == 8
     assert max(graph.stat().st_size for graph in graphs) < 1_000_000
 
     # A worker has Beam, the wheel and its requirements, and nothing else: `make worker-env`.

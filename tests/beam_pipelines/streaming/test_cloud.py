@@ -19,6 +19,7 @@ from beam_pipelines.streaming.graph import AddToDataset
 from benchmarks.harness import ROOT
 from tests.beam_pipelines.runners.test_runners import UNPICKLE
 from tests.beam_pipelines.streaming.support import SUBSCRIPTION, kept, lines, post, start, wait_for
+from tests.beam_pipelines.tiny_classifier import assert_labelled
 from tests.fake_bucket import error
 
 DATAFLOW = ["--project=test", "--region=europe-west8", "--temp_location=gs://test/stream-temp"]
@@ -98,8 +99,8 @@ with beam.Pipeline("FnApiRunner") as pipeline:
 
 
 @pytest.mark.extended
-def test_a_job_is_small_and_loads_on_a_worker(site, bucket, dataflow, tmp_path):
-    command = site.command(input=SUBSCRIPTION, output=bucket)
+def test_a_job_is_small_and_loads_on_a_worker(site, bucket, dataflow, classifier, tmp_path):
+    command = site.command(input=SUBSCRIPTION, output=bucket, classifier=classifier)
     command.insert(3, "--flagfile=dataflow-stream")  # The flags after it override it.
     subprocess.run([*command, *dataflow.flags, "--no_auth"], check=True)
     staged = tmp_path / "staged"
@@ -122,12 +123,13 @@ def test_a_job_is_small_and_loads_on_a_worker(site, bucket, dataflow, tmp_path):
     subprocess.run(install, check=True)
     assert int(subprocess.check_output([worker, "-I", "-c", UNPICKLE, graph], cwd=tmp_path)) > 15
     messages = lines(1, 2, ("copy", post(1))).encode().splitlines()
-    target = start(site)[1]
+    target = start(site, classifier=classifier)[1]
     work = pickle.dumps((AddToDataset(target, SUBSCRIPTION, 60, 2), messages))
     subprocess.run([worker, "-I", "-c", _ON_A_WORKER], input=work, cwd=tmp_path, check=True)
     compact = [worker, "-m", "beam_pipelines.dataset", "compact", f"--data={site.output}"]
     subprocess.run(compact, cwd=ROOT, check=True)  # The image has the source, and no TensorFlow.
     assert len(kept(site.output)) == 2
+    assert len(assert_labelled(site.output, {"1": post(1), "2": post(2), "copy": post(1)})) == 3
     assert not (site.output / "_work").exists()
 
 

@@ -13,12 +13,14 @@ import time
 from collections import Counter
 from itertools import islice
 
+import pyarrow.parquet as pq
 import pytest
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.preprocessing import Preprocessing
 from tests.beam_pipelines.streaming import jetstream, support
 from tests.beam_pipelines.streaming.support import total_read, wait_for
+from tests.beam_pipelines.tiny_classifier import assert_labelled
 
 pytestmark = pytest.mark.extended
 
@@ -28,11 +30,11 @@ FLAGS = {"max_seq_length": 256, "long_text": "truncate"}
 
 
 @pytest.mark.parametrize("source", ["folder", "pubsub"])
-def test_kill_9_loses_nothing_and_doubles_nothing(site, shared_data, source, request):
+def test_kill_9_loses_nothing_and_doubles_nothing(site, shared_data, classifier, source, request):
     with gzip.open(shared_data / "tweets" / "en-crisis.jsonl.gz") as file:
         posts = list(islice(file, POSTS))
     topic = request.getfixturevalue("topic") if source == "pubsub" else None
-    flags = FLAGS | ({"input": topic.subscription} if topic else {})
+    flags = FLAGS | {"classifier": classifier} | ({"input": topic.subscription} if topic else {})
     chance, sent, interrupted = random.Random(4), [], 0
 
     for number in range(KILLS):
@@ -55,6 +57,9 @@ def test_kill_9_loses_nothing_and_doubles_nothing(site, shared_data, source, req
     fates = Counter(row["id"] for row in corpus + rejects)
     assert fates == Counter(str(json.loads(line)["id"]) for line in sent)
     assert len({row["text"] for row in corpus}) == len({row["id"] for row in corpus}) == len(corpus)
+    copies = [row for row in rejects if "duplicate_of" in row]
+    labelled = pq.read_table(site.output / "labels")["id"].to_pylist()
+    assert Counter(labelled) == Counter(row["id"] for row in corpus + copies)
     tokenizer = Preprocessing.read(Folder(str(site.output))).tokenizer
     ids = tokenizer.encode([row["text"] for row in corpus])
     expected = Counter(tuple(each[:254].tolist()) for each in ids)
@@ -63,11 +68,11 @@ def test_kill_9_loses_nothing_and_doubles_nothing(site, shared_data, source, req
 
 
 @pytest.mark.parametrize("version", ["v1 by time", "v2"])
-def test_jetstream_with_kills_dropped_connections_and_replays(site, version):
+def test_jetstream_with_kills_dropped_connections_and_replays(site, classifier, version):
     chance, count = random.Random(5), POSTS // KILLS
     events, gone, interrupted = 1, set(), 0
     with jetstream.Jetstream(version) as server:
-        flags = {"input": server.url, "dedup": "none"}
+        flags = {"input": server.url, "dedup": "none", "classifier": classifier}
         with site.serving(**flags) as until:
             wait_for(lambda: server.readers)
             server.publish(jetstream.created(0, support.post(0)))
@@ -90,6 +95,8 @@ def test_jetstream_with_kills_dropped_connections_and_replays(site, version):
     print(f"{interrupted} of {KILLS} kills left events uncommitted")
     expected = [jetstream.uri(n) for n in range(1 + KILLS * count) if n not in gone]
     assert sorted(support.kept(site.output)) == sorted(expected)
+    texts = {jetstream.uri(n): support.post(n) for n in range(1 + KILLS * count)}
+    assert assert_labelled(site.output, texts) == sorted(expected)
     assert_only_listed_files(site)
 
 

@@ -175,7 +175,7 @@ def _carry_out(writer: Writer, dataset: Dataset, drops: Drops, removal: Removal)
 
 def _count(removal: Removal, shards: Sequence[Shard], drops: Drops) -> None:
     for files in BlockFiles.among(shards):
-        first_copy = sum(shard.rows for shard in files.corpus_shards)
+        first_copy = files.first_copy_row
         first_reject = first_copy + sum(each.rows for each in files.shards if each.kind == "copies")
         for row, verdict in drops.of(files.stem).items():
             if verdict == KEPT:

@@ -38,9 +38,8 @@ def judge_orphans(
     tables = []
     for files in all_blocks:
         if rows := sorted(drops.orphans[files.stem].difference(drops.of(files.stem))):
-            first_copy = sum(shard.rows for shard in files.corpus_shards)
             copies = files.read_copies(folder, cleaner.settings)
-            tables.append(copies.take(np.array(rows) - first_copy))
+            tables.append(copies.take(np.array(rows) - files.first_copy_row))
             places += ((files.stem, row) for row in rows)
     if not places:
         return None
@@ -72,6 +71,7 @@ def write_restored(rewriter: Rewriter, copies: pa.Table) -> tuple[tuple[Shard, .
     keys = cleaner.copy_keys(blocks.as_kept(copies))
     posts = rewriter.writer.encoder.split(copies, keys, train_characters=characters)
     corpus = post_files.with_schema(posts, post_files.corpus_schema(cleaner.settings))
+    corpus = post_files.with_labels(corpus, posts, cleaner.settings)
     result = rewriter.write_blocks([StoredBlock(corpus, None, copies[:0], [])])
     return rewriter.finish(result), result.counts
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
-from beam_pipelines.core.dataset.appending import Appender, clean_block, write_block
+from beam_pipelines.core.dataset.appending import Appender, clean_block, label_block, write_block
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.increment_files import IncrementWriter
@@ -83,20 +83,22 @@ def append(writer, records):
         return writer.add(run, commit, planned_on)
 
 
-def start(folder, records, source=None, variant=0, overwrite=False, **choices):
-    """As prepare does, from posts that are no copies of each other."""
+def start(folder, records, source=None, variant=0, overwrite=False, model=None, **choices):
+    """As prepare does, from posts that are no copies. `model` is what `read_classifier` gives."""
     log = Log(folder, Dataset.read(folder, faults=[]) if overwrite else None)
     log.sweep()
+    fixed, classifier_files = model or (None, {})
+    choices["classifier"] = fixed
     with log.run(f"{records} {variant} {choices}") as run:
-        for name, content in preprocessing(variant).files.items():
+        for name, content in (preprocessing(variant).files | classifier_files).items():
             run.work.write(name, content)
         chosen = preprocessing(variant)
         cleaner = Cleaner(chosen.settings, run.work, settings(**choices), new_tag())
-        clean, key = cleaner.clean(block(records)), AuthorKey.load()
+        clean, key = label_block(cleaner, cleaner.clean(block(records))), AuthorKey.load()
         writer = IncrementWriter(cleaner, run.output, key)
         written = writer.write_single_block(clean, cleaner.fingerprints(clean))
         commit = make_add_commit(run, written, [source] if source else [], key)
-        Writer(log, cleaner).start(run, commit, chosen)
+        Writer(log, cleaner).start(run, commit, chosen, classifier_files)
     return log.dataset
 
 

@@ -9,6 +9,7 @@ import os
 import random
 import sys
 from collections import Counter, defaultdict
+from operator import itemgetter
 
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -23,7 +24,7 @@ from hypothesis.stateful import (
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset import compaction, log
-from beam_pipelines.core.dataset.appending import Appender
+from beam_pipelines.core.dataset.appending import Appender, label_block
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.increment_files import IncrementWriter
 from beam_pipelines.core.dataset.leftovers import is_data_file_name
@@ -33,10 +34,12 @@ from beam_pipelines.core.dataset.removal import remove as removal
 from beam_pipelines.core.dataset.verifying import find_faults
 from beam_pipelines.core.dataset.writer import make_add_commit
 from beam_pipelines.core.dedup import verdicts
+from beam_pipelines.core.options.classifier import read_classifier
 from beam_pipelines.core.reading.posts import Reject
 from beam_pipelines.dataset import ReadOptions, read
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.dataset import support
+from tests.beam_pipelines.tiny_classifier import answer
 
 KILLS = int(os.environ.get("RONDINE_KILLS", 0))
 FILES = 12
@@ -70,8 +73,9 @@ operations = st.tuples(
 
 
 class Writers(RuleBasedStateMachine):
-    def __init__(self, folder, interruptions):
+    def __init__(self, folder, interruptions, model):
         super().__init__()
+        self.model = model
         self.folder, self.interruptions, self.foreign = folder, interruptions, []
         self.added, self.removed = defaultdict(set), set()  # Acknowledged; the first by dataset.
         self.maybe_added, self.maybe_removed = set(), set()
@@ -125,8 +129,9 @@ class Writers(RuleBasedStateMachine):
         self.may_change = self.may_change or overwrite or self.id is None
         self.maybe_added.add(file)
         dedup = ("near", "none")[file % 2]
+        model = self.model if file % 4 < 2 else None
         dataset = support.start(
-            self.folder, posts_of(file), source(file), file % 3, overwrite, dedup=dedup
+            self.folder, posts_of(file), source(file), file % 3, overwrite, model, dedup=dedup
         )
         self.added[dataset.id].add(file)
         self.must_change = True
@@ -141,7 +146,7 @@ class Writers(RuleBasedStateMachine):
             if source(file)["path"] in planned_on.sources:
                 return
             self.maybe_added.add(file)
-            block = writer.cleaner.clean(support.block(posts_of(file)))
+            block = label_block(writer.cleaner, writer.cleaner.clean(support.block(posts_of(file))))
             prints = writer.cleaner.fingerprints(block)
             found = verdicts.find_duplicates(prints, finder.index, planned_on.settings.dedup)
         with writer.log.run(f"append {file}") as run:
@@ -221,6 +226,12 @@ class Writers(RuleBasedStateMachine):
         if not dataset.due:  # Every copy has an original, or has taken its place.
             assert {row["duplicate_of"] for row in copies} <= {row["id"] for row in rows}
         assert support.in_records(folder) == texts
+        labelled = (
+            sorted(rows + copies, key=itemgetter("id")) if dataset.settings.classifier else []
+        )
+        labels = sorted(support.listed_rows(folder, "labels"), key=itemgetter("id"))
+        assert labels == [{"id": row["id"]} | answer(row["text"]) for row in labelled]
+        assert dataset.counts.labels == Counter(row["label"] for row in labels)
 
         if self.chance.random() < 0.5:
             new = read(ReadOptions(data=folder.path, after_commit=self.followed_to))
@@ -260,9 +271,9 @@ class Writers(RuleBasedStateMachine):
             assert not {name for name in left if not name.startswith("commits/checkpoints/")}
 
 
-def run_sequences(root, kills, examples, steps):
+def run_sequences(root, classifier, kills, examples, steps):
     """Runs seeded sequences until so many writers have been killed."""
-    numbers, seeds = itertools.count(), itertools.count()
+    numbers, seeds, model = itertools.count(), itertools.count(), read_classifier(classifier)
     quick = settings(
         max_examples=examples,
         stateful_step_count=steps,
@@ -274,7 +285,7 @@ def run_sequences(root, kills, examples, steps):
 
             @seed(next(seeds))
             def machine():
-                return Writers(Folder(f"{root}/run[{next(numbers)}]"), interruptions)
+                return Writers(Folder(f"{root}/run[{next(numbers)}]"), interruptions, model)
 
             run_state_machine_as_test(machine, settings=quick)
     print(f"{interruptions.kills} kills and {interruptions.races} races")
@@ -286,12 +297,14 @@ def frequent_checkpoints(monkeypatch):
     monkeypatch.setattr(log, "COMMITS_BETWEEN_CHECKPOINTS", 4)
 
 
-def test_a_short_sequence_of_writers(tmp_path, impatient):
-    run_sequences(str(tmp_path), kills=12, examples=3, steps=15)
+def test_a_short_sequence_of_writers(tmp_path, classifier, impatient):
+    run_sequences(str(tmp_path), classifier, kills=12, examples=3, steps=15)
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])
 @pytest.mark.extended
-def test_any_sequence_of_writers(place, tmp_path, bucket, impatient):
+def test_any_sequence_of_writers(place, tmp_path, bucket, classifier, impatient):
     root = bucket if place == "bucket" else str(tmp_path)
-    run_sequences(root, KILLS or {"disk": 40, "bucket": 15}[place], examples=4, steps=20)
+    run_sequences(
+        root, classifier, KILLS or {"disk": 40, "bucket": 15}[place], examples=4, steps=20
+    )
