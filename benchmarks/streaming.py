@@ -2,6 +2,7 @@
 
 The rate stands beside that of rondine-prepare on the same posts with the same preprocessing.
 --only runs one part. The part `stored` shows whether deletions slow a large dataset's commits.
+The part `labelled` needs a --classifier, such as a student of rondine-distill.
 """
 
 import json
@@ -30,10 +31,10 @@ POSTS_IN_A_FILE = 5000  # While latency is measured, one file arrives each secon
 COMMIT_SECONDS, SETTLE_SECONDS, LOAD_SECONDS, IDLE_SECONDS = 5, 2, 20, 15
 FLAGS = {"commit_seconds": COMMIT_SECONDS, "settle_seconds": SETTLE_SECONDS}
 
-EVENTS_A_SECOND = 5000
+EVENTS_A_SECOND, LABELLED_A_SECOND = 5000, 2500
 DELETES = 0.05  # Of the events. A tenth of them name a post that the dataset holds.
 DELETING_SECONDS = 20  # How often the part `stored` has deletions applied.
-PARTS = ("folder", "pubsub", "jetstream", "stored", "history")
+PARTS = ("folder", "pubsub", "jetstream", "labelled", "stored", "history")
 
 Posts = list[dict[str, str]]
 
@@ -70,7 +71,10 @@ def main() -> None:
     parser.add_argument("--messages", type=int, default=100_000, help="to send through Pub/Sub")
     parser.add_argument("--commits", type=int, default=10_000, help="in the long history")
     parser.add_argument("--preprocessing", type=Path, help="a dataset, or one is made")
+    parser.add_argument("--classifier", help="for the part `labelled`")
     arguments = parser.parse_args()
+    if arguments.only == "labelled" and not arguments.classifier:
+        parser.error("The part `labelled` needs a --classifier.")
     parts = [arguments.only] if arguments.only else PARTS
     posts = harness.read_posts(arguments.input, arguments.every)
     print(harness.machine())
@@ -87,7 +91,14 @@ def main() -> None:
         if "pubsub" in parts:
             _from_pubsub(Site(folder / "pubsub", given), posts[: arguments.messages])
         if "jetstream" in parts:
-            _from_a_jetstream(Site(folder / "jetstream", given), posts, arguments.events)
+            _from_a_jetstream(
+                Site(folder / "jetstream", given), posts, arguments.events, EVENTS_A_SECOND
+            )
+        if "labelled" in parts and arguments.classifier:
+            site = Site(folder / "labelled", given)
+            site.flags["classifier"] = arguments.classifier
+            _from_a_jetstream(site, posts, arguments.events, LABELLED_A_SECOND)
+            _print_labels(site)
         if "stored" in parts:
             site = _OftenDeleting(folder / "stored", given)
             _as_the_dataset_grows(site, posts, arguments.stored, arguments.events, arguments.rate)
@@ -165,7 +176,7 @@ def _from_pubsub(site: Site, posts: Posts) -> None:
             _print_rate("stream, Pub/Sub emulator", len(posts), seconds, _cpu(service) - cpu)
 
 
-def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
+def _from_a_jetstream(site: Site, posts: Posts, count: int, rate: int) -> None:
     """Events come at a steady rate."""
     events = list(islice(_events(enumerate(_copies(posts, range(26)))), count))
     with (
@@ -179,11 +190,11 @@ def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
         while (read := total_read(site.output)) < len(events):
             if not warm[0] and read > len(events) / 3:  # Normalizing is slow until words repeat.
                 warm = read, _cpu(service)
-            server.due = min(len(events), int((time.monotonic() - started) * EVENTS_A_SECOND))
+            server.due = min(len(events), int((time.monotonic() - started) * rate))
             peak = max(peak, _resident(service))
             third, wait = (
                 3 * read // len(events),
-                time.monotonic() - started - read / EVENTS_A_SECOND,
+                time.monotonic() - started - read / rate,
             )
             waits[third] = max(waits[third], wait)
             time.sleep(0.1)
@@ -192,7 +203,7 @@ def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
         later = (len(events) - warm[0]) / (_cpu(service) - warm[1])
         print(f"After the first {warm[0]:,} events: {later:,.0f} a CPU second.")
         print(
-            f"At {EVENTS_A_SECOND:,} events a second and --commit_seconds={COMMIT_SECONDS}, the "
+            f"At {rate:,} events a second and --commit_seconds={COMMIT_SECONDS}, the "
             f"longest wait for a commit in each third: {', '.join(f'{x:.1f} s' for x in waits)}. "
             f"Connections: {len(server.requests)}."
         )
@@ -201,6 +212,14 @@ def _from_a_jetstream(site: Site, posts: Posts, count: int) -> None:
         said = process.stderr.read()  # Until it is waited for, its CPU time can still be read.
         _print_time("Applying the deletions and stopping", started, _cpu(service) - cpu)
         print(said.splitlines()[-2])
+
+
+def _print_labels(site: Site) -> None:
+    dataset = Dataset.read(Folder(str(site.output)))
+    posts, copies, labels = (
+        sum(shard.rows for shard in dataset.shards(kind)) for kind in ("corpus", "copies", "labels")
+    )
+    print(f"{labels:,} labels for {posts:,} posts and {copies:,} copies: {dataset.counts.labels}")
 
 
 def _as_the_dataset_grows(
@@ -258,8 +277,10 @@ def _longest_wait(site: Site, events: list[tuple], rate: int) -> float:
             f"removed, and the service took {_cpu(service) - cpu:.0f} CPU s.",
             flush=True,
         )
-        process.terminate()  # It applies the deletions that are left.
+        started = time.monotonic()
+        process.terminate()
         process.communicate()
+        print(f"It stopped {time.monotonic() - started:.1f} s after SIGTERM.", flush=True)
     return longest
 
 

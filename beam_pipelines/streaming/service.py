@@ -5,12 +5,13 @@ costs most of a second. So this loop calls the stages' own functions.
 """
 
 import contextlib
+import math
 import os
 import sqlite3
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -49,12 +50,33 @@ _HOUSEKEEPING_SECONDS = 3000.0
 # After an edit or a failure they are applied sooner, but in no more than this share of the time.
 _MOST_TIME_FOR_HOUSEKEEPING = 0.2
 _RECORDS_A_SECOND = 4000  # A large batch closes early, by about the time it takes to write.
+# A classifier may be a hundred times slower, so its batches are sized to take about this long.
+_SECONDS_TO_LABEL = 8.0
+_FIRST_RECORDS_TO_LABEL = 1000
+_SECONDS_TO_STOP = 20.0  # Kubernetes kills a process 30 seconds after its SIGTERM.
+
+
+class _OutOfTime(Exception):
+    """The service was told to stop, and the work in hand takes too long to wait for."""
+
+
+@dataclass
+class _Shutdown:
+    """Gives the work in hand a limited time once `stop` is set."""
+
+    stop: threading.Event
+    deadline: float = math.inf
+
+    def check_time(self) -> None:
+        if self.stop.is_set():
+            self.deadline = min(self.deadline, time.monotonic() + _SECONDS_TO_STOP)
+        if time.monotonic() > self.deadline:
+            raise _OutOfTime
 
 
 def cache_folder(options: StreamOptions, dataset: Folder) -> Path:
     """Returns the local folder that holds the index of a stream into this dataset."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rondine"
-    root = Path(options.cache_dir or default).expanduser().absolute()
+    root = Path(options.cache_dir or files.cache_root()).expanduser().absolute()
     return root / f"stream-{xxh3_64_hexdigest(os.fsencode(dataset.path))}"
 
 
@@ -74,9 +96,10 @@ def serve(options: StreamOptions, plan: StreamPlan, stop: threading.Event) -> No
             cache.write("owner", new_tag().encode(), durable=True)
         try:
             writer = plan.open_writer(cache.read("owner").decode())
-            appender = Appender(writer, index, options.horizon_seconds)
+            shutdown = _Shutdown(stop)
+            appender = Appender(writer, index, options.horizon_seconds, shutdown.check_time)
             with contextlib.closing(appender):
-                _Service(options, plan.reading, appender, status, stop).run()
+                _Service(options, plan.reading, appender, status, shutdown).run()
         except sqlite3.DatabaseError as error:
             FingerprintIndex.discard(index)
             raise UserError(
@@ -105,10 +128,13 @@ class _Service:
         reading: ReadSettings,
         appender: Appender,
         status: Status,
-        stop: threading.Event,
+        shutdown: _Shutdown,
     ) -> None:
         self._options, self._reading, self._appender = options, reading, appender
-        self._folder, self._status, self._stop = appender.writer.log.folder, status, stop
+        self._folder, self._status = appender.writer.log.folder, status
+        self._stop, self._check_time = shutdown.stop, shutdown.check_time
+        is_labelled = appender.writer.dataset.settings.classifier
+        self._most_records = _FIRST_RECORDS_TO_LABEL if is_labelled else math.inf
         self._source_backoff = Backoff()
         self._housekeeping: HousekeepingProcess | None = None
         self._housekeeping_began = self._rested_at = time.monotonic()
@@ -117,9 +143,23 @@ class _Service:
     def run(self) -> None:
         try:
             self._run()
+        except _OutOfTime:
+            self._leave_unfinished()
         finally:
             if self._housekeeping:
                 self._housekeeping.close()
+        if self._appender.writer.dataset.due:
+            say(
+                "Some deletions are still due. They are applied when the stream starts again, or "
+                f"by rondine-dataset compact --data={self._options.output}."
+            )
+
+    def _leave_unfinished(self) -> None:
+        """Ends the housekeeping and deletes its files. What it had not committed stays due."""
+        if self._housekeeping:
+            self._housekeeping.close()
+            self._retry(self._appender.writer.log.sweep)
+        self._retry(self._appender.writer.log.refresh)
 
     def _run(self) -> None:
         options = self._options
@@ -147,6 +187,7 @@ class _Service:
         with contextlib.closing(self._open_source()) as source:
             while not self._stop.is_set():
                 batch = self._status.batch
+                batch.most_records = self._most_records
                 self._fill(source, batch)
                 if batch.records:
                     self._commit(batch, planned_on)
@@ -193,17 +234,24 @@ class _Service:
             _say_removed(result)
 
     def _housekeep(self) -> None:
-        """Applies all the deletions that are due, and renews the report, as the service ends."""
-        with (
-            stage_progress("Deleting")
-            if self._appender.writer.dataset.due
-            else contextlib.nullcontext()
-        ):
-            if self._housekeeping:
-                self._end_housekeeping(self._housekeeping)
-            posts = self._retry(partial(keep_house, self._appender.writer))
-        _say_removed(posts)
+        """Applies the deletions that are due, and renews the report, as the service ends."""
+        writer = self._appender.writer
+        self._wait_for_housekeeping()
+        if self._retry(writer.log.refresh).due:
+            # Unlike a call in this process, a child can be ended when the time is up.
+            self._housekeeping = HousekeepingProcess(writer)
+            self._wait_for_housekeeping()
+        else:
+            self._retry(partial(keep_house, writer))
         self._retry(self._appender.catch_up)
+
+    def _wait_for_housekeeping(self) -> None:
+        if process := self._housekeeping:
+            with stage_progress("Deleting"):
+                while process.is_running:
+                    self._check_time()
+                    time.sleep(_TICK_SECONDS)
+            self._end_housekeeping(process)
 
     def _open_source(self) -> Source:
         options, appender = self._options, self._appender
@@ -237,9 +285,12 @@ class _Service:
     def _commit(self, batch: Batch, planned_on: Dataset) -> None:
         status, raw = self._status, pa.concat_tables(to_blocks(batch.records)).combine_chunks()
         sources, receipts = list(batch.consumed.values()), sorted(batch.receipts)
+        started = time.monotonic()
         counts = self._retry(
             partial(self._appender.add, new_tag(), raw, sources, receipts, planned_on)
         )
+        if batch.most_records < math.inf:
+            self._most_records = _SECONDS_TO_LABEL * len(raw) / (time.monotonic() - started)
         status.counts = Counts.total([status.counts, counts])
         self._is_housekeeping_urgent |= has_edits(raw)
         status.commits, status.batch = status.commits + 1, Batch()

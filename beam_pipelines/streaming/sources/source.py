@@ -40,11 +40,12 @@ class Batch:
     receipts: set[str] = field(default_factory=set)  # They name its messages.
     message_bytes: int = 0
     is_urgent: bool = False  # It should be committed without waiting for more.
+    most_records: float = math.inf  # A slow classifier needs smaller batches than the usual.
 
     @property
     def is_full(self) -> bool:
         return (
-            len(self.records) + self.records_elsewhere >= RECORDS_IN_A_BATCH
+            len(self.records) + self.records_elsewhere >= min(self.most_records, RECORDS_IN_A_BATCH)
             or self.characters >= CHARACTERS_IN_A_SHARD
             or self.message_bytes >= BYTES_IN_A_BATCH
         )

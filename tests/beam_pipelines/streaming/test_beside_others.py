@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -11,11 +12,14 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.appending import Appender
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import Conflict, Log, new_tag
+from beam_pipelines.core.dataset.runs import Run
 from beam_pipelines.core.dataset.writer import Writer
+from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.reading.posts import Post
 from beam_pipelines.core.reading.raw_blocks import to_blocks
 from beam_pipelines.errors import UserError
 from beam_pipelines.prepare import PrepareOptions, prepare
+from beam_pipelines.stream import stream
 from beam_pipelines.streaming import service
 from beam_pipelines.streaming.housekeeping import HousekeepingProcess
 from tests.beam_pipelines.streaming import support
@@ -209,3 +213,44 @@ def test_posts_are_committed_while_deletions_are_applied(site, monkeypatch):
             for child in children:
                 child.send_signal(signal.SIGCONT)
     assert kept(site.output) == ["1", "3"]
+
+
+def test_it_stops_without_the_deletions_that_take_too_long(site, monkeypatch, capsys):
+    begin = HousekeepingProcess.__init__
+
+    def begin_and_stall(process, writer):
+        begin(process, writer)
+        process._child.send_signal(signal.SIGSTOP)
+        Run(writer.log.folder, new_tag()).claim()  # As the child would have by now.
+
+    site.put("a.jsonl", lines(1, (GONE, post(2))) + NOTICE)
+    with monkeypatch.context() as slow:
+        slow.setattr(HousekeepingProcess, "__init__", begin_and_stall)
+        slow.setattr(service, "_SECONDS_TO_STOP", 0.2)
+        site.serve(3)
+    assert "Some deletions are still due" in capsys.readouterr().err
+    assert not (site.output / "_work").exists()
+    assert not commands.verify(commands.VerifyOptions(data=site.output))
+    commands.compact(commands.CompactOptions(data=site.output))
+    assert kept(site.output) == ["1"]
+
+
+def test_it_stops_in_the_middle_of_indexing(site, monkeypatch):
+    for number in (1, 2, 3):
+        site.put(f"{number}.jsonl", lines(number))
+        site.serve(number)
+    shutil.rmtree(site.cache)
+    indexed, add_posts, stop = [], FingerprintIndex.add_posts, threading.Event()
+
+    def add_and_stop(*arguments):
+        indexed.append(add_posts(*arguments))
+        stop.set()
+
+    with monkeypatch.context() as slow:
+        slow.setattr(FingerprintIndex, "add_posts", add_and_stop)
+        slow.setattr(service, "_SECONDS_TO_STOP", -1)
+        stream(site.options(), stop)
+    assert len(indexed) == 1
+    site.put("copy.jsonl", lines(("copy", post(3))))
+    site.serve(4)
+    assert kept(site.output) == ["1", "2", "3"]

@@ -200,18 +200,20 @@ def test_stopping_commits_the_batch_in_hand(site):
 def test_files_of_a_batch_that_was_not_committed_are_removed(site, monkeypatch):
     def fail_to_commit(folder, name, content, write_new=Folder.write_new):
         if name.startswith("commits/"):
+            failed.append(name)
             raise OSError("The store is away.")
         write_new(folder, name, content)
 
+    failed = []
     site.put("a.jsonl", lines(*range(20)))
     with pytest.raises(UserError, match="will be read again"), site.serving():
         wait_for((site.output / "manifest.json").exists)
         site.put("b.jsonl", lines(20))
         wait_for(lambda: support.total_read(site.output) == 21)
         monkeypatch.setattr(Folder, "write_new", fail_to_commit)
-        before = len(list(site.output.glob("corpus/*.parquet")))
         site.put("c.jsonl", lines(21))
-        wait_for(lambda: len(list(site.output.glob("corpus/*.parquet"))) > before)
+        wait_for(lambda: failed)
+    assert list(site.output.glob("corpus/.*.pending"))
     monkeypatch.undo()
     site.serve(22)
     assert set(site.output.glob("corpus/*")) == set(support.named_files(site.output, "corpus"))
