@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from trainer.labels.label_lists import list_items
 
 # These are plain names: in lower case, and with only their letters and digits.
 _CODER_NAME = re.compile(r"(annotator|coder|rater|worker|labell?er|judge)(id|name)?")
+_PRODIGY_SESSION = "_session_id"  # Its older versions name the coder only by this key.
 _ONE_CODERS_COLUMN = re.compile(r"(?i)(label[ _]?)?(annotator|coder|rater|judge)[ _.-]?(\d+|[a-z])")
 # A column of this plain name says with one of these values that the row's label does not count.
 _LEFT_OUT = {
@@ -187,20 +189,24 @@ def _read_as(
 ) -> JudgedFile:
     """Reads the tool's columns, and those by which any table names a coder or rejects a label."""
     others = [name for name in header if not any(indexes_named([name], each) for each in named)]
-    coder_column = next((name for name in others if _CODER_NAME.fullmatch(plain_name(name))), None)
+    coders = [name for name in others if _CODER_NAME.fullmatch(plain_name(name))]
+    coder_column = next(iter(coders), _PRODIGY_SESSION if _PRODIGY_SESSION in others else None)
     verdicts = _LEFT_OUT | (_LEFT_OUT_BESIDE_A_CODER if coder_column else {})
     statuses = {name: verdicts[plain_name(name)] for name in others if plain_name(name) in verdicts}
     needed = list(dict.fromkeys([*columns, *statuses, *filter(None, [coder_column])]))
 
-    def judgements(row: Row) -> Iterator[Judgement]:
-        cells = dict(zip(needed, row.values, strict=True))
+    @cache  # Most tables have few different cells, so their rows can share the result.
+    def judgements(values: tuple[str, ...]) -> list[Judgement]:
+        cells = dict(zip(needed, values, strict=True))
         coder = cells[coder_column].strip() if coder_column else ""
         reasons = (statuses[name].get(cells[name].strip().lower()) for name in statuses)
         left_out = next(filter(None, reasons), "")
-        for each in tool.judgements({name: cells[name] for name in columns}):
-            yield Judgement(each.answers, each.coder or coder, each.left_out or left_out)
+        return [
+            Judgement(each.answers, each.coder or coder, each.left_out or left_out)
+            for each in tool.judgements({name: cells[name] for name in columns})
+        ]
 
-    rows = [(row, [] if row.reason else list(judgements(row))) for row in table.rows(needed)]
+    rows = [(row, [] if row.reason else judgements(row.values)) for row in table.rows(needed)]
     return JudgedFile(rows, columns, coder_column, tool.name)
 
 

@@ -58,7 +58,12 @@ def find_separator(cells: Collection[str], where: str, known: Collection[str] = 
         with_commas = [cell for cell in bare if "," in cell]
         if separator == "," and all(map(_DIGITS_AND_COMMAS.fullmatch, with_commas)):
             return "," if _are_lists_of_numbers(with_commas, set(bare), where) else None
-        if any(all(cells_with[part] > 1 for part in parts) for parts in joined.values()):
+        shared = [cell for cell, parts in joined.items() if all(cells_with[x] > 1 for x in parts)]
+        if separator == ",":
+            # In `Yes, strongly` the second part is a mere qualifier, with which no cell starts.
+            firsts = {labels_in(cell, ",")[0] for cell in bare}
+            shared = [cell for cell in shared if firsts.intersection(labels_in(cell, ",")[1:])]
+        if shared:
             return separator
     return None
 

@@ -98,7 +98,7 @@ def read_labelled_posts(
         if model is None and (several := [x for x in labels if len(split_labels(x)) > 1]):
             notes.append(
                 f"{len(several):,} posts of {name} have several labels in the column {column}, "
-                f"such as {' and '.join(map(repr, split_labels(several[0])))}."
+                f"such as {split_labels(several[0])}."
             )
         if agreement.posts:
             notes.append(f"Coders' agreement on {column} in {name}: {agreement.describe()}")

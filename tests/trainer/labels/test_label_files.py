@@ -189,6 +189,14 @@ def test_prodigy_gives_only_what_was_accepted(read, key, flags):
     assert pairs(table) == TRUTH and "2 rejected, 1 ignored" in said(table)
 
 
+@pytest.mark.parametrize("key", ["_annotator_id", "_session_id"])
+def test_prodigys_sessions_are_coders(read, key):
+    rows = with_cells("ab", answer="accept", **{key: "one"})
+    rows += with_cells("b", answer="accept", **{key: "two"})
+    rows += [{"text": "another post", "label": "a", "answer": "accept", key: "two"}]
+    assert read(rows).texts == ["post number 1", "another post"]
+
+
 def test_where_prodigy_asked_about_one_label_a_rejection_is_the_other_class(read):
     answers = zip(TEXTS, ["accept", "reject", "ignore", "accept"], strict=True)
     table = read([{"text": text, "label": "RANT", "answer": answer} for text, answer in answers])
