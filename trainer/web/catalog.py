@@ -20,7 +20,7 @@ from beam_pipelines.errors import UserError
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import parse_config
-from trainer.families.family import ENCODER_DECODER
+from trainer.families.family import DECODER
 from trainer.model_folder.folder import ModelFolder
 from trainer.web.folders import PAGE_FOLDERS, AllowedFolders, is_valid_argument
 
@@ -101,17 +101,26 @@ class Catalog:
         return (self.folders.workdir / model / "preprocessing").is_dir()
 
     def can_label(self, model: str) -> bool:
-        """True for a classifier, a BART, which writes its labels, and any model that may be one.
+        """True for a classifier, a BART that has learnt labels, and any model that may be one.
 
         Another program's model may have a head that its config does not show.
         """
         try:
             if not self.is_rondine_model(model):
                 return True
-            config = self.config(model)
+            if self.config(model).is_classifier:
+                return True
+            checkpoint = ModelFolder(str(self.folders.resolve(model))).checkpoints.best().checkpoint
         except (UserError, OSError):  # Running it says why.
             return True
-        return config.is_classifier or family_of(config).kind is ENCODER_DECODER
+        return bool(checkpoint and checkpoint.state.details.train_file)
+
+    def can_finetune(self, model: str) -> bool:
+        """False for a GPT, which cannot learn labels."""
+        try:
+            return family_of(self.config(model)).kind is not DECODER
+        except (UserError, OSError):  # Running it says why.
+            return True
 
     def config(self, model: str) -> ModelConfig:
         """Returns the config of a local model, or of one on the hub."""
@@ -125,7 +134,6 @@ class Catalog:
 
     def _walk(self, root: Path) -> Iterator[_Entry]:
         """Yields what lies below `root`, without going into datasets and models."""
-        skipped = (self.folders.private, self.folders.exports)
         for parent, subfolders, files in islice(os.walk(root), _MAX_FOLDERS):
             folder = Path(parent)
             if "preprocessing" in subfolders or "model.safetensors" in files:
@@ -135,13 +143,20 @@ class Catalog:
                 elif "model.safetensors" in files or _has_checkpoint(folder):
                     yield _Entry("model", folder, folder / "config.json")
                 continue
-            is_deepest = len(folder.relative_to(root).parts) == _MAX_DEPTH
+            depth = len(folder.relative_to(root).parts)
+            is_deepest = depth == _MAX_DEPTH or folder == self.folders.exports
             subfolders[:] = sorted(
                 name
                 for name in subfolders
-                if not (is_deepest or name.startswith((".", "_")) or folder / name in skipped)
+                if not (
+                    is_deepest
+                    or name.startswith((".", "_"))
+                    or folder / name == self.folders.private
+                )
             )
             names = sorted(name for name in files if is_data_file(name) and is_valid_argument(name))
+            if folder == self.folders.exports:  # A zip file there is a model.
+                names = [name for name in names if not name.endswith(".zip")]
             for name in names[:_MAX_FILES_PER_FOLDER]:
                 yield _Entry("file", folder / name, folder / name)
 

@@ -121,21 +121,31 @@ class AllowedFolders:
         """
         name = (name or "").strip()
         if not name:
-            return self.unused_path(parent, suggestion)
+            paths = (Path(parent, each) for each in numbered_names(safe_name(suggestion)))
+            return next(self.resolve(path) for path in paths if self._is_free(path, reusable))
         if not _NAME.fullmatch(name):
             raise UserError(
                 f"{name!r} cannot be a name. Use up to {_MAX_NAME_LENGTH} letters, digits, dots, "
                 "dashes and underscores, and start with a letter or digit."
             )
         folder = self.resolve(Path(parent, name))
-        if _is_taken(folder) and self.as_argument(folder) not in reusable:
+        if not self._is_free(folder, reusable):
             raise UserError(f"{self.as_argument(folder)} already exists. Choose another name.")
         return folder
 
-    def unused_path(self, parent: str, suggestion: str, suffix: str = "") -> Path:
-        """Returns a free path in `parent`, named like `suggestion` and numbered if need be."""
-        paths = (Path(parent, name) for name in numbered_names(safe_name(suggestion), suffix))
-        return next(self.resolve(path) for path in paths if not _is_taken(self.workdir / path))
+    def new_export(self, suggestion: str, suffix: str) -> str:
+        """Returns a new file in exports/ as an argument, named like `suggestion`.
+
+        No file or folder there has its stem, so others can be written beside it, as a figure is.
+        """
+        taken = {name for path in self.exports.iterdir() for name in (path.name, path.stem)}
+        stem = next(name for name in numbered_names(safe_name(suggestion)) if name not in taken)
+        return self.as_argument(self.resolve(self.exports / f"{stem}{suffix}"))
+
+    def _is_free(self, path: Path, reusable: Collection[str]) -> bool:
+        path = self.workdir / path
+        is_taken = any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
+        return not is_taken or self.as_argument(path) in reusable
 
 
 def safe_name(text: str) -> str:
@@ -187,10 +197,6 @@ def _close_to_other_accounts(workdir: Path) -> None:
         mode = path.stat().st_mode
         if mode & _GROUP_AND_OTHER_PERMISSIONS and not path.is_symlink():
             path.chmod(mode & ~_GROUP_AND_OTHER_PERMISSIONS)
-
-
-def _is_taken(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
 
 
 def _links_below(folder: Path) -> Iterator[Path]:

@@ -19,13 +19,15 @@ _MIN_FIELD_WIDTH = 115  # In this many pixels, three fields fit side by side.
 
 @dataclass(frozen=True)
 class TabContext:
-    """What a tab's builder is given. All tabs share everything but `open_events`."""
+    """What a tab's builder is given. All tabs share everything but `form` and `open_events`."""
 
     app: AppState
     tab_bar: gr.Tabs
+    form: "Form"
     open_events: list[Any]  # These fire when the tab comes into view.
-    # By tab id, these fields receive the dataset or model that another tab's result hands on.
-    handoff_fields: dict[str, gr.Dropdown]
+    forms: dict[str, "Form"]  # They are keyed by tab id, so that a result can be handed on.
+    # By path, this holds each file's own encoding and columns, which follow it from tab to tab.
+    file_settings: gr.JSON
     # These add listeners, and are called once every field of every tab exists.
     deferred_wiring: list[Callable[[], object]]
 
@@ -37,9 +39,9 @@ def form_and_result_columns() -> tuple[gr.Column, gr.Column]:
     return form_column, result_column
 
 
-def listen(events: Sequence[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> None:
+def listen(events: Sequence[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
     """Adds a handler. All are quick, so they skip Gradio's queue and its flickering spinners."""
-    gr.on(
+    return gr.on(
         list(events),
         handler,
         inputs,
@@ -49,6 +51,11 @@ def listen(events: Sequence[Any], handler: Callable[..., Any], inputs: Any, outp
         trigger_mode="always_last",
         api_visibility="undocumented",
     )
+
+
+def scroll_to_result(event: Any, result: gr.HTML) -> None:
+    """Brings `result` into view after the event, unless the form has been refused."""
+    event.then(None, js=f"() => scrollToResult('{result.elem_id}')")
 
 
 def notice_box() -> gr.HTML:
@@ -101,7 +108,7 @@ class Form:
         handler: Callable[..., Any],
         outputs: Any,
         extra_inputs: Sequence[Any] = (),
-    ) -> None:
+    ) -> Any:
         """Adds a handler that gets the form's values, and then those of `extra_inputs`."""
 
         def call_with_values(*inputs: Any) -> Any:
@@ -111,7 +118,7 @@ class Form:
             }
             return handler(values, *inputs[len(values) :])
 
-        listen(events, call_with_values, [*self.fields.values(), *extra_inputs], outputs)
+        return listen(events, call_with_values, [*self.fields.values(), *extra_inputs], outputs)
 
 
 class ErrorBox:

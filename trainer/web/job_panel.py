@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
 from markupsafe import Markup
@@ -12,12 +12,47 @@ from markupsafe import Markup
 from beam_pipelines.errors import UserError
 from trainer.web import views
 from trainer.web.commands import as_shell_script
-from trainer.web.form import ErrorBox, Form, TabContext, Updates, command_box, listen, terminal_box
+from trainer.web.form import (
+    ErrorBox,
+    Form,
+    TabContext,
+    Updates,
+    command_box,
+    listen,
+    scroll_to_result,
+    show_notice,
+    terminal_box,
+)
 from trainer.web.jobs import Job
 from trainer.web.state import AppState, FormValues, JobBuilder
 
 _REFRESH_SECONDS = 2
 _LOG_CHARACTERS = 10_000
+
+
+class NextStep(NamedTuple):
+    """A button that takes a result to another tab."""
+
+    label: str
+    field: str  # The tab's id and the flag that receives the result, as in "train.data".
+    is_offered: Callable[[str], bool] = lambda output: True
+
+
+def hand_on(tab: TabContext, button: gr.Button, field: str, source: Any, output_of: Any) -> None:
+    """Makes `button` open the tab of `field`, and put `output_of` the value of `source` in it."""
+    tab_id, flag = field.split(".")
+
+    def wire() -> None:
+        target = tab.forms[tab_id].fields[flag]
+
+        def open_tab(value: Any) -> Any:
+            if not (output := output_of(value)):
+                return gr.skip()
+            return gr.Tabs(selected=tab_id), [output] if target.multiselect else output
+
+        listen([button.click], open_tab, source, [tab.tab_bar, target])
+
+    tab.deferred_wiring.append(wire)
 
 
 class JobPanel:
@@ -34,15 +69,14 @@ class JobPanel:
         render_result: Callable[[AppState, Job], Markup],
         *,
         placeholder: str = "",
-        next_tabs: Mapping[str, str] | None = None,
+        next_steps: Sequence[NextStep] = (),
         has_history: bool = True,
     ) -> None:
         """Adds the panel to the page. `placeholder` is shown until there is a job.
 
-        `next_tabs` maps a tab's id to the label of a button that takes the result there. Without
-        `has_history`, a job cannot be resumed, has no log, and shows its state only if it fails.
+        Without `has_history`, a job cannot be resumed, has no log, and shows its state only if it
+        fails.
         """
-        self._tab = tab
         self._app = tab.app
         self._kind = kind
         self._render_result = render_result
@@ -51,16 +85,15 @@ class JobPanel:
 
         self._shown_id = gr.State(None)
         self._submitted_id = gr.State(None)
-        self._body = gr.HTML(apply_default_css=False, elem_id=f"{kind}-job")
+        # The buttons stand above the result, so that they stay in place while it grows.
+        self._status = gr.HTML(apply_default_css=False, elem_id=f"{kind}-job")
         hidden_button = partial(gr.Button, size="md", visible=False)
         with gr.Row(elem_classes="actions"):
             self._stop_button = hidden_button("Stop")
             self._resume_button = hidden_button("Resume")
             self._retry_button = hidden_button("Try again")
-            self._next_buttons = {
-                tab_id: hidden_button(f"{label} →", variant="secondary" if index else "primary")
-                for index, (tab_id, label) in enumerate((next_tabs or {}).items())
-            }
+            self._next_buttons = {step: hidden_button(f"{step.label} →") for step in next_steps}
+        self._body = gr.HTML(apply_default_css=False, elem_id=f"{kind}-result")
         self._command = command_box()
         with gr.Accordion("Log and earlier runs", open=False, visible=False) as self._history:
             self._log = terminal_box(label="Log", lines=4)
@@ -69,6 +102,7 @@ class JobPanel:
         self._outputs = [
             self._shown_id,
             self._submitted_id,
+            self._status,
             self._body,
             self._stop_button,
             self._resume_button,
@@ -87,7 +121,8 @@ class JobPanel:
         listen([self._timer.tick], self._refresh, ids, self._outputs)
         listen([self._stop_button.click], self._stop, ids, self._outputs)
         listen([self._resume_button.click], self._resume, ids, self._outputs)
-        tab.deferred_wiring.append(self._wire_next_buttons)
+        for step, button in self._next_buttons.items():
+            hand_on(tab, button, step.field, self._shown_id, self._output_of)
 
     def start_on_click(
         self,
@@ -108,25 +143,14 @@ class JobPanel:
             panel_updates = self._select(job.id, job.id) | {self._submitted_id: job.id}
             return error_box.hide() | panel_updates | other_updates
 
-        def retry(values: FormValues, shown_id: str | None) -> Updates:
-            job = self._app.jobs.get(shown_id)
-            if job and "name" in values:
-                values = values | {"name": values["name"] or job.name}
-            return start(values)
-
         outputs = [*error_box.outputs, *self._outputs, *other_updates]
-        form.listen([button.click], start, outputs)
-        form.listen([self._retry_button.click], retry, outputs, extra_inputs=[self._shown_id])
+        started = form.listen([button.click, self._retry_button.click], start, outputs)
+        scroll_to_result(started, self._status)
         error_box.recheck_on_change(form, partial(build_job, self._app))
 
-    def _wire_next_buttons(self) -> None:
-        def hand_on(tab_id: str, shown_id: str | None) -> Any:
-            job = self._app.jobs.get(shown_id)
-            return (gr.Tabs(selected=tab_id), job.output) if job else gr.skip()
-
-        for tab_id, button in self._next_buttons.items():
-            outputs = [self._tab.tab_bar, self._tab.handoff_fields[tab_id]]
-            listen([button.click], partial(hand_on, tab_id), self._shown_id, outputs)
+    def _output_of(self, job_id: str | None) -> str | None:
+        job = self._app.jobs.get(job_id)
+        return job.output if job else None
 
     def _select(self, shown_id: str | None, submitted_id: str | None) -> Updates:
         """Shows the job with `shown_id`, or the latest if there is no such job."""
@@ -158,7 +182,8 @@ class JobPanel:
         job = copy.copy(app.jobs.get(shown_id))  # The original's state may change at any time.
         if not job:
             body = views.notice(self._placeholder, "empty") if self._placeholder else ""
-            return {self._body: body, self._timer: gr.Timer(self._timer.value, active=False)}
+            timer = gr.Timer(self._timer.value, active=False)
+            return {self._status: show_notice(""), self._body: body, self._timer: timer}
         has_output = job.state == "done"
         try:
             if has_output and not os.path.exists(app.folders.resolve(job.output)):
@@ -172,12 +197,22 @@ class JobPanel:
         can_retry = job.state == "failed" and job.id == submitted_id
         can_resume = job.state in ("stopped", "failed") and not can_retry
         script = as_shell_script(app.folders.workdir, job.commands)
+        offered = [
+            step for step in self._next_buttons if has_output and step.is_offered(job.output)
+        ]
         return {
-            self._body: Markup().join([notice, status, result]),
+            self._status: show_notice(Markup().join([notice, status])),
+            self._body: result,
             self._stop_button: gr.update(visible=job.is_active, interactive=job.state == "running"),
             self._resume_button: gr.update(visible=self._has_history and can_resume),
             self._retry_button: gr.update(visible=self._has_history and can_retry),
-            **{button: gr.update(visible=has_output) for button in self._next_buttons.values()},
+            **{
+                button: gr.update(
+                    visible=step in offered,
+                    variant="primary" if step in offered[:1] else "secondary",
+                )
+                for step, button in self._next_buttons.items()
+            },
             self._command: gr.update(visible=True, value=script),
             self._history: gr.update(visible=self._has_history),
             self._log: app.jobs.log(job)[-_LOG_CHARACTERS:].strip(),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -15,8 +16,9 @@ import psutil
 
 from beam_pipelines.core.dataset.commits import MANIFEST
 from beam_pipelines.errors import UserError
+from trainer.model_folder.folder import CONFIG
 from trainer.web.commands import CODE_SUFFIX, MESSAGE_SUFFIX, Command, read_error, start_command
-from trainer.web.folders import AllowedFolders, read_struct, write_struct
+from trainer.web.folders import AllowedFolders, numbered_names, read_struct, write_struct
 
 JobState = Literal["running", "stopping", "stopped", "failed", "done"]
 
@@ -28,7 +30,14 @@ _STOPPED_STATUSES = (
     128 + signal.SIGTERM,
     128 + signal.SIGINT,
 )
+_PACE_FLAGS = (
+    *("--train_batch_size", "--gradient_accumulation_steps", "--learning_rate"),
+    *("--num_train_steps", "--log_steps", "--save_checkpoints_steps", "--device", "--precision"),
+)
 _LOG_TAIL_BYTES = 200_000
+_PROGRESS = re.compile(
+    r"^step [\d,]+(/|: eval)|^(Next|Report):|^Labelling |(\d s|already done|\d left)$"
+)
 _CREATION_TIME_TOLERANCE = 2  # Seconds.
 
 
@@ -55,6 +64,11 @@ class Job(msgspec.Struct, forbid_unknown_fields=True):
     @property
     def current_command(self) -> Command:
         return self.commands[self.commands_done]
+
+    def flag(self, name: str) -> str | None:
+        """Returns the first value of a flag in its first command, or None if that lacks it."""
+        words = (word.partition("=") for word in self.commands[0])
+        return next((value for flag, _, value in words if flag == f"--{name}"), None)
 
 
 class JobRunner:
@@ -94,8 +108,8 @@ class JobRunner:
                 if other.kind == job.kind or other.output == job.output:
                     raise UserError(f"{other.name} is still running. Wait for it, or stop it.")
             for earlier in self.of_kind(job.kind):
-                if earlier.output == job.output:  # Its record would show this job's results.
-                    self._forget(earlier)
+                if earlier.output == job.output and earlier.id != job.id:
+                    self._take_over(earlier, job)
             job.started_at = time.time()
             self._start_current_command(job)
             self._jobs[job.id] = job
@@ -104,7 +118,8 @@ class JobRunner:
         with self._changed:
             if job.is_active:
                 job.state = "stopping"
-                with contextlib.suppress(ProcessLookupError):
+                # For a process that has just ended, macOS raises the second error.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(job.pid, signal.SIGTERM)  # A trainer saves a checkpoint, then exits.
 
     def wait(self) -> None:
@@ -120,6 +135,16 @@ class JobRunner:
             return file.read().decode(errors="ignore")  # It may be cut inside a character.
         return ""
 
+    def remarks(self, job: Job) -> str:
+        """Returns all that the job's commands have printed, but for their progress."""
+        path = self._file(job, ".log")
+        with (
+            contextlib.suppress(FileNotFoundError),
+            path.open(encoding="utf-8", errors="ignore") as file,
+        ):
+            return "".join(line for line in file if not _PROGRESS.search(line))
+        return ""
+
     def error(self, job: Job) -> UserError:
         """Returns why a job failed, with the command's own message, code and flag."""
         if job.exit_status == -signal.SIGKILL:
@@ -128,6 +153,8 @@ class JobRunner:
         return recorded or UserError(f"It ended with status {job.exit_status}. See the log.")
 
     def _start_current_command(self, job: Job) -> None:
+        for suffix in (MESSAGE_SUFFIX, CODE_SUFFIX):  # An earlier try may have left them.
+            self._file(job, suffix).unlink(missing_ok=True)
         with self._file(job, ".log").open("ab") as log:
             process = start_command(job.current_command, self._workdir, log, self._folder / job.id)
         job.state = "running"
@@ -169,13 +196,33 @@ class JobRunner:
     def _save(self, job: Job) -> None:
         write_struct(self._file(job, ".json"), job)
 
-    def _forget(self, job: Job) -> None:
-        del self._jobs[job.id]
+    def _take_over(self, earlier: Job, job: Job) -> None:
+        """Gives a failed job's folder to `job`. A model that it cannot continue is moved aside."""
+        folder = self._workdir / job.output
+        has_model = earlier.state == "failed" and (folder / CONFIG).exists()
+        if has_model and not _can_continue(earlier, job):
+            paths = map(folder.with_name, numbered_names(f"{folder.name}-failed"))
+            aside = folder.rename(next(path for path in paths if not os.path.lexists(path)))
+            note = f"This run starts afresh. What the failed one left is in {aside.name}.\n"
+            self._file(job, ".log").write_text(note, "utf-8")
+        del self._jobs[earlier.id]  # Its record would show the new job's results.
         for suffix in (".json", ".log", MESSAGE_SUFFIX, CODE_SUFFIX):
-            self._file(job, suffix).unlink(missing_ok=True)
+            self._file(earlier, suffix).unlink(missing_ok=True)
 
     def _file(self, job: Job, suffix: str) -> Path:
         return self._folder / f"{job.id}{suffix}"
+
+
+def _can_continue(earlier: Job, job: Job) -> bool:
+    """True if `job` can go on from a checkpoint of the `earlier` one, which failed.
+
+    Pre-training may change its pace. Other training depends on its tables, which may have been
+    edited, so it goes on only after a kill.
+    """
+    changed = set(earlier.commands[0]) ^ set(job.commands[0])
+    if job.kind == "train":
+        return all(argument.partition("=")[0] in _PACE_FLAGS for argument in changed)
+    return not changed and earlier.exit_status == -signal.SIGKILL
 
 
 def _surviving_process(job: Job) -> psutil.Process | None:

@@ -11,6 +11,7 @@ FIELD_LABELS = {
     "input": "Files",
     "text_field": "Text column",
     "time_field": "Time column",
+    "date_order": "Date order",
     "base_model": "Start from",
     "keep_languages": "Keep languages",
     "exclude": "Test sets to leave out",
@@ -56,6 +57,8 @@ FIELD_LABELS = {
     "temperature": "Temperature",
     "top_k": "Top-k",
     "num_beams": "Beams",
+    "data_folder": "Data folder",
+    "model_folder": "Model folder",
     "device": "Device",
     "precision": "Precision",
 }
@@ -63,6 +66,13 @@ FIELD_LABELS = {
 # By `UserError.code`, these replace messages whose advice cannot be followed on the page.
 _PAGE_MESSAGES = {
     NO_MASK: f"There is nothing to fill. Write {MASK} in place of a word.",
+}
+
+# The commands give this advice in words that no field has.
+_PAGE_ADVICE = {
+    r"give --time_field=:dmy or --time_field=:mdy \(.*?\)": "choose its --date_order",
+    r"give --device=cpu": "choose --device=cpu in Settings",
+    r"(?<=[Nn]ame a new) --model_dir": " model in --name",
 }
 
 _FLAG = re.compile(r"(?<![\w/'-])--(?P<name>\w+)(?:=(?P<value>\S*\w))?")
@@ -83,4 +93,6 @@ def with_field_labels(message: str) -> str:
         quoted = f"“{FIELD_LABELS[flag['name']]}”"
         return f"{quoted} = {flag['value']}" if flag["value"] else quoted
 
+    for pattern, advice in _PAGE_ADVICE.items():
+        message = re.sub(pattern, advice, message)
     return _FLAG.sub(label, message)

@@ -1,7 +1,7 @@
 """Puts the page together: its theme, its tabs, and the small Settings tab."""
 
 import typing
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ def build_page(app: AppState) -> gr.Blocks:
         "prepare": ("Prepare", build_prepare_tab),
         "train": ("Train", build_train_tab),
         "finetune": ("Fine-tune", build_finetune_tab),
-        "label": ("Label", build_label_tab),
+        "label": ("Predict", build_label_tab),
         "try": ("Try", build_try_tab),
         "settings": ("Settings", _build_settings_tab),
     }
@@ -81,27 +81,39 @@ def build_page(app: AppState) -> gr.Blocks:
         busy = [job.kind for job in app.jobs.active() if job.kind in tabs]
         return gr.Tabs(selected=busy[-1]) if busy else gr.skip()
 
+    def show_warnings() -> Any:
+        return show_notice("".join(views.notice(text, "warning") for text in app.warnings))
+
     with gr.Blocks(title="Rondine", analytics_enabled=False) as page:
-        gr.HTML(views.render("header"), apply_default_css=False)
+        gr.HTML(views.render("header", start_id=app.start_id), apply_default_css=False)
+        warnings_box = notice_box()
+        file_settings = gr.JSON({}, visible="hidden")
+        forms = {tab_id: Form() for tab_id in tabs}
+        deferred_wiring: list[Callable[[], object]] = []
         with gr.Tabs() as tab_bar:
-            shared = TabContext(app, tab_bar, open_events=[], handoff_fields={}, deferred_wiring=[])
             for tab_id, (title, build_tab) in tabs.items():
                 with gr.Tab(title, id=tab_id, elem_id=tab_id) as tab:
                     open_events = [tab.select, page.load] if tab_id == "prepare" else [tab.select]
-                    build_tab(replace(shared, open_events=open_events))
-        for wire in shared.deferred_wiring:
+                    form = forms[tab_id]
+                    build_tab(
+                        TabContext(
+                            app, tab_bar, form, open_events, forms, file_settings, deferred_wiring
+                        )
+                    )
+        for wire in deferred_wiring:
             wire()
+        listen([page.load, tab_bar.change], show_warnings, None, warnings_box)
         listen([page.load], select_busy_tab, None, tab_bar)
     return page
 
 
 def _build_settings_tab(tab: TabContext) -> None:
     """Settings chooses where new datasets and models go, and what they are trained on."""
-    app, form = tab.app, Form()
+    app, form = tab.app, tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
-        form.add("data_folder", gr.Textbox, label="Data folder", info="New datasets go here.")
-        form.add("model_folder", gr.Textbox, label="Model folder", info="New models go here.")
+        form.add("data_folder", gr.Textbox, info="New datasets go here.")
+        form.add("model_folder", gr.Textbox, info="New models go here.")
         for flag, info in _RUN_OPTION_HINTS.items():
             choices = typing.get_args(typing.get_type_hints(RunOptions)[flag])
             form.add(flag, gr.Radio, choices=choices, info=info)

@@ -1,7 +1,8 @@
 """Fields that offer what is on disk. Their lists are refreshed without losing what was chosen."""
 
-import contextlib
+import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +10,22 @@ import gradio as gr
 
 from beam_pipelines.errors import UserError
 from trainer.web import views
-from trainer.web.catalog import EntryKind
-from trainer.web.form import Form, TabContext, Updates, listen, notice_box, show_notice
+from trainer.web.catalog import Catalog, EntryKind
+from trainer.web.form import Form, TabContext, listen, notice_box, show_notice
+from trainer.web.input_files import FILE_SETTINGS, SAMPLE_FILE, FileSettings, as_list, store_upload
 from trainer.web.preview import column_names
-from trainer.web.state import FormValues
-from trainer.web.uploads import SAMPLE_FILE, store_upload
+from trainer.web.state import AppState
 
 _SAMPLE_PATH = f"uploads/{SAMPLE_FILE}"  # It is selected until an upload takes its place.
-_ENCODINGS = [("UTF-8", ""), ("Windows-1252", "cp1252"), ("UTF-16", "utf-16")]
-# Each column picker offers these before the chosen files' columns.
-_FIXED_COLUMN_CHOICES: dict[str, Sequence[tuple[str, str]]] = {
+# The fields under each chosen file have these choices. A column's field adds the file's columns.
+_FILE_SETTING_CHOICES = {
     "text_field": [("Automatic", "")],
-    "time_field": [
-        ("Automatic", ""),
-        ("Day first (:dmy)", ":dmy"),
-        ("Month first (:mdy)", ":mdy"),
-        ("None", "none"),
-    ],
-    "label_field": [],
+    "time_field": [("Automatic", ""), ("None", "none")],
+    "date_order": [("Automatic", ""), ("Day first", ":dmy"), ("Month first", ":mdy")],
+    "encoding": [("UTF-8", ""), ("Windows-1252", "cp1252"), ("UTF-16", "utf-16")],
 }
+TEXT_SETTINGS = ("text_field", "encoding")
+TEXT_AND_TIME_SETTINGS = ("text_field", "encoding", "time_field", "date_order")
 
 
 def folder_picker(
@@ -70,12 +68,14 @@ def file_picker(
     *,
     multiple: bool = False,
     select_sample: bool = False,
+    settings: Sequence[str] = TEXT_SETTINGS,
+    offered: Callable[[Catalog], list[str]] = lambda catalog: catalog.paths("file"),
     **options: Any,
 ) -> gr.UploadButton:
     """Adds a list of files, in which a path can also be typed, and returns its upload button.
 
-    With `select_sample`, the sample posts are chosen while they are the only upload. The form must
-    also get an `encoding_picker`, which each upload resets.
+    Each chosen file gets the fields that `settings` names. With `select_sample`, the sample posts
+    are chosen while they are the only upload.
     """
     app = tab.app
     with gr.Group(elem_classes="files"):
@@ -87,15 +87,18 @@ def file_picker(
             elem_id=f"upload-{flag}",
         )
     upload_notices = notice_box()
+    if settings:
+        form.fields[FILE_SETTINGS] = tab.file_settings
+        _add_file_settings(tab, picker, settings, elem_id=f"settings-{flag}")
 
     def refresh(chosen: Any) -> Any:
-        files = app.catalog.paths("file")
+        files = offered(app.catalog)
         uploaded = [file for file in files if file.startswith("uploads/")]
         if select_sample and not chosen and uploaded == [_SAMPLE_PATH]:
             return gr.update(choices=files, value=uploaded)
         return gr.update(choices=files if multiple else [("None", ""), *files])
 
-    def store_and_select(received: Any, chosen: Any, encoding: str | None) -> tuple[Any, Any, Any]:
+    def store_and_select(received: Any, chosen: Any) -> tuple[Any, Any]:
         paths, notices = [], []
         for file in received if multiple else [received]:
             try:
@@ -103,55 +106,99 @@ def file_picker(
             except (UserError, OSError) as error:
                 notices.append(views.error_notice(app, error))
         if not paths:
-            return gr.skip(), gr.skip(), show_notice("".join(notices))
-        if encoding:
-            reset = "--encoding is back to UTF-8, for the new file."
-            notices.append(views.notice(reset, "warning"))
+            return gr.skip(), show_notice("".join(notices))
         value: str | list[str] = paths[0]
         if multiple:
             earlier = [path for path in chosen or () if path != _SAMPLE_PATH]
             value = list(dict.fromkeys([*earlier, *paths]))
-        return refresh(value) | {"value": value}, "", show_notice("".join(notices))
-
-    def wire_upload() -> None:
-        encoding = form.fields["encoding"]
-        inputs, outputs = [upload, picker, encoding], [picker, encoding, upload_notices]
-        listen([upload.upload], store_and_select, inputs, outputs)
-        listen([picker.input, encoding.input], lambda: show_notice(""), None, upload_notices)
+        return refresh(value) | {"value": value}, show_notice("".join(notices))
 
     listen(tab.open_events, refresh, picker, picker)
-    tab.deferred_wiring.append(wire_upload)
+    listen([upload.upload], store_and_select, [upload, picker], [picker, upload_notices])
+    listen([picker.input], lambda: show_notice(""), None, upload_notices)
     return upload
 
 
-def column_picker(form: Form, flag: str, **options: Any) -> None:
-    form.dropdown(flag, _FIXED_COLUMN_CHOICES[flag], allow_custom_value=True, **options)
+def column_picker(
+    tab: TabContext,
+    form: Form,
+    flag: str,
+    files_flag: str,
+    fixed_choices: Sequence[tuple[str, str]] = (),
+    **options: Any,
+) -> None:
+    """Adds a list of `fixed_choices` and the columns of the files in `files_flag`.
+
+    A blank `label_field` takes the column that is called label.
+    """
+    picker = form.dropdown(flag, fixed_choices, allow_custom_value=True, **options)
+    files_field = form.fields[files_flag]
+
+    def refresh(files: Any, chosen: Any, settings: FileSettings) -> Any:
+        columns = [
+            column
+            for path in as_list(files)
+            for column in _column_choices(tab.app, path, settings.get(path, {}).get("encoding"))
+        ]
+        update = gr.update(choices=[*fixed_choices, *dict.fromkeys(columns)])
+        named_label = [name for _, name in columns if name.strip().lower() == "label"]
+        if flag == "label_field" and named_label and not chosen:
+            update["value"] = named_label[:1]
+        return update
+
+    events = [files_field.change, tab.file_settings.change]
+    listen(events, refresh, [files_field, picker, tab.file_settings], picker)
 
 
-def encoding_picker(form: Form) -> None:
-    form.dropdown("encoding", _ENCODINGS, allow_custom_value=True)
+def _add_file_settings(
+    tab: TabContext, picker: gr.Dropdown, flags: Sequence[str], elem_id: str
+) -> None:
+    """Adds a row of fields for each file that is chosen in `picker`, whatever their number."""
+
+    def remember(path: str, flag: str) -> str:
+        """Returns a script. The browser runs it at once, so that a quick start misses no choice."""
+        return (
+            f"(value, all, path = {json.dumps(path)}) => "
+            f"({{ ...all, [path]: {{ ...all[path], {flag}: value ?? '' }} }})"
+        )
+
+    def choices(path: str, flag: str, encoding: str | None) -> list[tuple[str, str]]:
+        columns = _column_choices(tab.app, path, encoding) if flag.endswith("_field") else []
+        return [*_FILE_SETTING_CHOICES[flag], *columns]
+
+    def relist(path: str, encoding: str | None) -> list[Any]:
+        return [gr.update(choices=choices(path, flag, encoding)) for flag in flags]
+
+    def add_rows(chosen: Any, settings: FileSettings) -> None:
+        paths = as_list(chosen)
+        for path in paths:
+            own, row = settings.get(path, {}), Form()
+            with gr.Column(elem_classes="file-settings"):
+                if len(paths) > 1:
+                    gr.HTML(views.render("file_name", path=path), apply_default_css=False)
+                with gr.Row():
+                    for flag in flags:
+                        field = row.dropdown(
+                            flag,
+                            choices(path, flag, own.get("encoding")),
+                            value=own.get(flag, ""),
+                            allow_custom_value=flag != "date_order",
+                        )
+                        store = tab.file_settings
+                        field.change(None, [field, store], store, js=remember(path, flag))
+            # A file's columns may not be readable until its encoding is right.
+            encoding = row.fields["encoding"]
+            listen([encoding.change], partial(relist, path), encoding, list(row.fields.values()))
+
+    with gr.Column(elem_id=elem_id, elem_classes="file-rows"):
+        triggers = [picker.change, *tab.open_events]
+        gr.render([picker, tab.file_settings], triggers, show_progress="hidden")(add_rows)
 
 
-def offer_columns(tab: TabContext, form: Form, files_flag: str) -> None:
-    """Keeps the form's column pickers listing the columns of the files in `files_flag`."""
-    folders = tab.app.folders
-    flags = [flag for flag in _FIXED_COLUMN_CHOICES if flag in form.fields]
-
-    def refresh(values: FormValues) -> Updates:
-        chosen = values[files_flag] or []
-        paths = [chosen] if isinstance(chosen, str) else chosen
-        names = []
-        with contextlib.suppress(UserError, OSError):  # The preview, or the job, says why.
-            files = [folders.resolve(folders.checked_input(path)) for path in paths]
-            names = column_names(files, values["encoding"] or "utf-8")
-        columns = [(f"Column {name}" if name.isdecimal() else name, name) for name in names]
-        updates = {
-            flag: gr.update(choices=[*_FIXED_COLUMN_CHOICES[flag], *columns]) for flag in flags
-        }
-        named_label = [name for name in names if name.strip().lower() == "label"]
-        if "label_field" in flags and named_label and not values["label_field"]:
-            updates["label_field"]["value"] = named_label
-        return {form.fields[flag]: update for flag, update in updates.items()}
-
-    changes = [form.fields[flag].change for flag in (files_flag, "encoding")]
-    form.listen(changes, refresh, [form.fields[flag] for flag in flags])
+def _column_choices(app: AppState, path: str, encoding: str | None) -> list[tuple[str, str]]:
+    try:
+        file = app.folders.resolve(app.folders.checked_input(path))
+        names = column_names([file], encoding or "utf-8")
+    except (UserError, OSError):  # The preview, or the job, says why.
+        return []
+    return [(f"Column {name}" if name.isdecimal() else name, name) for name in names]

@@ -1,4 +1,4 @@
-"""The two tabs that use a trained model: Label, for a table, and Try, for one text."""
+"""The two tabs that use a trained model: Predict, for a table, and Try, for one text."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from trainer.web.form import (
     command_box,
     form_and_result_columns,
     listen,
+    scroll_to_result,
 )
 from trainer.web.job_panel import JobPanel
 from trainer.web.model_process import PredictionRequest
@@ -56,17 +57,14 @@ _QUICK_ANSWER_SECONDS = 0.5  # A click waits this long, which spares a quick ans
 
 
 def build_label_tab(tab: TabContext) -> None:
-    """Label runs a classifier on a table, and offers the table with its answers to download."""
-    app, form = tab.app, Form()
+    """Predict runs a classifier on a table, and offers the table with its answers to download."""
+    app, form = tab.app, tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
-        tab.handoff_fields["label"] = pickers.folder_picker(
+        pickers.folder_picker(
             tab, form, "model_dir", "model", is_offered=app.catalog.can_label, label="Model"
         )
         pickers.file_picker(tab, form, "input", info="A table, or any other file of posts.")
-        with gr.Row():
-            pickers.column_picker(form, "text_field")
-            pickers.encoding_picker(form)
         formats = [(label, suffix) for suffix, label in TABLE_FORMATS.items()]
         form.add("format", gr.Radio, label="Save as", choices=formats, value="csv")
         error_box = ErrorBox(app)
@@ -74,17 +72,15 @@ def build_label_tab(tab: TabContext) -> None:
     with result_column, gr.Column(elem_classes="card"):
         placeholder = "Your table will appear here to download, with a label for every row."
         panel = JobPanel(tab, "label", views.label_result, placeholder=placeholder)
-    pickers.offer_columns(tab, form, "input")
     panel.start_on_click(start_button, form, label_job, error_box)
 
 
 def build_try_tab(tab: TabContext) -> None:
     """Try fills masks, classifies or writes, whichever the model does. It also exports it."""
-    app, form = tab.app, Form()
+    app, form = tab.app, tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
         model_field = pickers.folder_picker(tab, form, "model_dir", "model", label="Model")
-        tab.handoff_fields["try"] = model_field
         text_field = form.add(
             "text", gr.Textbox, value=_FILL_MASKS.example, info=_FILL_MASKS.text_hint, lines=3
         )
@@ -129,9 +125,9 @@ def _add_answer_panel(
 ) -> None:
     """Adds the result side of Try, which follows the last request until it ends."""
     app = tab.app
-    body = gr.HTML(apply_default_css=False)
-    with gr.Row(elem_classes="actions"):
+    with gr.Row(elem_classes="actions"):  # It stands above the answer, which may be growing.
         stop_button = gr.Button("Stop", size="md", visible=False)
+    body = gr.HTML(apply_default_css=False, elem_id="try-answer")
     command = command_box()
     timer = gr.Timer(_REFRESH_SECONDS, active=False)
 
@@ -160,7 +156,8 @@ def _add_answer_panel(
         return refresh(_QUICK_ANSWER_SECONDS)
 
     outputs = [body, stop_button, command, timer]
-    form.listen(submit_events, submit, [*error_box.outputs, *outputs])
+    submitted = form.listen(submit_events, submit, [*error_box.outputs, *outputs])
+    scroll_to_result(submitted, body)
     error_box.recheck_on_change(form, partial(_request_for_mode, app))
     listen([*tab.open_events, timer.tick], lambda: refresh(), None, outputs)
     listen([stop_button.click], stop, None, outputs)

@@ -11,11 +11,11 @@ from trainer.web import pickers, views
 from trainer.web.catalog import GPT2, HUB_MODELS
 from trainer.web.commands import parse_command
 from trainer.web.form import ErrorBox, Form, TabContext, form_and_result_columns, listen
-from trainer.web.job_panel import JobPanel
+from trainer.web.input_files import FILE_SETTINGS, SAMPLE_FILE
+from trainer.web.job_panel import JobPanel, NextStep
 from trainer.web.preview import preview
 from trainer.web.state import AppState, FormValues
 from trainer.web.submissions import prepare_job
-from trainer.web.uploads import SAMPLE_FILE
 
 # A choice pairs a label with the flag's value. A blank value leaves the flag out.
 _LAYOUTS = [("Posts", "packed"), ("Running text", "continuous")]
@@ -38,9 +38,7 @@ _LANGUAGES = [
 ]
 _PREVIEW_FLAGS = (
     "input",
-    "text_field",
-    "time_field",
-    "encoding",
+    FILE_SETTINGS,
     "base_model",
     "keep_languages",
     "layout",
@@ -51,12 +49,18 @@ _PREVIEW_FLAGS = (
 
 
 def build_prepare_tab(tab: TabContext) -> None:
-    app, form = tab.app, Form()
+    app, form = tab.app, tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
         info = "Text, CSV, Excel, JSON or Parquet; also compressed, or in a zip or tar."
         upload = pickers.file_picker(
-            tab, form, "input", multiple=True, select_sample=True, info=info
+            tab,
+            form,
+            "input",
+            multiple=True,
+            select_sample=True,
+            settings=pickers.TEXT_AND_TIME_SETTINGS,
+            info=info,
         )
         _add_fields(tab, form)
         error_box = ErrorBox(app)
@@ -70,7 +74,7 @@ def build_prepare_tab(tab: TabContext) -> None:
                 "prepare",
                 views.prepare_result,
                 placeholder="What was kept, and a link to the report, will appear here.",
-                next_tabs={"train": "Train on it"},
+                next_steps=[NextStep("Train on it", "train.data")],
             )
 
     def select_subtab(when_idle: str | None) -> Any:
@@ -79,7 +83,6 @@ def build_prepare_tab(tab: TabContext) -> None:
         selected = "result" if is_busy else when_idle
         return gr.Tabs(selected=selected) if selected else gr.skip()
 
-    pickers.offer_columns(tab, form, "input")
     select_result = {subtabs: gr.Tabs(selected="result", render=False)}
     panel.start_on_click(start_button, form, prepare_job, error_box, updates_on_start=select_result)
     changes = [form.fields[flag].change for flag in _PREVIEW_FLAGS]
@@ -90,10 +93,6 @@ def build_prepare_tab(tab: TabContext) -> None:
 
 
 def _add_fields(tab: TabContext, form: Form) -> None:
-    with gr.Row():
-        pickers.column_picker(form, "text_field")
-        pickers.column_picker(form, "time_field")
-        pickers.encoding_picker(form)
     info = "A model to continue on these posts: yours, or any name on the Hugging Face hub."
     pickers.folder_picker(
         tab, form, "base_model", "model", hub_models=HUB_MODELS, blank_label="Nothing", info=info
@@ -133,7 +132,7 @@ def _render_preview(app: AppState, values: FormValues) -> str:
 
 def _with_absolute_paths(app: AppState, options: PrepareOptions) -> PrepareOptions:
     """The preview runs in the server, whose current folder is not the work folder."""
-    options = replace(options, input=[str(app.folders.resolve(path)) for path in options.input])
+    options = replace(options, input=[str(app.folders.workdir / path) for path in options.input])
     if options.base_model and not app.catalog.is_hub_name(options.base_model):
         options = replace(options, base_model=str(app.folders.resolve(options.base_model)))
     return options

@@ -23,7 +23,7 @@ from beam_pipelines.core.options.preprocessing import (
     settle_preprocessing,
 )
 from beam_pipelines.core.options.settings import dataset_settings, read_settings
-from beam_pipelines.core.reading.find_files import describe_skipped, expand_file
+from beam_pipelines.core.reading.find_files import describe_skipped, expand_file, split_own_flags
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.listing import list_files
 from beam_pipelines.core.reading.open_table import open_table
@@ -124,8 +124,9 @@ def _first_files(paths: Sequence[str | Path]) -> list[InputFile]:
     return list(islice(files, _SAMPLE_FILES))
 
 
-def _files_in(path: str) -> Iterator[InputFile]:
+def _files_in(pattern: str) -> Iterator[InputFile]:
     """Yields the same files as `find_files`, but opens only as many as are asked for."""
+    path, own_flags = split_own_flags(pattern)
     listed = list_files(path)
     skipped = list(listed.skipped)
     has_files = False
@@ -133,7 +134,7 @@ def _files_in(path: str) -> Iterator[InputFile]:
         contents = _look_into_cached(file, is_named=file.path == path)
         skipped += contents.skipped
         has_files = has_files or bool(contents.files)
-        yield from contents.files
+        yield from (replace(each, own_flags=own_flags) for each in contents.files)
     if not has_files:
         why = f" {describe_skipped(skipped)}" if skipped else ""
         raise UserError(f"{Path(path).name} holds no file of posts.{why}", code=NO_FILES)

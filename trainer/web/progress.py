@@ -26,7 +26,7 @@ _MIN_STEP_RANGE = 5
 
 @dataclass(frozen=True)
 class TrainingProgress:
-    """A run's metrics so far, and its best checkpoint, which Label, Try and Export use."""
+    """A run's metrics so far, and its best checkpoint, which Predict, Try and Export use."""
 
     train: list[MetricsLine]
     eval: list[MetricsLine]
@@ -56,6 +56,11 @@ class TrainingProgress:
             train_at_best=train_at_best[-1] if train_at_best else None,
             scores=scores,
         )
+
+    @property
+    def has_class_scores(self) -> bool:
+        """True if there are scores that templates/scores.html can draw."""
+        return bool(self.scores.get("eval", {}).get("columns"))
 
     @property
     def is_worse_than_guessing(self) -> bool:

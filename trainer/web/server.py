@@ -14,9 +14,9 @@ from beam_pipelines.core.base.console import say
 from beam_pipelines.errors import UserError
 from trainer.web.access import AccessMiddleware, Credentials
 from trainer.web.folders import AllowedFolders
+from trainer.web.input_files import add_sample_posts
 from trainer.web.page import CSS, HEAD, ICON, THEME, build_page
 from trainer.web.state import AppState
-from trainer.web.uploads import add_sample_posts
 
 
 def serve(
@@ -57,6 +57,7 @@ def build_asgi_app(app: AppState, credentials: Credentials, max_upload_mb: int) 
     api = fastapi.FastAPI(openapi_url=None)
     api.add_middleware(AccessMiddleware, credentials=credentials)
     api.add_api_route("/favicon.ico", lambda: FileResponse(ICON))
+    api.add_api_route("/start-id", lambda: app.start_id)
     api.add_api_route("/reports/{job_id}", dataset_report)
     api.mount("/exports", StaticFiles(directory=app.folders.exports))
     return gr.mount_gradio_app(

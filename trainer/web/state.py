@@ -1,13 +1,13 @@
 """The server's state, which every tab and every browser shares."""
 
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 import msgspec
 
-from beam_pipelines.core.base.console import say
 from beam_pipelines.errors import UserError
 from trainer.training.options import RunOptions
 from trainer.web.catalog import Catalog
@@ -31,15 +31,21 @@ class PageSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     precision: str = "auto"
 
     @classmethod
-    def read(cls, folders: AllowedFolders) -> Self:
-        """Returns the saved settings, or the defaults if there are none that can be used."""
+    def read(cls, folders: AllowedFolders) -> tuple[Self, list[str]]:
+        """Returns the saved settings, and a warning for each that had to take its default."""
         try:
-            return read_struct(folders.private / _SETTINGS_FILE, cls).checked(folders)
+            saved = read_struct(folders.private / _SETTINGS_FILE, cls)
         except FileNotFoundError:
-            return cls()
-        except UserError as error:  # Most likely, a --folder was left out this time.
-            say(f"Using the default settings: {error}")
-            return cls()
+            return cls(), []
+        except UserError as error:
+            return cls(), [f"{error} All the settings have their defaults."]
+        settings, warnings = cls(), []
+        for key, value in msgspec.structs.asdict(saved).items():
+            try:
+                settings = msgspec.structs.replace(settings, **{key: value}).checked(folders)
+            except UserError as error:  # Most likely, a --folder was left out this time.
+                warnings.append(f"--{key} in Settings is {getattr(settings, key)} for now. {error}")
+        return settings, warnings
 
     def checked(self, folders: AllowedFolders) -> Self:
         """Refuses bad settings. Returns good ones with their folders written as arguments."""
@@ -58,7 +64,8 @@ class AppState:
 
     def __init__(self, folders: AllowedFolders) -> None:
         self.folders = folders
-        self.settings = PageSettings.read(folders)
+        self.start_id = uuid.uuid4().hex  # By this, an open page learns of a restart.
+        self.settings, self.warnings = PageSettings.read(folders)
         self.jobs = JobRunner(folders)
         self.model_process = ModelProcess(folders.workdir)
         self._start_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -71,7 +78,7 @@ class AppState:
     def save_settings(self, settings: PageSettings) -> None:
         checked = settings.checked(self.folders)
         write_struct(self.folders.private / _SETTINGS_FILE, checked)
-        self.settings = checked
+        self.settings, self.warnings = checked, []
 
     def start_job(self, kind: str, build_job: JobBuilder, values: FormValues) -> Job:
         """Starts the job for a form. A second click gets the job that the first one started."""

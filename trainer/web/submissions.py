@@ -24,10 +24,10 @@ from trainer.train import TrainOptions
 from trainer.training.schedule import Schedule, check_rows_fit
 from trainer.web.catalog import GPT2
 from trainer.web.commands import build_command, parse_command
+from trainer.web.input_files import as_list, with_file_flags
 from trainer.web.jobs import Job
 from trainer.web.model_process import PredictionRequest
 from trainer.web.state import AppState, FormValues
-from trainer.web.uploads import check_input_file
 from trainer.workflows.predicting import predictor_class
 
 TABLE_FORMATS = {"csv": "CSV", "parquet": "Parquet", "jsonl": "JSON Lines"}
@@ -38,7 +38,9 @@ _MAX_SAMPLES = 20
 
 
 def prepare_job(app: AppState, values: FormValues) -> Job:
-    flags = _with_checked_files(app, values, "input", optional=["exclude"])
+    flags = with_file_flags(
+        app.folders, values, "input", ["exclude"], ["text_field", "time_field", "encoding"]
+    )
     if flags.get("tokenizer") not in (None, "char", GPT2):
         raise UserError("Choose one of the listed tokenizers.", flag="tokenizer")
     config = None
@@ -51,7 +53,7 @@ def prepare_job(app: AppState, values: FormValues) -> Job:
     if is_running_text and not flags.get("profile") and not _has_normalizer(app, base_model):
         flags["profile"] = "none"  # A book has no handles, and its line breaks matter.
     name = flags.pop("name", "")
-    suggestion = _file_stem(flags["input"][0])
+    suggestion = _file_stem(values["input"])
     output = _output_folder(app, "prepare", app.settings.data_folder, name, suggestion)
     command = build_command("rondine-prepare", flags | {"output": output})
     options = parse_command(PrepareOptions, command)
@@ -97,53 +99,49 @@ def finetune_job(app: AppState, values: FormValues) -> Job:
             f"{init_checkpoint} is a GPT, which cannot learn labels. Start from a BERT or a BART.",
             flag="init_checkpoint",
         )
-    flags = _with_checked_files(app, values, "train_file", optional=["eval_file", "test_file"])
+    flags = with_file_flags(app.folders, values, "train_file", ["eval_file", "test_file"])
     if not values["label_field"]:
         raise UserError(
             "Choose the column that holds the labels, in --label_field.", flag="label_field"
         )
-    suggestion = f"{_file_stem(flags['train_file'])}-{values['label_field'][0]}"
+    suggestion = f"{_file_stem(values['train_file'])}-{values['label_field'][0]}"
     job = _training_job(app, "finetune", suggestion, flags | {"init_checkpoint": init_checkpoint})
     parse_command(FinetuneOptions, job.commands[0])
     return job
 
 
 def label_job(app: AppState, values: FormValues) -> Job:
-    model = _local_model(app, values["model_dir"])
+    model = _trained_model(app, values["model_dir"])
     if not app.catalog.can_label(model):
         raise UserError(
             f"{model} has learnt no labels. Teach it some in the Fine-tune tab.", flag="model_dir"
         )
-    flags = _with_checked_files(app, values, "input")
+    flags = with_file_flags(app.folders, values, "input")
     table_format = flags.pop("format")
     if table_format not in TABLE_FORMATS:
         raise UserError("Choose one of the listed formats.")
-    stem = f"{_file_stem(flags['input'])}-labelled"
-    file = app.folders.unused_path(app.folders.exports.name, stem, f".{table_format}")
-    output = app.folders.as_argument(file)
+    output = app.folders.new_export(f"{_file_stem(values['input'])}-labelled", f".{table_format}")
     command = build_command("rondine-predict", flags | {"model_dir": model, "output": output})
     parse_command(PredictOptions, command)
-    return Job("label", file.name, output, [command])
+    return Job("label", Path(output).name, output, [command])
 
 
 def export_job(app: AppState, values: FormValues) -> Job:
     """Returns a job that converts a model for Hugging Face, and then zips the folder."""
-    folders = app.folders
-    model = _local_model(app, values["model_dir"])
-    folder = folders.unused_path(folders.exports.name, Path(model).name)
-    output = folders.as_argument(folder)
-    archive = folders.as_argument(folders.resolve(f"{output}.zip"))
+    model = _trained_model(app, values["model_dir"])
+    archive = app.folders.new_export(Path(model).name, ".zip")
+    output = archive.removesuffix(".zip")
     convert_flags = {"input": model, "output": output, "to": "huggingface"}
     commands = [
         build_command("rondine-convert", convert_flags),
         ["python", "-m", "zipfile", "-c", archive, output],
     ]
-    return Job("export", folder.name, output, commands)
+    return Job("export", Path(output).name, archive, commands)
 
 
 def prediction_request(app: AppState, values: FormValues) -> PredictionRequest:
     """Returns the Try tab's request, which goes to the loaded model and is not a job."""
-    model = _local_model(app, values["model_dir"])
+    model = _trained_model(app, values["model_dir"])
     predictor = predictor_class(app.catalog.config(model))
     text = values["text"] or ""
     if not text and not predictor.continues_text:
@@ -175,44 +173,24 @@ def base_model_of(app: AppState, dataset: str) -> str | None:
     """
     for job in app.jobs.of_kind("prepare"):
         if job.output == dataset:
-            return parse_command(PrepareOptions, job.commands[0]).base_model
+            return job.flag("base_model")
     return app.catalog.preprocessing(dataset).base_model
 
 
-def _with_checked_files(
-    app: AppState, values: FormValues, required: str, optional: Sequence[str] = ()
-) -> FormValues:
-    """Returns a copy of `values`, with the files of these flags checked and made arguments."""
-
-    def checked(flag: str, path: str) -> str:
-        argument = app.folders.checked_input(path)
-        check_input_file(app.folders.resolve(argument), flag, values.get("encoding"))
-        return argument
-
-    if not values[required]:
-        raise UserError(f"Choose or upload a file first, in --{required}.", flag=required)
-    flags = dict(values)
-    for flag in filter(values.get, (required, *optional)):
-        if isinstance(values[flag], str):
-            flags[flag] = checked(flag, values[flag])
-        else:
-            flags[flag] = [checked(flag, path) for path in values[flag]]
-    return flags
-
-
-def _file_stem(path: str) -> str:
-    """Returns a file's name without the suffixes of its format and compression."""
-    name = Path(path).name
+def _file_stem(files: str | Sequence[str]) -> str:
+    """Returns the first file's name without the suffixes of its format and compression."""
+    name = Path(as_list(files)[0]).name
     suffix = suffix_of(name)
     return name[: name.lower().rindex(f".{suffix}")] if suffix else name
 
 
-def _local_model(app: AppState, model: str | None) -> str:
+def _trained_model(app: AppState, model: str | None) -> str:
+    """Returns a local or published model as an argument."""
     if not model:
         raise UserError(
             "There is no model yet. Make one in the Train or Fine-tune tab.", flag="model_dir"
         )
-    return app.folders.checked_input(model)
+    return _starting_model(app, model)[0]
 
 
 def _starting_model(app: AppState, name: str | None) -> tuple[str, ModelConfig]:
@@ -238,7 +216,7 @@ def _has_normalizer(app: AppState, model: str | None) -> bool:
 
 
 def _output_folder(app: AppState, kind: str, parent: str, name: str | None, suggestion: str) -> str:
-    """Returns a new folder as an argument. A failed job's may be used again, with what it left."""
+    """Returns a new folder as an argument. A failed job's may be used again."""
     failed = [job.output for job in app.jobs.of_kind(kind) if job.state == "failed"]
     folder = app.folders.new_folder(parent, name, suggestion, reusable=failed)
     return app.folders.as_argument(folder)

@@ -13,7 +13,7 @@ from trainer.train import TrainOptions
 from trainer.web import pickers, views
 from trainer.web.catalog import FINETUNABLE_HUB_MODELS, HUB_MODELS
 from trainer.web.form import ErrorBox, Form, TabContext, Updates, form_and_result_columns, listen
-from trainer.web.job_panel import JobPanel
+from trainer.web.job_panel import JobPanel, NextStep
 from trainer.web.submissions import base_model_of, finetune_job, preset_config, train_job
 
 _PRESET_FOR_POSTS = "bert-tiny"
@@ -23,7 +23,7 @@ _MAX_WIDTH_FOR_CPU = 256
 
 def build_train_tab(tab: TabContext) -> None:
     """Train makes a language model from a dataset, and a preset or a model to continue."""
-    form = Form()
+    form = tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
         architecture = _add_train_fields(tab, form)
@@ -39,14 +39,17 @@ def build_train_tab(tab: TabContext) -> None:
             placeholder=(
                 "The loss curves will appear here. You can close this page while a model trains."
             ),
-            next_tabs={"finetune": "Fine-tune it", "try": "Try it"},
+            next_steps=[
+                NextStep("Fine-tune it", "finetune.init_checkpoint", tab.app.catalog.can_finetune),
+                NextStep("Try it", "try.model_dir"),
+            ],
         )
     panel.start_on_click(start_button, form, train_job, error_box)
 
 
 def build_finetune_tab(tab: TabContext) -> None:
     """Fine-tune makes a classifier from a model and a labelled table, and shows its scores."""
-    form = Form()
+    form = tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
         _add_finetune_fields(tab, form)
@@ -60,15 +63,17 @@ def build_finetune_tab(tab: TabContext) -> None:
             placeholder=(
                 "The scores for each class will appear here, beside those of a simple baseline."
             ),
-            next_tabs={"label": "Label a table", "try": "Try it"},
+            next_steps=[
+                NextStep("Label a table", "label.model_dir"),
+                NextStep("Try it", "try.model_dir"),
+            ],
         )
-    pickers.offer_columns(tab, form, "train_file")
     panel.start_on_click(start_button, form, finetune_job, error_box)
 
 
 def _add_train_fields(tab: TabContext, form: Form) -> gr.Accordion:
     """Adds the fields, and returns the section that holds those of the architecture."""
-    tab.handoff_fields["train"] = pickers.folder_picker(tab, form, "data", "dataset")
+    pickers.folder_picker(tab, form, "data", "dataset")
     pickers.folder_picker(
         tab, form, "init_checkpoint", "model", hub_models=HUB_MODELS, blank_label="Random weights"
     )
@@ -174,22 +179,24 @@ def _preset_choices() -> list[tuple[str, str]]:
 
 def _add_finetune_fields(tab: TabContext, form: Form) -> None:
     info = "One of your models, or any name on the Hugging Face hub."
-    tab.handoff_fields["finetune"] = pickers.folder_picker(
-        tab, form, "init_checkpoint", "model", hub_models=FINETUNABLE_HUB_MODELS, info=info
+    pickers.folder_picker(
+        tab,
+        form,
+        "init_checkpoint",
+        "model",
+        hub_models=FINETUNABLE_HUB_MODELS,
+        is_offered=tab.app.catalog.can_finetune,
+        info=info,
     )
     info = "A BERT learns to choose each text's label. A BART learns to write it."
-    pickers.file_picker(tab, form, "train_file", info=info)
-    with gr.Row():
-        pickers.column_picker(form, "text_field")
-        pickers.column_picker(form, "label_field", multiselect=True)
+    pickers.file_picker(tab, form, "train_file", multiple=True, info=info)
+    pickers.column_picker(tab, form, "label_field", "train_file", multiselect=True)
     info = "Optional. It is scored once, at the end, and never trained on."
     pickers.file_picker(tab, form, "test_file", info=info)
     with gr.Accordion("More", open=False):
         info = "It chooses the best epoch. If blank, a tenth of the labelled table does."
         pickers.file_picker(tab, form, "eval_file", info=info)
-        with gr.Row():
-            form.output_name()
-            pickers.encoding_picker(form)
+        form.output_name()
         with gr.Row():
             for flag in ("num_train_epochs", "train_batch_size", "learning_rate"):
                 form.number(flag, placeholder="automatic")

@@ -1,18 +1,19 @@
 """Renders everything that the page shows as HTML. The templates escape all text."""
 
+import re
 import time
 from typing import Any, Literal
 
 import jinja2
 from markupsafe import Markup
 
-from trainer.convert import ConvertOptions
-from trainer.web.commands import parse_command
 from trainer.web.jobs import Job
 from trainer.web.messages import page_message, with_field_labels
 from trainer.web.model_process import PredictionRequest
 from trainer.web.progress import LossChart, TrainingProgress
 from trainer.web.state import AppState
+
+_PRINTED_SCORES = re.compile(r"^\w+ score of step .*?(?:\n\n|\Z)", re.MULTILINE | re.DOTALL)
 
 
 def _format_duration(seconds: float) -> str:
@@ -57,14 +58,14 @@ def job_status(app: AppState, job: Job) -> Markup:
 def prepare_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
         return _working(app, job, "Preparing")
-    return render("dataset", job=job, dataset=app.catalog.dataset(job.output))
+    return render("dataset", job=job, dataset=app.catalog.dataset(job.output)) + _remarks(app, job)
 
 
 def training_result(app: AppState, job: Job) -> Markup:
     """Renders the losses of a training or fine-tuning job so far, and its scores at the end."""
     run = TrainingProgress.read(app.folders.resolve(job.output))
     if not run.train:
-        return _working(app, job, "Getting the model ready")
+        return _working(app, job, "Getting the model ready") + _remarks(app, job)
     latest = run.train[-1]
     total_steps = latest["step"] + latest.get("steps_left", 0)
     curves = {
@@ -72,21 +73,25 @@ def training_result(app: AppState, job: Job) -> Markup:
         for split, lines in {"train": run.train, "eval": run.eval}.items()
     }
     chart = LossChart.lay_out(curves, total_steps)
-    return render("training", job=job, run=run, total_steps=total_steps, chart=chart)
+    remarks = _remarks(app, job, hides_scores=run.has_class_scores)
+    return render(
+        "training", job=job, run=run, total_steps=total_steps, chart=chart, remarks=remarks
+    )
 
 
 def label_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
         return _working(app, job, "Labelling")
-    return _download_link(app, job.output, summary=app.jobs.log(job))
+    caption = f"By {job.flag('model_dir')}, from {job.flag('input')}."
+    return _download_link(app, job.output, caption) + _remarks(app, job)
 
 
 def export_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
         return _working(app, job, "Exporting")
-    model = parse_command(ConvertOptions, job.commands[0]).input
-    caption = f"The last export, of {model}. Its README shows how to load it."
-    return _download_link(app, f"{job.output}.zip", caption=caption)
+    caption = f"The last export, of {job.flag('input')}. Its README shows how to load it."
+    # An earlier release stored the unzipped folder as the output.
+    return _download_link(app, f"{job.output.removesuffix('.zip')}.zip", caption)
 
 
 def prediction(app: AppState, request: PredictionRequest) -> Markup:
@@ -107,7 +112,19 @@ def _working(app: AppState, job: Job, activity: str) -> Markup:
     return render("working", activity=activity, log=app.jobs.log(job))
 
 
-def _download_link(app: AppState, path: str, caption: str = "", summary: str = "") -> Markup:
+def _remarks(app: AppState, job: Job, hides_scores: bool = False) -> Markup:
+    """Renders what a job said as it ran, once it has ended without an error."""
+    if job.state not in ("done", "stopped"):
+        return Markup()
+    text = app.jobs.remarks(job).replace(f"{app.folders.workdir}/", "")
+    if hides_scores:
+        text = _PRINTED_SCORES.sub("", text)
+    # A job that was resumed has said some things twice.
+    lines = list(dict.fromkeys(filter(str.strip, text.splitlines())))
+    return render("remarks", lines=lines)
+
+
+def _download_link(app: AppState, path: str, caption: str = "") -> Markup:
     file = app.folders.resolve(path)
     size = file.stat().st_size
-    return render("download", name=file.name, size=size, caption=caption, summary=summary)
+    return render("download", name=file.name, size=size, caption=caption)

@@ -60,9 +60,14 @@ class Visitor:
     def see(self, selector):
         return self.page.locator(selector).filter(visible=True)
 
-    def field(self, label):
+    def field(self, label, of=None):
+        """`of` is a part of a file's path, or the flag of a list that holds one file."""
         starts = re.compile(rf"^\s*{label}\b")  # A field's hint is part of its label.
-        return self.page.get_by_label(starts).and_(self.see("input, textarea"))
+        scope = self.page
+        if of:
+            named = self.page.locator(".file-settings").filter(has_text=of)
+            scope = named if "." in of else self.page.locator(f"#settings-{of}")
+        return scope.get_by_label(starts).and_(self.see("input, textarea"))
 
     def type(self, label, text):
         """Gradio sets a field's first value again just before it is first painted. A person cannot
@@ -77,8 +82,8 @@ class Visitor:
     def open(self, tab):
         self.page.get_by_role("tab", name=tab, exact=True).click()
 
-    def choose(self, label, option):
-        self.field(label).click()
+    def choose(self, label, option, of=None):
+        self.field(label, of).click()
         self.page.get_by_role("option", name=option).first.click()
         self.page.keyboard.press("Escape")
 

@@ -19,8 +19,9 @@ def app(folders):
     (folders.uploads / "posts.csv").write_text("text,label\nciao a tutti,yes\nbuona notte,no\n")
     stand_ins.dataset(folders.workdir / "data/book", "continuous")
     stand_ins.dataset(folders.workdir / "data/posts", "packed")
-    for name in ("bert-tiny", "gpt-nano", "bart-tiny"):
+    for name in ("bert-tiny", "gpt-nano"):
         stand_ins.model(folders.workdir / "models" / name, name)
+    stand_ins.fine_tuned_bart(folders.workdir / "models/bart-tiny")
     app = AppState(folders)
     yield app
     for job in app.jobs.active():

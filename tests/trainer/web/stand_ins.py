@@ -9,7 +9,7 @@ from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.building import from_alphabet
 from tests import datasets
 from trainer.families.config_files import read_preset
-from trainer.model_folder.checkpoints import WEIGHTS, State
+from trainer.model_folder.checkpoints import WEIGHTS, Details, State
 from trainer.model_folder.folder import ModelFolder
 from trainer.web.jobs import Job
 
@@ -32,6 +32,11 @@ def model(folder, preset, **keys):
     config = json.loads(read_preset(preset)) | {"vocab_size": 8} | keys
     write(folder, {"config.json": config, **_preprocessing()})
     checkpoint(folder, step=1)
+
+
+def fine_tuned_bart(folder):
+    model(folder, "bart-tiny")
+    checkpoint(folder, step=2, details=Details(train_file="pairs.csv"))
 
 
 def checkpoint(folder, **state):

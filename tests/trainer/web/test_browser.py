@@ -10,11 +10,13 @@ import zipfile
 from importlib import resources
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from tests.trainer.hub_models import TINY, downloaded
 from tests.trainer.web import stand_ins
 from tests.trainer.web.browser import Visitor, chromium, serving
+from trainer.web.state import PageSettings
 
 pytestmark = pytest.mark.extended
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -45,7 +47,7 @@ def visiting(browser, top, **environment):
     with serving(top / "work", "--max_upload_mb=1", **environment) as server:
         visitor = Visitor(browser, server.url)
         visitor.server = psutil.Process(server.process.pid)
-        expect(visitor.see("#prepare-job, .preview, .notice").first).to_be_visible()
+        expect(visitor.see(".preview, .notice").first).to_be_visible()
         yield visitor
         visitor.page.close()
     assert not list(home.iterdir()), "something was written outside the work folder"
@@ -122,10 +124,11 @@ def test_from_a_published_model_to_a_labelled_table_and_an_export(browser, tmp_p
         expect(visitor.field("Start from")).to_have_value("models/continued")
         visitor.enter("Start from", TINY)
         visitor.choose("Labelled table", "i-miei.csv")
-        visitor.choose("Text column", "scritto")
+        expect(visitor.field("Text column")).to_have_value("scritto")  # It came with the file.
         visitor.choose("Label columns", "tema")
         visitor.upload(test, "test_file")
         expect(visitor.field("Test table")).to_have_value("uploads/test.csv")
+        visitor.choose("Text column", "scritto", of="test_file")
         visitor.button("Start fine-tuning").click()
         finished(visitor, "i-miei-tema")
         scores = json.loads((tmp_path / "work/models/i-miei-tema/scores.json").read_bytes())
@@ -139,9 +142,9 @@ def test_from_a_published_model_to_a_labelled_table_and_an_export(browser, tmp_p
         visitor.button("Label a table").click()
         visitor.upload(test)
         expect(visitor.field("Files")).to_have_value("uploads/test.csv")
-        visitor.choose("Text column", "scritto")
         visitor.button("Label the table").click()
         finished(visitor, "test-labelled.csv")
+        expect(visitor.see("#label-result")).to_contain_text("By models/i-miei-tema")
         with open(download(visitor), encoding="utf-8-sig", newline="") as file:
             rows = list(csv.DictReader(file))
         assert [row["tema"] for row in rows].count("lungo") == column["classes"]["lungo"]["rows"]
@@ -222,7 +225,9 @@ def test_from_a_text_to_a_character_gpt_by_way_of_a_failure_and_a_stop(browser, 
         visitor.button("Generate").click()
         growing = visitor.see(".sample.growing")
         expect(growing).to_have_text([re.compile(r"^a\n---\nb[\s\S]{20}")] * 3)
-        so_far = growing.all_text_contents()
+        so_far, stop_was_at = growing.all_text_contents(), visitor.button("Stop").bounding_box()
+        expect(growing.first).to_have_text(re.compile(rf"[\s\S]{{{len(so_far[0]) + 300}}}"))
+        assert visitor.button("Stop").bounding_box() == stop_was_at
         visitor.button("Stop").click()
         kept = visitor.see(".sample:not(.growing)")
         expect(kept).to_have_count(3)
@@ -324,13 +329,14 @@ def test_uploads_keep_what_was_chosen_and_mistakes_are_explained(visitor, tmp_pa
     expect(visitor.see(".refusal")).to_contain_text("photo.png is a picture")
     upload("large.txt", b"a" * (2**20 + 1))
     expect(visitor.see(".toast-body")).to_contain_text(re.compile("exceed", re.I))
-    upload("new.csv", "n,domanda,risposta\n1,che città,è Forlì\n".encode())
-    expect(visitor.see(".preview td").first).to_have_text("è Forlì")
+    upload("new.csv", "autore,text\nada,è Forlì\n".encode())
+    expect(visitor.see(".preview td:first-child")).to_have_text(["perché sì", "è Forlì"])
     expect(visitor.see(".refusal")).to_have_count(0)
     expect(visitor.see(".token")).to_have_text(["uploads/old.csv", "uploads/new.csv"])
-    chosen = {"Text column": "risposta", "Normalization": "Light", "Eval share": "0.2"}
-    for label, value in (chosen | {"Encoding": "UTF-8"}).items():
+    for label, value in {"Normalization": "Light", "Eval share": "0.2"}.items():
         expect(visitor.field(label)).to_have_value(value)
+    expect(visitor.field("Encoding", of="old.csv")).to_have_value("Windows-1252")
+    expect(visitor.field("Encoding", of="new.csv")).to_have_value("UTF-8")
     assert len(list((tmp_path / "work/uploads").iterdir())) == 3
 
     visitor.type("Name", "../x")
@@ -354,3 +360,50 @@ def test_uploads_keep_what_was_chosen_and_mistakes_are_explained(visitor, tmp_pa
     visitor.page.reload()
     visitor.open("Settings")
     expect(visitor.field("cpu")).to_be_checked()
+
+
+def test_files_that_differ_are_each_read_in_their_own_way(browser, tmp_path):
+    old = "chi,cosa,quando\nada,perché no,01/02/2024\neva,città vuota,03/04/2024\n"
+    (tmp_path / "old.csv").write_text(old, "cp1252")
+    (tmp_path / "test.csv").write_text("text,chi\ncittà vuota,ugo\n", "utf-8")
+    with zipfile.ZipFile(tmp_path / "new.zip", "w") as archive:
+        archive.writestr("a.csv", "text,author\nè già sera,ugo\n")
+    no_key = {"XDG_CONFIG_HOME": str(tmp_path / "config"), "RONDINE_AUTHOR_KEY": ""}
+    with visiting(browser, tmp_path, **no_key) as visitor:
+        visitor.page.set_viewport_size({"width": 1280, "height": 800})
+        visitor.upload([tmp_path / "old.csv", tmp_path / "new.zip"])
+        choices = {"Encoding": "Windows-1252", "Text column": "cosa", "Time column": "quando"}
+        for label, option in choices.items():
+            visitor.choose(label, option, of="old.csv")
+        expect(visitor.see(".refusal")).to_contain_text("choose its “Date order”")
+        visitor.choose("Date order", "Day first", of="old.csv")
+        expect(visitor.see(".preview td").first).to_have_text("perché no")
+
+        visitor.button("More").click()
+        visitor.upload(tmp_path / "test.csv", "exclude")
+        expect(visitor.field("Encoding", of="exclude")).to_have_value("UTF-8")
+        visitor.choose("Normalization", "Light")
+        visitor.choose("Tokenizer", "Characters")
+        visitor.field("Files").focus()
+        while not visitor.page.evaluate("document.activeElement.matches('button.primary')"):
+            visitor.page.keyboard.press("Tab")
+        expect(visitor.page.get_by_role("listbox").filter(visible=True)).to_have_count(0)
+        visitor.page.keyboard.press("Enter")
+        expect(visitor.see(".status")).to_be_in_viewport()
+        finished(visitor, "old")
+        expect(visitor.see(".remarks")).to_contain_text("author.key. Keep a copy")
+    corpus = pq.read_table(tmp_path / "work/data/old/corpus").to_pylist()
+    days = {row["text"]: row["created_at"] and str(row["created_at"].date()) for row in corpus}
+    assert days == {"perché no": "2024-02-01", "è già sera": None}
+
+
+def test_a_restart_is_said_on_the_old_page_and_a_lost_folder_on_the_new(browser, app):
+    app.save_settings(PageSettings(model_folder=str(app.folders.extra[0]), device="cpu"))
+    with serving(app.folders.workdir) as server:
+        visitor = Visitor(browser, server.url)
+        expect(visitor.see(".warning")).to_contain_text("“Model folder” in Settings is models")
+        visitor.open("Settings")
+        expect(visitor.field("cpu")).to_be_checked()
+        expect(visitor.see("#disconnected")).to_have_count(0)
+    expect(visitor.see("#disconnected")).to_contain_text("Open the address that it printed last")
+    visitor.page.close()

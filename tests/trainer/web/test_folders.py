@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from beam_pipelines.errors import UserError
 from trainer.web.folders import AllowedFolders
+from trainer.web.input_files import store_upload
 from trainer.web.state import AppState, PageSettings
-from trainer.web.uploads import store_upload
 
 reusing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 PARTS = ["..", ".", "", "~", "data", "work", "lent", "secret.txt", "rondine-ui", "*", "\0", "-x"]
@@ -80,7 +80,8 @@ def test_the_catalog_offers_lent_folders_and_the_newest_first(app, tmp_path):
     (tmp_path / "lent/photo.jpg").write_text("")
     os.utime(lent, (0, 0))
     os.utime(app.folders.workdir / "data/posts/manifest.json", (0, 0))
-    (app.folders.workdir / "models/bart-tiny/checkpoints/step-00000001/state.json").unlink()
+    for state in app.folders.workdir.glob("models/bart-tiny/checkpoints/*/state.json"):
+        state.unlink()
     assert app.catalog.paths("file") == ["uploads/posts.csv", str(lent)]
     assert app.catalog.paths("dataset") == ["data/book", "data/posts"]
     assert sorted(app.catalog.paths("model")) == ["models/bert-tiny", "models/gpt-nano"]
@@ -116,12 +117,15 @@ def test_an_upload_keeps_a_readable_name(folders, name, kept):
     assert store_upload(folders, received, "input") == f"uploads/{kept}"
 
 
-def test_settings_are_kept_while_their_folders_are_allowed(app, tmp_path, capsys):
+def test_settings_are_kept_while_their_folders_are_allowed(app, tmp_path):
     chosen = PageSettings("sets", str(tmp_path / "lent/models"), "cpu", "float32")
     app.save_settings(chosen)
     for wrong in ({"model_folder": ".."}, {"data_folder": "uploads/posts.csv/x"}, {"device": "x"}):
         with pytest.raises(UserError):
             app.save_settings(PageSettings(**wrong))
     assert AppState(app.folders).settings == chosen
-    assert AppState(AllowedFolders(app.folders.workdir)).settings == PageSettings()
-    assert "outside the folders" in capsys.readouterr().err
+    restarted = AppState(AllowedFolders(app.folders.workdir))
+    assert restarted.settings == PageSettings("sets", "models", "cpu", "float32")
+    [warning] = restarted.warnings
+    assert warning.startswith("--model_folder in Settings is models for now.")
+    assert "outside the folders" in warning

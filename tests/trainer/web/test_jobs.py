@@ -50,7 +50,7 @@ def test_a_stopped_job_resumes_at_its_own_command_after_a_restart(app):
     assert job.state == "stopped"
     later.start(job)
     later.wait()
-    assert (job.state, later.log(job)) == ("done", "resumed\nlast\n")
+    assert (job.state, later.log(job)) == ("done", "ready\nresumed\nlast\n")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,27 @@ def test_a_stored_job_keeps_its_keys_and_a_message_without_a_code(app):
     file.unlink()
     jobs._save(job)
     assert list(json.loads(file.read_text()).items()) == list(record.items())
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag", "continues"),
+    [
+        ("train", "--train_batch_size=2", True),
+        ("train", "--layers=1", False),
+        ("finetune", None, True),
+        ("finetune", "--init_checkpoint=smaller", False),
+    ],
+)
+def test_after_a_kill_another_model_starts_afresh_and_nothing_is_deleted(
+    app, kind, flag, continues
+):
+    program = ["python", "-c", "import os; os.kill(os.getpid(), 9)"]
+    for command in (program, [*program, flag] if flag else program):
+        app.jobs.start(job := Job(kind, "bert-tiny", "models/bert-tiny", [command]))
+        app.jobs.wait()
+    kept = "models/bert-tiny" if continues else "models/bert-tiny-failed"
+    assert [path for path in app.catalog.paths("model") if "bert" in path] == [kept]
+    assert ("starts afresh" in app.jobs.remarks(job)) != continues
 
 
 def test_two_clicks_start_one_job(app):

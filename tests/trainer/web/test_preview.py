@@ -54,7 +54,7 @@ def test_the_preview_asks_for_a_time_column_where_the_command_would(tmp_path):
     (path := tmp_path / "a.csv").write_text("date,text\n01/02/2024,uno\n03/04/2024,due\n")
     with pytest.raises(UserError) as refusal:
         preview_of(path, profile="none", tokenizer="char")
-    assert "“Time column” = :dmy" in views.notice(str(refusal.value), "refusal")
+    assert "choose its “Date order”, or" in views.notice(str(refusal.value), "refusal")
     assert len(preview_of(path, profile="none", tokenizer="char", time_field=":dmy").rows) == 2
     assert column_names([path]) == ["date", "text"]
 

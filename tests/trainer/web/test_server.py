@@ -37,6 +37,7 @@ from trainer.web import prepare_tab, server, submissions
 app = server.AppState(server.AllowedFolders.open({str(app.folders.workdir)!r}))
 server.build_asgi_app(app, server.Credentials("127.0.0.1"), 1)
 values = dict.fromkeys(prepare_tab._PREVIEW_FLAGS) | dict(input=["uploads/posts.csv"])
+values["file_settings"] = dict()
 assert "ciao a tutti" in prepare_tab._render_preview(app, values | dict(language="none"))
 submissions.train_job(app, dict(data="data/posts", model="bert-tiny"))
 submissions.prediction_request(app, dict(model_dir="models/bert-tiny", text="a [MASK]"))

@@ -5,11 +5,13 @@ import shutil
 import pytest
 
 from beam_pipelines.errors import UserError
+from tests.beam_pipelines.core.reading.input_files import zip_of
 from tests.trainer.web import stand_ins
 from trainer.web import submissions
 from trainer.web.messages import page_message, with_field_labels
 from trainer.web.state import AppState, PageSettings
 
+LATE_ACCENT = ("ciao a tutti\n" * 20_000 + "perché\n").encode()
 FILE = {"input": ["uploads/posts.csv"]}
 USUAL = {
     submissions.prepare_job: FILE,
@@ -72,6 +74,29 @@ def test_a_dataset_leads_on_to_the_model_that_it_was_prepared_for(app):
     ) == ["rondine-train --data=data/posts --init_checkpoint=models/bert-tiny --model_dir=models/m"]
 
 
+def test_each_file_keeps_its_own_settings(app):
+    stand_ins.write(app.folders.uploads, {"old.csv": "a,b\n1,perché\n".encode("cp1252")})
+    old = {"encoding": "cp1252", "text_field": "2", "time_field": "a", "date_order": ":dmy"}
+    settings = {"file_settings": {"uploads/old.csv": old}}
+    [line] = lines(app, submissions.prepare_job, exclude=["uploads/old.csv"], **settings)
+    assert line.startswith(
+        "rondine-prepare --input=uploads/posts.csv "
+        "--exclude=uploads/old.csv::text_field=2::time_field=a:dmy::encoding=cp1252 --output="
+    )
+    files = {"train_file": ["uploads/old.csv"], "test_file": "uploads/posts.csv"}
+    [line] = lines(app, submissions.finetune_job, **files, **settings)
+    assert "--test_file=uploads/posts.csv::text_field=::encoding= " in line
+    assert "--text_field=2 --encoding=cp1252" in line
+
+
+def test_only_a_model_that_can_do_a_step_is_offered_for_it(app):
+    stand_ins.model(app.folders.workdir / "models/bart-untaught", "bart-tiny")
+    catalog = app.catalog
+    assert list(filter(catalog.can_label, catalog.paths("model"))) == ["models/bart-tiny"]
+    refused = [model for model in catalog.paths("model") if not catalog.can_finetune(model)]
+    assert refused == ["models/gpt-nano"]
+
+
 @pytest.mark.parametrize("state", ["failed", "stopped", "done"])
 def test_only_a_failed_job_leaves_its_name_free(app, state):
     stand_ins.past_job(app.jobs, "train", "models/bert-tiny", state)
@@ -90,8 +115,11 @@ def test_only_a_failed_job_leaves_its_name_free(app, state):
     [
         ("a.csv", b"\xef\xbb\xbf\r\n", None, "a.csv is empty. Choose another file in “{}”."),
         ("a.PNG", b"\x89PNG\0", None, "and not posts. Choose another file in “{}”."),
-        ("a.txt", "perché".encode(), "cp1252", "is in UTF-8, and “Encoding” = cp1252 would garble"),
+        ("a.txt", LATE_ACCENT, "cp1252", "is in UTF-8, and “Encoding” = cp1252 would garble"),
+        ("a.zip", zip_of({"b.txt": LATE_ACCENT}), "cp1252", "b.txt is in UTF-8"),
+        ("a.txt", b"ciao", "klingon", "a.txt: “Encoding” = klingon is not known"),
     ],
+    ids=["empty", "a picture", "UTF-8", "UTF-8 in a zip", "an unknown encoding"],
 )
 def test_a_bad_file_is_refused_with_its_own_field(app, name, content, encoding, words):
     (app.folders.uploads / name).write_bytes(content)
@@ -101,7 +129,7 @@ def test_a_bad_file_is_refused_with_its_own_field(app, name, content, encoding, 
         (submissions.finetune_job, {"test_file": path}, "Test table"),
     ]:
         with pytest.raises(UserError) as refusal:
-            lines(app, build, encoding=encoding, **values)
+            lines(app, build, file_settings={path: {"encoding": encoding or ""}}, **values)
         assert words.format(field) in with_field_labels(page_message(refusal.value))
 
 
@@ -169,6 +197,8 @@ def test_a_deleted_folder_is_named_plainly(app, build):
             "owner/typo is not a folder, and",
         ),
         (submissions.label_job, {"model_dir": "models/bert-tiny"}, "has learnt no labels"),
+        (submissions.label_job, {"model_dir": "owner/typo"}, "owner/typo is not a folder, and"),
+        (submissions.prediction_request, {"model_dir": "owner/typo"}, "Hugging Face hub"),
         (submissions.label_job, {"format": "csv/../x"}, "one of the listed formats"),
         (
             submissions.prediction_request,

@@ -49,6 +49,46 @@ def test_a_finished_run_shows_the_checkpoint_that_is_used_with_its_warning(app):
     assert "worse than guessing" in shown
 
 
+@pytest.mark.parametrize(
+    ("evaluations", "said", "not_said"),
+    [
+        ([40], "step 62, which is not yet scored", "scored best"),
+        ([40, 62], "Up to step 62, the held-out text scored best at step 40", "not yet"),
+    ],
+)
+def test_a_stopped_run_says_which_steps_were_scored(app, evaluations, said, not_said):
+    model = app.folders.workdir / "models/bert-tiny"
+    stand_ins.checkpoint(model, step=40, selection_loss=1.0, metrics={"loss": 1.0})
+    lines = metrics(range(1, 63), "train") + metrics(evaluations, "eval")
+    stand_ins.write(model, {"metrics.jsonl": lines})
+    job = Job("train", "a", "models/bert-tiny", [], state="stopped")
+    shown = words_of(views.training_result(app, job))
+    assert said in shown
+    assert not_said not in shown
+
+
+def test_a_result_has_what_its_job_said_however_long_the_log(app):
+    program = """
+print("Left out 7 rows with no label.")
+for step in range(20_000): print(f"step {step:,}/20,000: loss 1.0, 00:01 left")
+print("\\nTest score of step 1, on 9 rows of test.csv.\\nFor each token: accuracy 0.812")
+"""
+    stand_ins.write(app.folders.workdir, {"models/bart-tiny/metrics.jsonl": metrics([1], "train")})
+    app.jobs.start(job := Job("finetune", "a", "models/bart-tiny", [["python", "-c", program]]))
+    app.jobs.wait()
+    assert words_of(views.training_result(app, job)).startswith(
+        "Notes Left out 7 rows with no label. Test score of step 1, on 9 rows of test.csv. "
+        "For each token: accuracy 0.812 Training"
+    )
+
+
+def test_an_export_needs_only_its_zip_file_and_names_its_model(app):
+    job = replace(submissions.export_job(app, {"model_dir": "models/gpt-nano"}), state="done")
+    (app.folders.workdir / job.output).write_bytes(b"zip")
+    shown = words_of(views.export_result(app, job))
+    assert shown.startswith("Download gpt-nano.zip 3 Bytes. The last export, of models/gpt-nano.")
+
+
 def scored(app, label, step=1, lead=(0.1, 0.4)):
     """Renders a classifier whose checkpoint is of step 1, and whose scores are of `step`."""
     classes = {label: {"precision": 0.1, "recall": 0.2, "f1": 0.3, "rows": 23}}
@@ -82,7 +122,8 @@ def test_markup_is_text_in_every_view(app):
     (path := app.folders.uploads / "a.txt").write_text(MARKUP)
     options = PrepareOptions(input=[str(path)], output="unused", profile="none")
     (app.folders.exports / "a.csv").touch()
-    app.jobs.start(job := Job("label", MARKUP, "exports/a.csv", [["rondine-predict", MARKUP]]))
+    command = ["python", "-c", f"print({MARKUP!r})"]
+    app.jobs.start(job := Job("label", MARKUP, "exports/a.csv", [command]))
     app.jobs.wait()
     shown = [
         views.error_notice(app, UserError(MARKUP)),
