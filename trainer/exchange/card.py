@@ -8,18 +8,24 @@ import orjson
 
 from trainer.exchange.export_tokenizer import carries_code
 from trainer.families import family_of
-from trainer.families.config import ModelConfig
+from trainer.families.config import LabelColumn, ModelConfig
 from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
-from trainer.model_folder.score_notes import describe_fairness, describe_lead
+from trainer.model_folder.score_notes import describe_column, describe_fairness, describe_origin
 
 _CLASSIFIER_USAGE = """\
 ```python
 from transformers import pipeline
 
 classify = pipeline("text-classification", "{here}"{trust})
-print(classify(["a raw text"], truncation=True))
+print(classify(["a raw text"], truncation=True{options}))
 ```
+"""
+# The pipeline gives the likeliest class, which is not always the label that was scored.
+_WEIGHTS_NOTE = """\
+These probabilities are calibrated, so a rare class is seldom the likeliest. Rondine, and the scores
+below, multiply each probability by its class's weight under "Labels", and take the highest. One of
+several labels applies if that product is above the probability that it does not.
 """
 _LANGUAGE_MODEL_USAGE = """\
 ```python
@@ -39,7 +45,7 @@ Python 3.11. They need no other package, and without them the tokenizer does not
 """
 _MEASURES_NOTE = """\
 The interval holds 95% of resamples of the scored rows, and does not cover the luck of the seed.
-The baseline is logistic regression on character TF-IDF, trained on the same rows.
+A baseline is a linear model on the same training rows: on TF-IDF, or the base model's embeddings.
 """
 _LIMITS = """\
 ## Limits
@@ -62,7 +68,7 @@ def model_card(source: Pretrained, num_weights: int) -> str:
         *_usage_section(source),
     ]
     if config.is_classifier:
-        rows = [(column.name, ", ".join(column.classes)) for column in config.label_columns]
+        rows = [(column.name, _describe_classes(column)) for column in config.label_columns]
         parts += ["## Labels\n", _table(("Column", "Classes"), rows)]
     if facts := _training_facts(source):
         parts += ["## Training\n", _table(("", ""), facts)]
@@ -100,14 +106,32 @@ def _usage_section(source: Pretrained) -> list[str]:
         auto_class=family_of(source.config).kind.auto_class,
         here=_FOLDER_PLACEHOLDER,
         trust=", trust_remote_code=True" if needs_remote_code else "",
+        options=_pipeline_options(source.config),
     )
     parts = ["## Use\n", example]
+    if any(column.label_weights for column in source.config.label_columns):
+        parts.append(_WEIGHTS_NOTE)
     profile = source.preprocessing.settings.profile
     if profile != "none":
         parts.append(_NORMALIZER_NOTE.format(profile))
     if needs_remote_code:
         parts.append(_REMOTE_CODE_NOTE)
     return parts
+
+
+def _pipeline_options(config: ModelConfig) -> str:
+    """Asks for every class's probability, where the likeliest class alone is not the answer."""
+    needs_all = (column.kind == "labels" or column.label_weights for column in config.label_columns)
+    return ", top_k=None" if any(needs_all) else ""
+
+
+def _describe_classes(column: LabelColumn) -> str:
+    if column.kind == "score":
+        return "None: it is a score"
+    if not column.label_weights:
+        return ", ".join(column.classes)
+    weighted = zip(column.classes, column.label_weights, strict=True)
+    return ", ".join(f"{label} (weight {weight:.4g})" for label, weight in weighted)
 
 
 def _training_facts(source: Pretrained) -> list[tuple[str, str]]:
@@ -143,38 +167,14 @@ def _scores_section(source: Pretrained) -> list[str]:
 
 def _split_scores(role: str, split: dict[str, Any], config: ModelConfig) -> list[str]:
     """Reports the scores on one set of rows, with all that the terminal said to qualify them."""
-    names = [column.name for column in config.label_columns if column.name in split["columns"]]
-    origin = f"{'held out of' if split['held_out'] else 'of'} {_escape(split['file'])}"
     fairness = describe_fairness(split["rows"], split["chose_checkpoint"])
-    titles = ("Column", "Rows", "Macro F1", "95% interval", "Accuracy", "Baseline's macro F1")
-    parts = [
-        f"{role.capitalize()} score, on {split['rows']:,} rows {origin}. {fairness}\n",
-        _table(titles, [_scores_row(name, split["columns"][name]) for name in names]),
-    ]
-    for name in names:
-        classes = split["columns"][name]["classes"]
-        if absent := [label for label, each in classes.items() if not each["rows"]]:
-            parts.append(
-                _escape(f"No row has these classes of {name}: {', '.join(absent)}.") + "\n"
-            )
+    parts = [_escape(f"{role.capitalize()} score, on {describe_origin(split)}. {fairness}") + "\n"]
+    for name in (column.name for column in config.label_columns):
+        if score := split["columns"].get(name):
+            measures, *baselines = describe_column(score)
+            lines = [f"{name}, on {score['rows']:,} rows: {measures}", *baselines]
+            parts.append("".join(f"- {_escape(line)}\n" for line in lines))
     return parts
-
-
-def _scores_row(column: str, scores: dict[str, Any]) -> list[str]:
-    comparison = "Not measured"
-    if baseline := scores["baseline"]:
-        lead = scores["macro_f1"] - baseline["macro_f1"]
-        verdict = describe_lead(lead, baseline["lead_interval"][0])
-        comparison = f"{baseline['macro_f1']:.3f}. {verdict}"
-    low, high = scores["interval"]
-    return [
-        column,
-        f"{scores['rows']:,}",
-        f"{scores['macro_f1']:.3f}",
-        f"{low:.3f} to {high:.3f}",
-        f"{scores['accuracy']:.3f}",
-        comparison,
-    ]
 
 
 def _metrics_section(source: Pretrained) -> list[str]:

@@ -40,7 +40,9 @@ def exported_files(source: Pretrained) -> dict[str, bytes]:
 
 def _is_multi_label(config: ModelConfig) -> bool:
     columns = config.label_columns
-    return len(columns) > 1 and all(column.classes == huggingface.NO_OR_YES for column in columns)
+    return len(columns) > 1 and all(
+        (column.kind, column.classes) == ("class", huggingface.NO_OR_YES) for column in columns
+    )
 
 
 def _folder_names(columns: list[str]) -> dict[str, str]:
@@ -94,12 +96,13 @@ def _config_values(source: Pretrained) -> ConfigValues:
     }
     if not config.is_classifier:
         return values
+    first = config.label_columns[0]
+    labels = first.classes or (first.name,)
     if _is_multi_label(config):
         labels = tuple(column.name for column in config.label_columns)
-        del values["label_columns"]
         values["problem_type"] = huggingface.MULTI_LABEL
-    else:
-        labels = config.label_columns[0].classes
+    elif first.kind != "class":
+        values["problem_type"] = huggingface.MULTI_LABEL if first.classes else "regression"
     values["id2label"] = {str(index): label for index, label in enumerate(labels)}
     values["label2id"] = {label: index for index, label in enumerate(labels)}
     values[huggingface.MAX_SEQ_LENGTH] = source.max_tokens

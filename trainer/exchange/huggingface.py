@@ -65,7 +65,11 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     # A config that Rondine exported has these keys already, and keeps its own.
     inferred = {"started_from": origin, "label_columns": _label_columns(values)}
     config = parse_config(orjson.dumps(inferred | values), f"{name}/{CONFIG}")
-    family = family_of(config)
+    family, columns = family_of(config), config.label_columns
+    has_pairs = values.get("problem_type") == MULTI_LABEL and columns and columns[0].kind == "class"
+    if has_pairs:  # Their head has one logit for each of our columns of no and yes.
+        names = tuple(column.name for column in columns)
+        config = replace(config, label_columns=(LabelColumn("label", names, "labels"),))
     if folder.names(PREPROCESSING_FOLDER):  # Rondine exported it.
         preprocessing = Preprocessing.read(folder)
     else:
@@ -84,6 +88,8 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     model = import_model(
         name, config, preprocessing, read_tensors=read_tensors, locate=family.locate
     )
+    if has_pairs:
+        model = _from_multi_label(model, columns)
     max_seq_length = _embedding_length(folder)
     if max_seq_length is None and config.is_classifier and type(values.get(MAX_SEQ_LENGTH)) is int:
         max_seq_length = values[MAX_SEQ_LENGTH]
@@ -144,31 +150,27 @@ def _label_columns(values: ConfigValues) -> list[dict[str, Any]]:
     )
     labels = values.get("id2label") or _DEFAULT_LABELS
     problem_type = values.get("problem_type")
-    is_single_label = len(labels) > 1 and problem_type != "regression"
-    if not is_supported or not (is_single_label or problem_type == MULTI_LABEL):
+    if not is_supported:
         return []
     classes = [str(labels.get(str(index), index)) for index in range(len(labels))]
+    if problem_type == MULTI_LABEL:
+        return [{"name": label, "classes": NO_OR_YES} for label in classes]
+    if problem_type == "regression" or len(classes) == 1:
+        return [{"name": name, "classes": [], "kind": "score"} for name in classes]
     return [{"name": "label", "classes": classes}]
 
 
 def _with_head(model: Pretrained, values: ConfigValues) -> Pretrained:
-    """Converts a multi-label head, and takes note of a head that no model of ours has."""
-    problem_type = values.get("problem_type")
-    if model.config.is_classifier:
-        return _from_multi_label(model) if problem_type == MULTI_LABEL else model
+    """Takes note of a head that no model of ours has."""
     match = _TASK_ARCHITECTURE.search(str(values.get("architectures")))
-    if not match:
+    if model.config.is_classifier or not match:
         return model
-    head = match[0]
-    has_one_output = len(values.get("id2label") or _DEFAULT_LABELS) == 1
-    if problem_type == "regression" or ("Sequence" in head and has_one_output):
-        head += ", for regression"
-    notes = (*model.notes, f"Its head ({head}) is dropped.")
-    return replace(model, unsupported_head=head, notes=notes)
+    notes = (*model.notes, f"Its head ({match[0]}) is dropped.")
+    return replace(model, unsupported_head=match[0], notes=notes)
 
 
-def _from_multi_label(model: Pretrained) -> Pretrained:
-    """Gives each label a column of its own, with the classes no and yes.
+def _from_multi_label(model: Pretrained, columns: tuple[LabelColumn, ...]) -> Pretrained:
+    """Fits a multi-label head to columns of no and yes, one for each label.
 
     The sigmoid of a logit is its softmax against a logit of 0, so "no" gets weights of zero.
     """
@@ -180,8 +182,6 @@ def _from_multi_label(model: Pretrained) -> Pretrained:
             arrays[name] = pairs.reshape(*pairs.shape[:-2], -1)
         return arrays
 
-    labels = [label for column in model.config.label_columns for label in column.classes]
-    columns = tuple(LabelColumn(label, NO_OR_YES) for label in labels)
     config = replace(model.config, label_columns=columns)
     return replace(model, config=config, read_weights=read_weights)
 

@@ -95,6 +95,8 @@ class ModelConfig:
         for column in values["label_columns"]:
             if column["kind"] == "class":  # It is the default.
                 del column["kind"]
+            if not column["label_weights"]:
+                del column["label_weights"]
         for optional_key in ("label_columns", "started_from"):
             if not values[optional_key]:
                 del values[optional_key]

@@ -1,42 +1,103 @@
-"""The score to beat: character TF-IDF and logistic regression, which need no pre-training."""
+"""The scores to beat: linear models on character TF-IDF, and on a model's embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from trainer.labels.table import NO_LABEL
+from beam_pipelines.core.base.console import with_progress
+from beam_pipelines.core.classifier.answers import LabelColumn
+from trainer.labels.targets import as_matrix, has_label
 
-# Its matrix takes 100 bytes a character, so it learns from a sample of a larger table.
+# TF-IDF's matrix takes 100 bytes a character, so it learns from a sample of a larger table.
 _MOST_CHARACTERS = 10_000_000
+_MOST_CHARACTERS_IN_ALL_FITS = 100_000_000  # Each class or label takes a fit of its own.
 _MOST_FEATURES = 200_000
+_MOST_CLASSES_TO_FIT = 50  # With more, a text gets the class whose mean is nearest.
+_INVERSE_PENALTY = 3
+
+Embed: TypeAlias = Callable[[Sequence[str]], np.ndarray]  # It returns [texts, width].
+_Predict: TypeAlias = Callable[[Any], np.ndarray]  # It takes features, [texts, features].
 
 
 class Baseline:
-    """A classifier for each label column, fitted on texts and their class ids [texts, columns]."""
+    """A linear model for each label column, on TF-IDF or on what `embed` makes of the texts."""
 
-    def __init__(self, texts: Sequence[str], class_ids: np.ndarray) -> None:
+    def __init__(
+        self,
+        texts: Sequence[str],
+        columns: Sequence[LabelColumn],
+        targets: Sequence[np.ndarray],
+        embed: Embed | None = None,
+    ) -> None:
         # scikit-learn takes a second to import, which predicting must not pay.
         from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.multiclass import OneVsRestClassifier
+        from sklearn.preprocessing import StandardScaler, normalize
 
+        fits = sum(1 if _has_many_classes(column) else column.size for column in columns)
+        budget = min(_MOST_CHARACTERS, _MOST_CHARACTERS_IN_ALL_FITS // fits)
         order = np.random.default_rng(0).permutation(len(texts))
         characters_before = np.cumsum([0, *(len(texts[row]) for row in order[:-1])])
-        rows = np.sort(order[characters_before < _MOST_CHARACTERS])
+        rows = np.sort(order[characters_before < budget])
         self.rows = len(rows)
-        self._vectorizer = TfidfVectorizer(
-            analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=_MOST_FEATURES
-        )
-        features = self._vectorizer.fit_transform([texts[row] for row in rows])
-        self._models = []
-        for ids in class_ids[rows].T:
-            model = LogisticRegression(
-                C=3, class_weight="balanced", solver="liblinear", random_state=0
+        sample = [texts[row] for row in rows]
+        if embed:  # Some models give all texts nearly one embedding, until its mean is taken off.
+            scaler = StandardScaler().fit(embed(sample))
+            self._features = lambda texts: normalize(scaler.transform(embed(texts)))
+            features = self._features(sample)
+        else:
+            vectorizer = TfidfVectorizer(
+                analyzer="char_wb",
+                ngram_range=(2, 5),
+                sublinear_tf=True,
+                max_features=_MOST_FEATURES,
             )
-            known = ids != NO_LABEL
-            self._models.append(OneVsRestClassifier(model).fit(features[known], ids[known]))
+            features, self._features = vectorizer.fit_transform(sample), vectorizer.transform
+        self._models = []
+        for column, of_column in zip(columns, targets, strict=True):
+            known = has_label(of_column[rows])
+            self._models.append(_fit(column, features[known], of_column[rows][known]))
 
-    def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """Returns the predicted class ids, as [texts, columns]."""
-        features = self._vectorizer.transform(texts)
-        return np.column_stack([model.predict(features) for model in self._models])
+    def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Returns the predictions for each column, in the form of its targets."""
+        features = self._features(texts)
+        return [predict(features) for predict in self._models]
+
+
+def _has_many_classes(column: LabelColumn) -> bool:
+    return column.kind == "class" and column.size > _MOST_CLASSES_TO_FIT
+
+
+def _fit(column: LabelColumn, features: Any, targets: np.ndarray) -> _Predict:
+    from sklearn.linear_model import Ridge
+    from sklearn.preprocessing import normalize
+
+    if not len(targets):  # The sample, or the fold, has no label in this column.
+        return lambda new: np.zeros((new.shape[0], *targets.shape[1:]), targets.dtype)
+    if column.kind == "score":
+        return Ridge().fit(features, targets).predict
+    truths = as_matrix(column, targets)  # [texts, classes]
+    if _has_many_classes(column):
+        means = normalize(csr_array(truths.T) @ features)
+        return lambda new: np.asarray((new @ means.T).argmax(axis=1)).ravel()
+
+    each_class = with_progress(truths.T, lambda _: 1, column.size, "classes of the baseline")
+    fitted = [_logistic_regression(features, has_it) for has_it in each_class]
+    kernel, bias = (np.array(part) for part in zip(*fitted, strict=True))
+    if column.kind == "labels":
+        return lambda new: (new @ kernel.T + bias > 0).astype(np.int32)
+    return lambda new: (new @ kernel.T + bias).argmax(axis=1)
+
+
+def _logistic_regression(features: Any, truths: np.ndarray) -> tuple[np.ndarray, float]:
+    """Returns the weights and the bias that tell one class from the rest."""
+    from sklearn.linear_model import LogisticRegression
+
+    if truths.min() == truths.max():
+        return np.zeros(features.shape[1]), np.inf if truths[0] else -np.inf
+    model = LogisticRegression(
+        C=_INVERSE_PENALTY, class_weight="balanced", solver="liblinear", random_state=0
+    )
+    model.fit(features, truths)
+    return model.coef_[0], model.intercept_[0]

@@ -13,10 +13,14 @@ from scipy.sparse.csgraph import connected_components
 
 from beam_pipelines.core.base.blocks import deserialize_table, serialize_table
 from beam_pipelines.core.base.files import Folder
-from beam_pipelines.core.cleaning import fingerprints_of
+from beam_pipelines.core.cleaning import comparable_texts, fingerprints_of
+from beam_pipelines.core.dedup.fingerprint import keys_of
 from beam_pipelines.core.dedup.verdicts import near_duplicate_pairs
+from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
+from trainer.model_folder.folder import ModelFolder
+from trainer.model_folder.pretrained import Pretrained
 
 _FILE = "training_data.npz"
 
@@ -70,8 +74,9 @@ class TrainingHistory:
     trained_rows: np.ndarray
     held_rows: np.ndarray
     trained: Fingerprints
-    choosing: Fingerprints  # These texts were used to choose the best checkpoint.
+    choosing: Fingerprints  # These texts were used to choose the checkpoint and calibration.
     inherited: Fingerprints | None = None  # The --init_checkpoint was fine-tuned on these.
+    folds: np.ndarray | None = None  # With --folds, each trained row's fold, from 0.
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
@@ -88,7 +93,19 @@ class TrainingHistory:
             if name in stored
         }
         trained, held = stored["trained_rows"], stored["held_rows"]
-        return cls(str(stored["name"]), str(stored["digest"]), trained, held, **fingerprints)
+        name, digest, folds = str(stored["name"]), str(stored["digest"]), stored.get("folds")
+        return cls(name, digest, trained, held, folds=folds, **fingerprints)
+
+    @property
+    def fold_count(self) -> int:
+        """The value of --folds, or 0."""
+        return 0 if self.folds is None else int(self.folds.max()) + 1
+
+    def without_fold(self, fold: int) -> Self:
+        """Returns the history of the model that learns from all the other folds."""
+        rows = np.flatnonzero(self.folds != fold)
+        trained_rows, trained = self.trained_rows[rows], self.trained.take(rows)
+        return replace(self, trained_rows=trained_rows, trained=trained, folds=None)
 
     def after(self, earlier: "TrainingHistory") -> Self:
         """Adds the history of the model whose weights, or answers, this run starts from."""
@@ -108,9 +125,62 @@ class TrainingHistory:
             "trained_rows": self.trained_rows,
             "held_rows": self.held_rows,
         }
+        if self.folds is not None:
+            arrays["folds"] = self.folds
         for name in _FINGERPRINT_FIELDS:
             if fingerprints := getattr(self, name):
                 arrays[name] = np.frombuffer(serialize_table(fingerprints.table), np.uint8)
         content = io.BytesIO()
         np.savez(content, **arrays)
         return {_FILE: content.getvalue()}
+
+
+class SeenTexts:
+    """Tells which posts a classifier has seen. Posts with the same words count as one."""
+
+    def __init__(self, history: TrainingHistory, preprocessing: Preprocessing) -> None:
+        self.fold_count = history.fold_count
+        self._preprocessing = preprocessing
+        keys = history.trained.keys.tolist()
+        folds = [0] * len(keys) if history.folds is None else history.folds.tolist()
+        self._fold_of_trained = dict(zip(keys, folds, strict=True))
+        others = history.choosing + history.inherited if history.inherited else history.choosing
+        self._seen_by_every_fold = set(others.keys.tolist())
+
+    @classmethod
+    def of(cls, source: Pretrained) -> Self | None:
+        """Returns None for a model that keeps no such record, as a published one does not."""
+        folder = ModelFolder.at(source.name)
+        history = TrainingHistory.read(folder) if source.state.step else None
+        return cls(history, folder.preprocessing) if history else None
+
+    def trained_on(self, texts: Sequence[str], cross_fitted: bool = False) -> np.ndarray:
+        """Returns bool [texts]: whether each trained the model, or chose its checkpoint."""
+        trained = () if cross_fitted else self._fold_of_trained
+        seen = [key in trained or key in self._seen_by_every_fold for key in self._keys(texts)]
+        return np.array(seen, bool)
+
+    def folds(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns the fold that each text's hash picks: for a training row, its own."""
+        keys = self._keys(texts)
+        return np.array([self._fold_of_trained.get(key, key % self.fold_count) for key in keys])
+
+    def _keys(self, texts: Sequence[str]) -> list[int]:
+        """Returns each text's hash, or that of its masked form if the model has seen that.
+
+        People label sheets in which handles and links are masked, as the `light` profile does.
+        """
+        preprocessing = self._preprocessing
+
+        def keys_of_raw(texts: Sequence[str]) -> list[int]:
+            normalized = preprocessing.normalize.many(texts)
+            return keys_of(comparable_texts(preprocessing.settings, normalized)).tolist()
+
+        keys = keys_of_raw(texts)
+        if preprocessing.settings.profile == "light":
+            return keys
+        masked_keys = keys_of_raw(list(map(mask_identifiers, texts)))
+        return [
+            masked if masked in self._fold_of_trained or masked in self._seen_by_every_fold else key
+            for key, masked in zip(keys, masked_keys, strict=True)
+        ]

@@ -1,7 +1,7 @@
 """Decides which rows are trained on and which are scored, so that no text is in both."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
@@ -12,6 +12,7 @@ from beam_pipelines.errors import UserError
 from trainer.families.config import LabelColumn
 from trainer.labels.history import Fingerprints, TrainingHistory
 from trainer.labels.table import NO_LABEL, LabelledTable
+from trainer.labels.targets import has_label, strata
 
 _HELD_OUT_SHARE = 0.1
 _MOST_CELLS_NAMED = 5
@@ -24,6 +25,7 @@ class EvalSet:
     table: LabelledTable
     is_held_out: bool  # True if the rows come from the training file.
     checkpoint_selection_rows: int | None  # How many of them chose the checkpoint, if known.
+    folds: int = 0  # If they are scored by cross-validation, it has this many folds.
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,9 @@ class Splitter:
     preprocessing: Preprocessing
     notes: list[str] = field(default_factory=list)
 
-    def for_new_run(self, earlier: TrainingHistory | None = None) -> Split:
+    def for_new_run(self, earlier: TrainingHistory | None = None, folds: int = 0) -> Split:
         """Makes a new split. `earlier` is the history of a classifier that the run starts from."""
-        history = self._new_history()
+        history = self._new_history(folds)
         return self._split(history.after(earlier) if earlier else history)
 
     def for_trained(self, folder: Folder, only_scoring: bool) -> Split:
@@ -73,7 +75,7 @@ class Splitter:
             return history
         return history.with_choosing(self._fingerprints(self.eval_files["eval"]))
 
-    def _new_history(self) -> TrainingHistory:
+    def _new_history(self, folds: int) -> TrainingHistory:
         """Takes the copies of rows to score on out of training, and holds rows out if need be."""
         assert self.train is not None
         train, fingerprints = self.train, self._fingerprints(self.train)
@@ -94,18 +96,28 @@ class Splitter:
         self._check_every_class_is_left(train.take(rows))
 
         is_held_out = np.zeros(len(rows), bool)
-        if "eval" not in self.eval_files:
-            self._note_classes_of_one_row(train)
-            if self.columns:
-                class_ids = train.take(rows).class_ids(self.columns)
-            else:  # Labels that are free text are split as if they were all of one class.
-                class_ids = np.zeros((len(rows), 1), np.int32)
-            is_held_out = hold_out(fingerprints.take(rows).groups(), class_ids)
-            if not is_held_out.any():
+        if "eval" in self.eval_files:
+            return self._history(fingerprints, rows, rows[is_held_out])
+        groups, class_ids = fingerprints.take(rows).groups(), self._strata(train.take(rows))
+        if folds:
+            if groups.max() < folds - 1:
                 raise UserError(
-                    f"{train.name} has too few texts to hold any out. Give --eval_file."
+                    f"{train.name} has {groups.max() + 1} different texts, too few for "
+                    f"--folds={folds}."
                 )
+            history = self._history(fingerprints, rows, rows[is_held_out])
+            return replace(history, folds=deal_into_folds(groups, class_ids, folds))
+        self._note_classes_of_one_row(train)
+        is_held_out = hold_out(groups, class_ids)
+        if not is_held_out.any():
+            raise UserError(f"{train.name} has too few texts to hold any out. Give --eval_file.")
         return self._history(fingerprints, rows[~is_held_out], rows[is_held_out])
+
+    def _strata(self, table: LabelledTable) -> np.ndarray:
+        """Returns int [rows, columns]. Labels that are free text count as one class."""
+        if not self.columns:
+            return np.zeros((len(table), 1), np.int32)
+        return np.column_stack(list(map(strata, self.columns, table.targets(self.columns))))
 
     def _first_release_history(self) -> TrainingHistory:
         """Works out the split of a model that stores none. It held out the lowest text hashes."""
@@ -181,17 +193,24 @@ class Splitter:
         )
 
     def _check_every_class_is_left(self, train: LabelledTable) -> None:
-        for column, ids in zip(self.columns, train.class_ids(self.columns).T, strict=True):
-            absent = np.setdiff1d(np.arange(len(column.classes)), ids)
-            if len(absent):
+        for column, targets in zip(self.columns, train.targets(self.columns), strict=True):
+            known = targets[has_label(targets)]
+            if column.kind == "score":
+                absent = [] if len(known) else ["any score"]
+            else:
+                left = np.flatnonzero(known.any(axis=0)) if column.kind == "labels" else known
+                absent = [repr(column.classes[n]) for n in np.setdiff1d(range(column.size), left)]
+            if absent:
                 raise UserError(
-                    f"Every row of {train.name} with {column.name} {column.classes[absent[0]]!r} "
-                    "is also among the rows to score on, so that class cannot be learnt."
+                    f"Every row of {train.name} with {column.name} {absent[0]} is also among the "
+                    "rows to score on, so that cannot be learnt."
                 )
 
     def _note_classes_of_one_row(self, train: LabelledTable) -> None:
         """Names their cells, since such a label may be a stray remark and no class."""
-        for column, ids in zip(self.columns, train.class_ids(self.columns).T, strict=True):
+        for column, ids in zip(self.columns, train.targets(self.columns), strict=True):
+            if column.kind != "class":
+                continue
             _, first_rows, counts = np.unique(ids, return_index=True, return_counts=True)
             rows = [row for row in first_rows[counts == 1] if ids[row] != NO_LABEL]
             cells = [f"{column.classes[ids[row]]!r} ({train.location(row)})" for row in rows]
@@ -205,6 +224,13 @@ class Splitter:
 
     def _fingerprints(self, table: LabelledTable) -> Fingerprints:
         return Fingerprints.of(table.texts, self.preprocessing)
+
+
+def deal_into_folds(groups: np.ndarray, class_ids: np.ndarray, folds: int) -> np.ndarray:
+    """Returns each row's fold. Groups of copies are sorted by class, and dealt out in turn."""
+    _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    places = np.argsort(np.lexsort(class_ids[first_rows].T))
+    return (places % folds)[group_of_row]
 
 
 def hold_out(groups: np.ndarray, class_ids: np.ndarray) -> np.ndarray:

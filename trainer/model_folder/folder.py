@@ -1,7 +1,8 @@
 """Reads and writes model folders.
 
 A model folder holds config.json, preprocessing/, checkpoints/, metrics.jsonl, logs/ and, once it
-has been scored, scores.json. It works wherever it is copied.
+has been scored, scores.json. A classifier also has calibration.json, and may have folds/. It works
+wherever it is copied.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from trainer.families.config import ModelConfig, TrainingDefaults
 from trainer.families.config_files import parse_config
 from trainer.families.weights import Arrays
 from trainer.model_folder import checkpoints
+from trainer.model_folder.calibration import Calibration
 from trainer.model_folder.checkpoints import (
     OPTIMIZER,
     WEIGHTS,
@@ -108,6 +110,15 @@ class ModelFolder(Folder):
                 advice += f" To start from these weights, add --init_checkpoint={self.path}."
             raise UserError(f"{latest.faults[0]}, so the run cannot resume. {advice}")
         return None
+
+    def fold(self, index: int) -> "ModelFolder":
+        """Returns the folder of the model that a run with --folds trains without that fold."""
+        return ModelFolder.at(self.join(f"folds/{index + 1}"))
+
+    def is_calibrated(self) -> bool:
+        """True once a fine-tuning run has finished, and has fitted its calibration."""
+        calibration = Calibration.read(self)
+        return bool(calibration and calibration.rows)
 
     def metric_lines(self) -> list[bytes]:
         try:

@@ -17,6 +17,7 @@ from trainer.families.weights import (
     has_column_per_class,
     has_row_per_token,
 )
+from trainer.model_folder.calibration import Calibration
 from trainer.model_folder.checkpoints import WEIGHTS, State
 from trainer.model_folder.folder import ModelFolder, converted_files
 
@@ -39,16 +40,18 @@ class Pretrained:
     unsupported_head: str | None = None  # The name of its head, if no model of ours has the like.
 
     @classmethod
-    def from_folder(cls, folder: ModelFolder) -> Self:
-        """Opens the folder's best checkpoint."""
+    def from_folder(cls, folder: ModelFolder, calibration: Calibration | None = None) -> Self:
+        """Opens the folder's best checkpoint, with this calibration or else with its own."""
         best = folder.best_checkpoint()
-        return cls(
+        trained = cls(
             name=folder.path,
             config=folder.config,
             preprocessing=folder.preprocessing,
             read_weights=lambda: best.read(WEIGHTS),
             state=best.state,
         )
+        calibration = calibration or Calibration.read(folder)
+        return trained.with_calibration(calibration) if calibration else trained
 
     def as_files(self) -> dict[str, bytes]:
         """Returns the files of a model folder that holds this model as its step 0."""
@@ -97,6 +100,15 @@ class Pretrained:
         light = replace(self.preprocessing.settings, profile="light")
         return replace(self, preprocessing=replace(self.preprocessing, settings=light))
 
+    def with_calibration(self, calibration: Calibration) -> Self:
+        """Returns the classifier with the correction folded into its head."""
+        columns = calibration.of_columns(self.config.label_columns)
+        return replace(
+            self,
+            config=replace(self.config, label_columns=columns),
+            read_weights=lambda: calibration.of_weights(self.read_weights()),
+        )
+
     def with_labels(self, label_columns: tuple[LabelColumn, ...]) -> Self:
         """Returns it as a classifier of these columns, or as a language model if there are none.
 
@@ -107,7 +119,7 @@ class Pretrained:
         indices = _logit_indices(self.config.label_columns, label_columns)
         notes = self.notes
         if self.config.is_classifier and indices is None:
-            known = ", ".join(self.config.label_columns[0].classes[:10])
+            known = ", ".join(self.config.label_columns[0].classes[:10]) or "a score"
             notes += (f"Its head, which is for other classes ({known}), is dropped.",)
 
         def read_weights() -> Arrays:
@@ -178,11 +190,11 @@ def _logit_indices(
     """
     match_names = len(trained) > 1 or len(wanted) > 1
 
-    def keys(columns: tuple[LabelColumn, ...]) -> list[tuple[str, str]]:
+    def keys(columns: tuple[LabelColumn, ...]) -> list[tuple[str, str, str]]:
         return [
-            (column.name if match_names else "", label.casefold())
+            (column.name if match_names else "", column.kind, label.casefold())
             for column in columns
-            for label in column.classes
+            for label in column.classes or ("",)  # A score has one logit, and no class.
         ]
 
     index_of = {key: index for index, key in enumerate(keys(trained))}

@@ -1,61 +1,53 @@
-"""Classifies texts: from logits to the probabilities and the predicted class of each label column.
-
-A classifier's logits are the classes of its label columns, end to end, and so are the
-probabilities here. `config.class_ranges` has each column's slice.
-"""
+"""Classifies texts: gives each label column's probabilities, and its label or score."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.classifier.answers import Answers
-from trainer.families.config import ModelConfig
+from trainer.labels.history import SeenTexts
 from trainer.prediction.options import PRECISIONS
 from trainer.prediction.predictor import PackedPredictor, Predictions
-from trainer.prediction.results import Classified, ClassifiedByColumn, Result, printable_line
-
-_TABLE_DECIMALS = 7
-
-
-def class_probabilities(logits: np.ndarray, config: ModelConfig) -> np.ndarray:
-    """Takes a softmax within each label column: [texts, classes] -> float64 [texts, classes]."""
-    probs = logits.astype(np.float64)
-    for classes in config.class_ranges:
-        weights = np.exp(probs[:, classes] - probs[:, classes].max(axis=1, keepdims=True))
-        probs[:, classes] = weights / weights.sum(axis=1, keepdims=True)
-    return probs
-
-
-def predicted_classes(probs: np.ndarray, config: ModelConfig) -> np.ndarray:
-    """Returns the likeliest class's index within each label column, as [texts, label columns]."""
-    return np.column_stack([probs[:, classes].argmax(axis=1) for classes in config.class_ranges])
+from trainer.prediction.results import (
+    Classified,
+    ClassifiedByColumn,
+    Labelled,
+    Result,
+    Scored,
+    printable_line,
+)
 
 
 class ClassifierPredictor(PackedPredictor):
     """Its values are the probabilities, float64 [texts, classes]."""
 
-    answer_keys = ("label", "probabilities")
     precisions = PRECISIONS
 
     def _load(self) -> None:
         self.pretrained.check_head()
-        self._use_runner("logits", Answers(self.pretrained.config.label_columns))
+        self._describe_answers()
+        self._use_runner("logits", self._answers)
 
-        self._config = self.pretrained.config
-        self._label_columns = self._config.label_columns
-        has_several = len(self._label_columns) > 1
-        label_names, probability_names = [], []
-        for column in self._label_columns:
-            suffix = f"_{column.name}" if has_several else ""
-            label_names.append(f"label{suffix}")
-            probability_names += [f"probability{suffix}_{label}" for label in column.classes]
-        self.label_names = label_names
-        self.schema = pa.schema(
-            [(name, pa.string()) for name in label_names]
-            + [(name, pa.float64()) for name in probability_names]
-        )
+    def _describe_answers(self) -> None:
+        self._label_columns = self.pretrained.config.label_columns
+        self._answers = Answers(self._label_columns)
+        self.schema, self.label_names = self._answers.schema, self._answers.label_names
+        is_score = [column.kind for column in self._label_columns] == ["score"]
+        self.answer_keys = ("score",) if is_score else ("label", "probabilities")
+
+    @cached_property
+    def _seen_texts(self) -> SeenTexts | None:
+        return SeenTexts.of(self.pretrained)
+
+    def trained_on(self, texts: Sequence[str], predictions: Predictions) -> pa.Array:
+        """Says whether the model that labelled each text has seen it. It is null if unknown."""
+        if not self._seen_texts:
+            return pa.nulls(len(texts), pa.bool_())
+        has_seen = self._seen_texts.trained_on(texts, self.options.cross_fitted)
+        return pa.array(has_seen, mask=predictions.is_skipped)
 
     def logits(self, ids: Sequences) -> np.ndarray:
         """Returns float64 [texts, classes] for texts that are already tokenized."""
@@ -66,38 +58,39 @@ class ClassifierPredictor(PackedPredictor):
 
     def predict(self, texts: Sequence[str]) -> Predictions:
         ids = self.pretrained.preprocessing.encode(texts)
-        probs = class_probabilities(self.logits(ids), self._config)
-        return self._whole_text_predictions(ids, probs)
+        return self._whole_text_predictions(ids, self._answers.probabilities(self.logits(ids)))
 
     def columns(self, predictions: Predictions) -> list[pa.Array]:
-        probs, is_skipped = predictions.values, predictions.is_skipped
-        class_ids = predicted_classes(probs, self._config)
-        labels = [
-            pa.array(column.classes, pa.string()).take(pa.array(ids, mask=is_skipped))
-            for column, ids in zip(self._label_columns, class_ids.T, strict=True)
-        ]
-        rounded = probs.round(_TABLE_DECIMALS)
-        return labels + [pa.array(of_class, mask=is_skipped) for of_class in rounded.T]
+        return self._answers.columns(predictions.values, predictions.is_skipped)
 
     def _results(self, texts: Sequence[str], values: np.ndarray) -> list[Result]:
-        ranges = self._config.class_ranges
-        class_ids = predicted_classes(values, self._config)
-        results: list[Result] = []
-        for text, probs, ids in zip(texts, values.tolist(), class_ids.tolist(), strict=True):
-            labels, by_class = {}, {}
-            for column, classes, class_id in zip(self._label_columns, ranges, ids, strict=True):
-                labels[column.name] = column.classes[class_id]
-                by_class[column.name] = dict(zip(column.classes, probs[classes], strict=True))
-            if len(self._label_columns) > 1:
-                results.append(ClassifiedByColumn(text, labels, by_class))
-            else:
-                name = self._label_columns[0].name
-                results.append(Classified(text, labels[name], by_class[name]))
-        return results
+        labels, by_class = {}, {}  # For each column's name, these have an entry for each text.
+        for column, part in zip(self._label_columns, self._answers.class_ranges, strict=True):
+            probs = values[:, part]
+            labels[column.name] = column.named(column.predicted(probs))
+            by_class[column.name] = [
+                dict(zip(column.classes, row, strict=False)) for row in probs.tolist()
+            ]
+        if len(self._label_columns) > 1:
+            return [
+                ClassifiedByColumn(
+                    text,
+                    {name: each[index] for name, each in labels.items()},
+                    {name: each[index] for name, each in by_class.items()},
+                )
+                for index, text in enumerate(texts)
+            ]
+        (column,) = self._label_columns
+        if column.kind == "score":
+            return list(map(Scored, texts, labels[column.name]))
+        result = Labelled if column.kind == "labels" else Classified
+        return list(map(result, texts, labels[column.name], by_class[column.name]))
 
     def _blank_values(self, count: int) -> np.ndarray:
-        return np.zeros((count, self._config.class_ranges[-1].stop))
+        return np.zeros((count, self.pretrained.config.num_classes))
 
     def _skipped_line(self, result: Result) -> str:
-        cells_before_text = max(2, len(self._label_columns))
+        # A single class has its probability in a cell of its own.
+        is_one_class = [column.kind for column in self._label_columns] == ["class"]
+        cells_before_text = 2 if is_one_class else len(self._label_columns)
         return "\t" * cells_before_text + printable_line(result.text)

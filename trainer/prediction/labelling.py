@@ -16,6 +16,7 @@ from beam_pipelines.core.reading.columns import CLASH_PREFIX
 from beam_pipelines.core.reading.open_table import Table, TableBatch
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
+from trainer.prediction.classifier import ClassifierPredictor
 from trainer.prediction.labelling_input import (
     SKIPPED_COLUMN,
     TRUNCATED_COLUMN,
@@ -77,8 +78,10 @@ def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overw
     if output.lower().endswith(".parquet"):
         answer_schema = predictor.parquet_schema
     origin_columns = _origin_columns(table, output)
+    classifier = predictor if isinstance(predictor, ClassifierPredictor) else None
     added = [
         *answer_schema,
+        *([pa.field("trained_on", pa.bool_())] if classifier else []),
         pa.field(TRUNCATED_COLUMN, pa.bool_()),
         pa.field(SKIPPED_COLUMN, pa.string()),
         *(pa.field(name, pa.string()) for name in origin_columns),
@@ -92,6 +95,9 @@ def write_labelled(model: LoadedModel, posts: LabellingInput, output: str, overw
         for batch, predictions in predict_rows(model, posts):
             answers = predictor.columns(predictions)
             summary.add(predictions, answers)
+            if classifier:
+                texts = batch.rows["text"].fill_null("").to_pylist()
+                answers.append(classifier.trained_on(texts, predictions))
             columns = [
                 *batch.cells.columns,
                 *answers,

@@ -25,6 +25,11 @@ class ModelOptions(Options):
         "auto",
     )
     device: Literal["auto", "cpu", "gpu"] = option("auto takes a GPU if there is one.", "auto")
+    cross_fitted: bool = option(
+        "Label each post with one fold's model, which for a training row is the one that did not "
+        "see it. The classifier must have been trained with --folds.",
+        False,
+    )
     top_k: int | None = option(
         f"BERT: candidates for each mask (default: {DEFAULT_CANDIDATES}). GPT: pick among this "
         "many of the likeliest tokens (default: all).",

@@ -59,7 +59,7 @@ class Predictions:
 class Predictor(ABC):
     """Runs one task's model on raw texts, and gives its answers as columns or as `Result`s."""
 
-    answer_keys: ClassVar[tuple[str, ...]]  # The fields of its results that hold the answer.
+    answer_keys: tuple[str, ...]  # The fields of its results that hold the answer.
     flags: ClassVar[tuple[str, ...]] = ()  # Those of `ModelOptions` that not every task has.
     default_batch_size: ClassVar[int] = ENCODER_BATCH_SIZE
     precisions: ClassVar[tuple[str, ...]] = ("auto", "float32")  # Its values of --precision.

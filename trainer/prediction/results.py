@@ -30,7 +30,7 @@ class Skipped(Result):
     """Stands in the place of any other result, and has None for each of their answers."""
 
     detail: str | None = None
-    label = probabilities = masks = embedding = outputs = None
+    label = probabilities = score = masks = embedding = outputs = None
 
     def __str__(self) -> str:
         return printable_line(f"No answer: {self.why}.")
@@ -75,15 +75,37 @@ class Classified(Result):
 
 
 @dataclass(frozen=True)
+class Labelled(Result):
+    """The labels that apply to a text, which may be none, and the probability of each label."""
+
+    label: list[str]
+    probabilities: dict[str, float]
+
+    def __str__(self) -> str:
+        cells = [_described(self.label, self.probabilities), self.text]
+        return "\t".join(map(printable_line, cells))
+
+
+@dataclass(frozen=True)
+class Scored(Result):
+    """The answer of a model that has learnt one column of scores."""
+
+    score: float
+
+    def __str__(self) -> str:
+        return f"{_described(self.score, {})}\t{printable_line(self.text)}"
+
+
+@dataclass(frozen=True)
 class ClassifiedByColumn(Result):
     """The answer of a classifier with several label columns. Both fields are by column."""
 
-    label: dict[str, str]
-    probabilities: dict[str, dict[str, float]]
+    label: dict[str, str | list[str] | float]
+    probabilities: dict[str, dict[str, float]]  # A score has none.
 
     def __str__(self) -> str:
         cells = [
-            f"{column}={label} {self.probabilities[column][label]:.1%}"
+            f"{column}={_described(label, self.probabilities[column])}"
             for column, label in self.label.items()
         ]
         return "\t".join(map(printable_line, [*cells, self.text]))
@@ -120,6 +142,14 @@ class Continued(Written):
             for output in self.outputs
         ]
         return printable_text(SAMPLE_BREAK.join(samples))
+
+
+def _described(answer: str | list[str] | float, probabilities: dict[str, float]) -> str:
+    """Returns a score, or each label with its probability."""
+    if isinstance(answer, float):
+        return f"{answer:.6g}"
+    labels = [answer] if isinstance(answer, str) else answer
+    return ", ".join(f"{label} {probabilities[label]:.1%}" for label in labels)
 
 
 def printable_text(text: str) -> str:

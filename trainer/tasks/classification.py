@@ -1,54 +1,142 @@
-"""Classification: pick one class in each label column, for each text."""
+"""Classification: give each text one class, several labels or a score, in each label column."""
 
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
-from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.records.packing import PackedTexts
 from trainer.families.config import LabelColumn, ModelConfig
-from trainer.labels.baseline import Baseline
-from trainer.labels.scores import macro_f1, score_columns
+from trainer.labels.calibration import TrainingLabels
+from trainer.labels.scores import macro_f1
 from trainer.labels.table import NO_LABEL, LabelledFiles, LabelledTable
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models.layers import Dropout, Tensor
 from trainer.models.model import Model
 from trainer.prediction.batching import pack_texts, training_length
-from trainer.prediction.classifier import (
-    ClassifierPredictor,
-    class_probabilities,
-    predicted_classes,
-)
-from trainer.tasks.task import FinetuningTask, Labels, TableScore
+from trainer.tasks.scoring import ClassifierScorer, mean_measures
+from trainer.tasks.task import FinetuningTask, Labels
 from trainer.training.data.sources import InMemory
 from trainer.training.objective import ROW_WEIGHT, Batch, Mean, RowNoise
 from trainer.training.options import FinetuneOptions
 from trainer.training.outcome import Metrics
 
-# A text's weight is frequency(class) ** -exponent. The keys are --class_weights.
-_WEIGHT_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "balanced": 1.0}
+
+class _ColumnLoss:
+    """The loss and the running measure of one label column, which a subclass gives for its kind.
+
+    `logits` and `truths` are [texts, logits]. `counts` is [texts], and is 0 for an empty cell, an
+    empty slot and a filler row.
+    """
+
+    measure = "macro_f1"
+
+    def __init__(self, labels: TrainingLabels) -> None:
+        self.name, self.size = labels.column.name, labels.column.size
+        self.weights = labels.weights.astype(np.float32)
+        self.constant_logits = labels.constant_logits.astype(np.float32)
+
+    def truths(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the truths of the column's cells in a batch, and which of them are known."""
+        raise NotImplementedError
+
+    def loss(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Mean:
+        raise NotImplementedError
+
+    def statistics(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Tensor:
+        """Returns sums over the texts, from which `evaluate` works out the measure."""
+        raise NotImplementedError
+
+    def evaluate(self, statistics: np.ndarray) -> tuple[float, float]:
+        """Returns the measure, and about two of its standard errors."""
+        raise NotImplementedError
+
+
+class _OneClass(_ColumnLoss):
+    """The class-weighted cross-entropy. Its statistics are the confusion matrix."""
+
+    def truths(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        ids = tf.reshape(cells, [-1])
+        return tf.one_hot(ids, self.size), ids != NO_LABEL
+
+    def loss(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Mean:
+        weighted = truths * self.weights * counts[:, None]
+        return Mean(-tf.reduce_sum(weighted * tf.nn.log_softmax(logits)), tf.reduce_sum(weighted))
+
+    def statistics(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Tensor:
+        predicted = tf.one_hot(tf.argmax(logits, axis=1, output_type=tf.int32), self.size)
+        return tf.matmul(truths * counts[:, None], predicted, transpose_a=True)
+
+    def evaluate(self, statistics: np.ndarray) -> tuple[float, float]:
+        return _f1_and_margin(statistics.diagonal(), statistics.sum(axis=1), statistics.sum(axis=0))
+
+
+class _SeveralLabels(_ColumnLoss):
+    """The mean of each label's binary cross-entropy, in which a rare label's texts weigh more."""
+
+    def truths(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        cells = tf.reshape(cells, [-1, self.size])
+        return tf.cast(cells == 1, tf.float32), cells[:, 0] != NO_LABEL
+
+    def loss(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Mean:
+        losses = tf.nn.weighted_cross_entropy_with_logits(truths, logits, self.weights)
+        return Mean(tf.reduce_sum(counts * tf.reduce_mean(losses, axis=1)), tf.reduce_sum(counts))
+
+    def statistics(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Tensor:
+        predicted = tf.cast(logits > 0, tf.float32)
+        indicators = tf.stack([truths * predicted, truths, predicted])  # [3, texts, labels]
+        return tf.reduce_sum(indicators * counts[:, None], axis=1)
+
+    def evaluate(self, statistics: np.ndarray) -> tuple[float, float]:
+        return _f1_and_margin(*statistics)
+
+
+class _Score(_ColumnLoss):
+    """The squared error of a standardized score. Its statistics are the second moments."""
+
+    measure = "pearson"
+
+    def truths(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        scores = tf.reshape(cells, [-1, 1])
+        is_unknown = tf.math.is_nan(scores)
+        return tf.where(is_unknown, 0.0, scores), ~is_unknown[:, 0]
+
+    def loss(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Mean:
+        return Mean(tf.reduce_sum(counts * (logits - truths)[:, 0] ** 2), tf.reduce_sum(counts))
+
+    def statistics(self, logits: Tensor, truths: Tensor, counts: Tensor) -> Tensor:
+        values = tf.concat([tf.ones_like(truths), truths, logits], axis=1)  # [texts, 3]
+        return tf.matmul(values * counts[:, None], values, transpose_a=True)
+
+    def evaluate(self, statistics: np.ndarray) -> tuple[float, float]:
+        rows = statistics[0, 0]
+        means = statistics[0, 1:] / rows
+        covariance = statistics[1:, 1:] / rows - np.outer(means, means)
+        spread = np.sqrt(np.maximum(covariance.diagonal(), 1e-12).prod())
+        return float(np.clip(covariance[0, 1] / spread, -1, 1)), float(rows**-0.5)
+
+
+_LOSSES = {"class": _OneClass, "labels": _SeveralLabels, "score": _Score}
 
 
 class Classification(FinetuningTask):
-    flags = ("class_weights",)
+    flags = ("class_weights", "folds", "predictions_file")
 
     @classmethod
     def read_labels(cls, files: LabelledFiles, known: tuple[LabelColumn, ...]) -> Labels:
-        names = files.label_names(known)
-        tables = files.read(files.text_field, names)
-        return Labels(tables, known or tables["train"].columns(names))
+        tables = files.read_labels(known)
+        return Labels(tables, known or tables["train"].columns(tables["train"].names))
 
     @classmethod
     def check_labels(
         cls, table: LabelledTable, config: ModelConfig, preprocessing: Preprocessing
     ) -> None:
-        table.class_ids(config.label_columns)
+        table.targets(config.label_columns)
 
     @classmethod
-    def scorer(cls, source: Pretrained, train: LabelledTable | None) -> "ClassifierScorer":
+    def scorer(cls, source: Pretrained, train: LabelledTable | None) -> ClassifierScorer:
         return ClassifierScorer(source, train)
 
     @classmethod
@@ -56,23 +144,28 @@ class Classification(FinetuningTask):
         cls,
         options: FinetuneOptions,
         train: LabelledTable,
-        held_out: LabelledTable,
+        held_out: LabelledTable | None,
         config: ModelConfig,
         preprocessing: Preprocessing,
     ) -> Self:
-        exponent = _WEIGHT_EXPONENTS[options.class_weights]
-        return cls(train, held_out, config, preprocessing, options.length_for(config), exponent)
+        max_tokens = options.length_for(config)
+        return cls(train, held_out, config, preprocessing, max_tokens, options.class_weights)
 
     def __init__(
         self,
         train: LabelledTable,
-        held_out: LabelledTable,
+        held_out: LabelledTable | None,
         config: ModelConfig,
         preprocessing: Preprocessing,
         max_tokens: int | None,
-        weight_exponent: float,
+        class_weights: str,
     ) -> None:
-        self._columns, self._class_ranges = config.label_columns, config.class_ranges
+        columns, self._class_ranges = config.label_columns, config.class_ranges
+        labels = [
+            TrainingLabels.of(column, targets, class_weights)
+            for column, targets in zip(columns, train.targets(columns), strict=True)
+        ]
+        self._losses = [_LOSSES[each.column.kind](each) for each in labels]
         train_ids = preprocessing.encode(train.texts)
         self.max_tokens = max_tokens or training_length(train_ids, config.max_length)
         self.truncated = int((train_ids.lengths + 2 > self.max_tokens).sum())
@@ -82,102 +175,81 @@ class Classification(FinetuningTask):
             order = np.random.default_rng(0).permutation(len(table))
             special = preprocessing.tokenizer.special
             packing = pack_texts(ids.take(order), special, self.max_tokens, config.max_length)
-            labels = packing.by_slot(table.class_ids(self._columns)[order], NO_LABEL)
-            return InMemory({**packing.texts._asdict(), "labels": labels})
+            arrays = packing.texts._asdict()
+            for index, (each, targets) in enumerate(
+                zip(labels, table.targets(columns), strict=True)
+            ):
+                empty: Any = NO_LABEL
+                if each.column.kind == "score":
+                    targets, empty = ((targets - each.mean) / each.std).astype(np.float32), np.nan
+                arrays[f"labels_{index}"] = packing.by_slot(targets[order], empty)
+            return InMemory(arrays)
 
         self.train = packed(train, train_ids)
-        eval_rows = packed(held_out, preprocessing.encode(held_out.texts))
-        self.eval, self.eval_digest = eval_rows, eval_rows.digest
-        self._class_weights = [
-            _class_weights(labels, len(column.classes), weight_exponent)
-            for column, labels in zip(self._columns, train.class_ids(self._columns).T, strict=True)
-        ]
+        self.eval, self.eval_digest = None, ""
+        if held_out is not None:
+            eval_rows = packed(held_out, preprocessing.encode(held_out.texts))
+            self.eval, self.eval_digest = eval_rows, eval_rows.digest
 
     def features(self, rows: Tensor, noise: RowNoise, training: bool) -> Batch:
         return dict(rows)
 
     def score(self, model: Model, batch: Batch, dropout: Dropout) -> dict[str, Mean]:
-        """The loss is the class-weighted cross-entropy, over all label columns together."""
-        row_weights, logits = batch[ROW_WEIGHT], batch_logits(model, batch, dropout)
-        loss, weight, hits, count = 0.0, 0.0, 0.0, 0.0
-        confusions = {}
-        for index, classes in enumerate(self._class_ranges):
-            size = classes.stop - classes.start
-            column_logits = tf.reshape(logits[..., classes], [-1, size])  # [rows * slots, size]
-            # A missing label, an empty slot and a filler row all become a row of zeros.
-            truth = tf.one_hot(batch["labels"][..., index], size) * row_weights[:, None, None]
-            truth = tf.reshape(truth, [-1, size])
-            predicted = tf.one_hot(tf.argmax(column_logits, axis=1, output_type=tf.int32), size)
-            weighted_truth = truth * self._class_weights[index]
-            loss -= tf.reduce_sum(weighted_truth * tf.nn.log_softmax(column_logits))
-            weight += tf.reduce_sum(weighted_truth)
-            hits += tf.reduce_sum(truth * predicted)
-            count += tf.reduce_sum(truth)
-            confusion = tf.matmul(truth, predicted, transpose_a=True)
-            confusions[f"confusion_{index}"] = Mean(confusion, tf.constant(1.0))
-        return {
-            "loss": Mean(loss, weight),
-            "accuracy": Mean(hits, count),
-            "tokens": count_tokens(batch),
-            **confusions,
-        }
+        """The loss is a weighted mean over the known cells of all label columns together."""
+        all_logits = batch_logits(model, batch, dropout)
+        slot_weights = tf.repeat(batch[ROW_WEIGHT], all_logits.shape[1])  # [rows * slots]
+        scores, losses, frequency_losses, accuracies = {}, [], [], []
+        for index, (column, part) in enumerate(zip(self._losses, self._class_ranges, strict=True)):
+            logits = tf.reshape(all_logits[..., part], [-1, column.size])
+            truths, is_known = column.truths(batch[f"labels_{index}"])
+            counts = slot_weights * tf.cast(is_known, tf.float32)
+            losses.append(column.loss(logits, truths, counts))
+            constant_logits = tf.zeros_like(logits) + column.constant_logits
+            frequency_losses.append(column.loss(constant_logits, truths, counts))
+            statistics = column.statistics(logits, truths, counts)
+            scores[f"statistics_{index}"] = Mean(statistics, tf.constant(1.0))
+            if isinstance(column, _OneClass):
+                hits = tf.reduce_sum(statistics * tf.eye(column.size))
+                accuracies.append(Mean(hits, tf.reduce_sum(counts)))
+        means = {"loss": losses, "frequency_loss": frequency_losses, "accuracy": accuracies}
+        pooled = {name: Mean(*map(sum, zip(*x, strict=True))) for name, x in means.items() if x}
+        return pooled | scores | {"tokens": count_tokens(batch)}
 
     def summarize(self, sums: dict[str, Mean]) -> Metrics:
-        metrics = super().summarize(sums)
-        if "confusion_0" not in sums:  # A training step keeps only scalars.
-            return metrics
         by_column = {
-            f"macro_f1/{name}": macro_f1(confusion)
-            for name, confusion in self.details(sums)["confusion"].items()
-            if np.any(confusion)
+            column.name: {column.measure: measure} for column, measure, _ in self._evaluated(sums)
         }
-        metrics["macro_f1"] = float(np.mean(list(by_column.values())))
-        return metrics | by_column if len(self._columns) > 1 else metrics
+        metrics = super().summarize(sums)
+        metrics.pop("frequency_loss", None)  # Only the watch for a collapse reads it.
+        return metrics | mean_measures(by_column, len(self._losses) > 1)
 
     def details(self, sums: dict[str, Mean]) -> dict[str, Any]:
-        """Returns each column's confusion matrix, as [true class][predicted class]."""
+        """Returns the confusion matrix of each column of classes, as [true][predicted]."""
         matrices = {
-            column.name: sums[f"confusion_{index}"].total.round().astype(int).tolist()
-            for index, column in enumerate(self._columns)
+            column.name: sums[f"statistics_{index}"].total.round().astype(int).tolist()
+            for index, column in enumerate(self._losses)
+            if isinstance(column, _OneClass)
         }
-        return {"confusion": matrices}
+        return {"confusion": matrices or None}
 
     def selection_loss(self, metrics: Metrics) -> float:
-        return -metrics["macro_f1"]
+        return -float(np.mean([metrics[key] for key in ("macro_f1", "pearson") if key in metrics]))
 
+    def selection_margin(self, sums: dict[str, Mean]) -> float:
+        margins = [margin for _, _, margin in self._evaluated(sums)]
+        return float(np.linalg.norm(margins) / len(margins))
 
-class ClassifierScorer:
-    """Scores a classifier by the predictions that users get, beside a baseline from `train`."""
+    def _evaluated(self, sums: dict[str, Mean]) -> list[tuple[_ColumnLoss, float, float]]:
+        """Returns each column that has a label in these rows, with its measure and margin.
 
-    def __init__(self, source: Pretrained, train: LabelledTable | None) -> None:
-        self.predictor = ClassifierPredictor(source)
-        self._source = source
-        self._baseline = None
-        if train is not None:
-            self._baseline = Baseline(train.texts, train.class_ids(source.config.label_columns))
-            if self._baseline.rows < len(train):
-                say(f"The baseline learns from a sample of {self._baseline.rows:,} rows.")
-
-    def __call__(self, table: LabelledTable) -> TableScore:
-        config = self._source.config
-        true_ids = table.class_ids(config.label_columns)  # [rows, columns]
-        logits = self.predictor.logits(self._source.preprocessing.encode(table.texts))
-        probs = class_probabilities(logits, config)
-        predicted_ids = predicted_classes(probs, config)
-        baseline_ids = self._baseline(table.texts) if self._baseline else None
-        columns = score_columns(config.label_columns, true_ids, predicted_ids, baseline_ids)
-
-        has_label = true_ids != NO_LABEL
-        first_classes = [classes.start for classes in config.class_ranges]
-        true_probs = np.take_along_axis(probs, true_ids + first_classes, axis=1)
-        metrics = {
-            "loss": -float(np.log(true_probs[has_label]).mean()),
-            "accuracy": float((true_ids == predicted_ids)[has_label].mean()),
-            "macro_f1": float(np.mean([score.macro_f1 for score in columns.values()])),
-        }
-        if len(config.label_columns) > 1:
-            metrics |= {f"macro_f1/{name}": score.macro_f1 for name, score in columns.items()}
-        return TableScore(metrics, columns)
+        A training step keeps only scalars, and so has none.
+        """
+        return [
+            (column, *column.evaluate(statistics.total))
+            for index, column in enumerate(self._losses)
+            if (statistics := sums.get(f"statistics_{index}"))
+            and (statistics.total.any() or len(self._losses) == 1)
+        ]
 
 
 def batch_logits(model: Any, batch: Batch, dropout: Dropout) -> Tensor:
@@ -192,8 +264,10 @@ def count_tokens(batch: Batch) -> Mean:
     return Mean(tf.reduce_sum(is_real), tf.reduce_sum(row_weights))
 
 
-def _class_weights(labels: np.ndarray, classes: int, exponent: float) -> np.ndarray:
-    """Returns float32 [classes], scaled so that the average text weighs 1 in every column."""
-    counts = np.maximum(np.bincount(labels[labels != NO_LABEL], minlength=classes), 1)
-    weights = counts ** -float(exponent)
-    return (weights * counts.sum() / (weights * counts).sum()).astype(np.float32)
+def _f1_and_margin(
+    hits: np.ndarray, true: np.ndarray, predicted: np.ndarray
+) -> tuple[float, float]:
+    """Takes counts for each class. A class's F1 on n rows has a standard error of about 0.5/√n."""
+    rows = true[true > 0]
+    margin = np.sqrt((1 / rows).sum()) / max(len(rows), 1)
+    return macro_f1(hits, true, predicted), float(margin)

@@ -110,10 +110,11 @@ class Seq2Seq(FinetuningTask, EncoderDecoderLoss):
         cls,
         options: FinetuneOptions,
         train: LabelledTable,
-        held_out: LabelledTable,
+        held_out: LabelledTable | None,
         config: ModelConfig,
         preprocessing: Preprocessing,
     ) -> Self:
+        assert held_out is not None  # Only a run with --folds has none.
         return cls(train, held_out, config, preprocessing, options.length_for(config))
 
     def __init__(

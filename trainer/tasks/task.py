@@ -99,6 +99,7 @@ class TableScore(NamedTuple):
 
     metrics: Metrics
     columns: dict[str, ColumnScore]
+    probs: np.ndarray = np.empty(0)  # A classifier's, as [rows, logits].
 
 
 Scorer: TypeAlias = Callable[[LabelledTable], TableScore]
@@ -128,7 +129,7 @@ class FinetuningTask(Task):
         cls,
         options: FinetuneOptions,
         train: LabelledTable,
-        held_out: LabelledTable,
+        held_out: LabelledTable | None,
         config: ModelConfig,
         preprocessing: Preprocessing,
     ) -> Self: ...

@@ -244,6 +244,17 @@ class _FinetuningOptions(Options):
         "One such table, to choose the best checkpoint on (default: a tenth of each class).", None
     )
     test_file: str | None = option("The same, to score that checkpoint on, once.", None)
+    folds: int | None = option(
+        "Learn from every training row, and score on them all by cross-validation in this many "
+        "folds. The folds' models are kept, for rondine-predict --cross_fitted.",
+        None,
+        minimum=2,
+    )
+    predictions_file: str | None = option(
+        "A new .csv, .parquet or .jsonl file for each scored row with its truth and prediction, "
+        "surest mistakes first.",
+        None,
+    )
     text_field: str | None = option("The column or key that holds the text.", None)
     label_field: Sequence[str] = option(
         "The column or key that holds the label. Repeat it to learn several at once. "
@@ -309,6 +320,11 @@ class FinetuneOptions(RunOptions, _FinetuningOptions):
             raise UserError("Give --label_field once for each label column.")
         if "" in (self.train_file or ()):
             raise UserError("--train_file is empty. Name a table of texts and labels.")
+        if self.folds and self.eval_file:
+            raise UserError(
+                "--folds scores on the training rows, and takes no --eval_file. Give that table "
+                "as another --train_file, or as --test_file."
+            )
         if not (self.train_file or self.eval_only):
             raise UserError("--train_file is required: a table of texts and labels.")
         if not (self.train_file or self.eval_file or self.test_file):

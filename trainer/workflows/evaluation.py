@@ -1,21 +1,24 @@
 """Scores a trained model as it will be used, prints the scores, and stores them in scores.json."""
 
 import time
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from beam_pipelines.core.base.console import say
-from trainer.labels.report import describe_column, describe_mean, describe_rows
+from beam_pipelines.core.classifier.answers import Answers
+from trainer.labels.history import TrainingHistory
+from trainer.labels.report import describe_split
 from trainer.labels.scores import score_columns
-from trainer.labels.splits import Split
+from trainer.labels.splits import EvalSet, Split
 from trainer.model_folder.folder import ModelFolder, new_scores
 from trainer.model_folder.pretrained import Pretrained
-from trainer.prediction.classifier import ClassifierPredictor, predicted_classes
+from trainer.prediction.classifier import ClassifierPredictor
 from trainer.prediction.results import printable_line
-from trainer.tasks.classification import ClassifierScorer
-from trainer.tasks.task import Scorer
+from trainer.tasks.scoring import ClassifierScorer
+from trainer.tasks.task import Scorer, TableScore
 from trainer.training.outcome import Metrics, Outcome
 
 _METRIC_PREFIXES = {"eval": "", "test": "test_"}
@@ -26,33 +29,38 @@ _SECONDS_TO_TIME = 1.0
 
 def score_model(source: Pretrained, scorer: Scorer, split: Split) -> Outcome:
     """Scores and prints each eval set. The outcome's details["scores"] is the new scores.json."""
+    scored = {role: (each, scorer(each.table)) for role, each in split.eval_sets.items()}
+    return report_scores(source, split.history, scored)
+
+
+def report_scores(
+    source: Pretrained,
+    history: TrainingHistory | None,
+    scored: Mapping[str, tuple[EvalSet, TableScore]],
+) -> Outcome:
+    """Prints the scores under "eval" and "test", and returns them as `score_model` does."""
     step = source.state.step
     metrics: Metrics = {}
     scores = new_scores(step)
     confusion = None
-    if split.history:
-        scores["train"] = {"file": split.history.file, "rows": len(split.history.trained_rows)}
-    for role, eval_set in split.eval_sets.items():
-        table_metrics, columns = scorer(eval_set.table)
-        say(describe_rows(role, eval_set, step))
-        # One table of classes is enough, and that of the test file matters most.
-        is_last = role == list(split.eval_sets)[-1]
-        for name, score in columns.items():
-            say(describe_column(name, score, len(eval_set.table), in_full=is_last))
-        if len(columns) != 1:
-            say(describe_mean(table_metrics, columns))
-
+    if history:
+        scores["train"] = {"file": history.file, "rows": len(history.trained_rows)}
+    for role, (eval_set, score) in scored.items():
         scores[role] = {
             "file": eval_set.table.base_name,
             "rows": len(eval_set.table),
             "held_out": eval_set.is_held_out,
+            **({"folds": eval_set.folds} if eval_set.folds else {}),
             "chose_checkpoint": eval_set.checkpoint_selection_rows,
-            **table_metrics,
-            "columns": {name: asdict(score) for name, score in columns.items()},
+            **score.metrics,
+            "columns": score.columns,
         }
-        metrics |= {_METRIC_PREFIXES[role] + name: x for name, x in table_metrics.items()}
-        if columns and confusion is None:
-            confusion = {name: score.confusion for name, score in columns.items()}
+        # One table of classes is enough, and that of the test file matters most.
+        is_last = role == list(scored)[-1]
+        say(describe_split(role, scores[role], eval_set.table.name, step, in_full=is_last))
+        metrics |= {_METRIC_PREFIXES[role] + name: x for name, x in score.metrics.items()}
+        matrices = {name: x["confusion"] for name, x in score.columns.items() if "confusion" in x}
+        confusion = confusion or matrices or None
     details = replace(source.state.details, confusion=confusion).to_json()
     return Outcome(step, metrics, details=details | {"scores": scores})
 
@@ -75,7 +83,7 @@ def score_student(
     }
 
     for role, eval_set in split.eval_sets.items():
-        teacher_metrics, columns = teacher_scorer(eval_set.table)
+        teacher_metrics, columns, _ = teacher_scorer(eval_set.table)
         name = f"{_METRIC_PREFIXES[role]}macro_f1"
         teacher_f1, student_f1 = teacher_metrics["macro_f1"], metrics[name]
         metrics[f"teacher_{name}"] = teacher_f1
@@ -83,8 +91,7 @@ def score_student(
         if student_f1 < teacher_f1:
             line += f": it keeps about {student_f1 / teacher_f1:.0%}"
         say(f"{line}.")
-        by_column = {column: asdict(score) for column, score in columns.items()}
-        comparison[role] = {"macro_f1": teacher_f1, "columns": by_column}
+        comparison[role] = {"macro_f1": teacher_f1, "columns": columns}
 
     fast = _posts_a_second(student_scorer.predictor, texts[:_POSTS_TO_TIME])
     slow = _posts_a_second(teacher_scorer.predictor, texts[:_POSTS_TO_TIME])
@@ -110,9 +117,12 @@ def store_scores(folder: ModelFolder, scores: dict[str, Any]) -> None:
 def _report_agreement(student: ClassifierPredictor, texts: list[str], logits: np.ndarray) -> float:
     """Prints and returns how often the student has the label that the teacher's `logits` give."""
     config, tokenizer = student.pretrained.config, student.pretrained.preprocessing.tokenizer
-    teacher_ids = predicted_classes(logits, config)
-    student_ids = predicted_classes(student.logits(tokenizer.encode(texts)), config)
-    agreement = float((student_ids == teacher_ids).mean())
+    answers = Answers(config.label_columns)
+    teacher_ids, student_ids = (
+        answers.predicted(answers.probabilities(each))
+        for each in (logits, student.logits(tokenizer.encode(texts)))
+    )
+    agreement = float(np.equal(student_ids, teacher_ids).mean())
     say(
         f"\nOn {len(texts):,} held-out posts, the student has the teacher's label "
         f"{agreement:.1%} of the time."
@@ -120,9 +130,9 @@ def _report_agreement(student: ClassifierPredictor, texts: list[str], logits: np
     # Agreement alone would hide a rare class that the student has lost.
     for name, column in score_columns(config.label_columns, teacher_ids, student_ids, None).items():
         recalls = [
-            f"{label} {score.recall:.0%} of {score.rows:,}"
-            for label, score in column.classes.items()
-            if score.rows
+            f"{label} {score['recall']:.0%} of {score['rows']:,}"
+            for label, score in column["classes"].items()
+            if score["rows"]
         ]
         say(printable_line(f"  By the teacher's {name}: {', '.join(recalls)}"))
     return agreement

@@ -1,22 +1,32 @@
 """Fine-tunes a model on a labelled table, and scores it: the body of rondine-finetune."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from trainer.exchange.opening import is_model_folder
+from trainer.exchange.opening import is_model_folder, open_pretrained
 from trainer.families.options import DROPOUT_KEYS, check_flags_apply
+from trainer.labels.baseline import Embed
+from trainer.labels.calibration import Calibrator
 from trainer.labels.history import TrainingHistory
-from trainer.labels.splits import Split, Splitter
+from trainer.labels.predictions_file import check_predictions_file, write_predictions
+from trainer.labels.splits import EvalSet, Split, Splitter
 from trainer.labels.table import LabelledFiles
+from trainer.model_folder.calibration import CALIBRATION
 from trainer.model_folder.checkpoints import Details
 from trainer.model_folder.folder import ModelFolder
+from trainer.model_folder.mean_pooling import with_mean_pooling
 from trainer.model_folder.pretrained import Pretrained
+from trainer.prediction.embedder import EmbeddingPredictor
 from trainer.tasks import FINETUNING_TASKS, finetuning_task
 from trainer.tasks.classification import Classification
+from trainer.tasks.scoring import ClassifierScorer
 from trainer.tasks.task import FinetuningTask, Labels
 from trainer.training import loop
 from trainer.training.devices import Devices, connect
@@ -24,7 +34,11 @@ from trainer.training.options import FinetuneOptions
 from trainer.training.outcome import Outcome
 from trainer.training.plan import plan_finetuning
 from trainer.training.start import Start, StartFinder
-from trainer.workflows.evaluation import score_model, store_scores
+from trainer.workflows.calibrating import calibrate, cross_validate
+from trainer.workflows.evaluation import report_scores, store_scores
+
+# The embedding baseline is fitted only if it is cheap: up to 5,000 texts at a width of 384.
+_MOST_EMBEDDING_WORK = 5000 * 384**2
 
 # These flags make another model of the same table, where the others only make a longer run.
 _RECIPE_FLAGS = (
@@ -55,35 +69,43 @@ def run(options: FinetuneOptions) -> Outcome:
             f"{options.model_dir} is not a model folder. To score a published or exported "
             "classifier, make one of it with rondine-convert."
         )
+    if options.predictions_file:
+        check_predictions_file(options.predictions_file)
     devices = connect(options)
     task_class, labels, start = _open_labels_and_model(options)
 
     eval_files = {role: table for role, table in labels.tables.items() if role != "train"}
     notes = [note for table in labels.tables.values() for note in table.notes]
+    notes += [
+        f"The column {column.name} holds scores, which are learnt by regression."
+        for column in labels.columns
+        if column.kind == "score"
+    ]
     splitter = Splitter(
         labels.tables.get("train"), eval_files, labels.columns, start.preprocessing, notes
     )
     if start.step or options.eval_only:
         split = splitter.for_trained(start.folder, only_scoring=options.eval_only)
     else:
-        split = splitter.for_new_run(_history_of(start.pretrained))
+        split = splitter.for_new_run(_history_of(start.pretrained), options.folds or 0)
     for note in dict.fromkeys(splitter.notes):
         devices.say(note)
 
-    outcome = None
     if not options.eval_only:
         assert split.history
-        history = splitter.with_eval_file(split.history)
-        outcome = _train(options, devices, start, task_class, split, history)
-    if not devices.is_chief or (outcome and outcome.stopped_by):
-        return outcome or Outcome(0, {})
-    if outcome:  # The eval rows have now chosen a checkpoint, which their score must say.
+        _check_folds(options, start, split)
+        split = replace(split, history=splitter.with_eval_file(split.history))
+        outcome = _train(options, devices, start, task_class, split)
+        if not (outcome and outcome.stopped_by):
+            outcome = _train_folds(options, devices, start, split) or outcome
+        if outcome and (outcome.stopped_by or not devices.is_chief):
+            return outcome
+    if not devices.is_chief:
+        return Outcome(0, {})
+    if not options.eval_only:  # The eval rows have now chosen a checkpoint, which a score must say.
         split = splitter.for_trained(start.folder, only_scoring=True)
 
-    if labels.columns and split.train is None:
-        say("There is no baseline without the run's --train_file.")
-    best = Pretrained.from_folder(start.folder)
-    outcome = score_model(best, task_class.scorer(best, split.train), split)
+    outcome = _score(options, start, task_class, split)
     if not options.eval_only:
         store_scores(start.folder, outcome.details["scores"])
         folder = shlex.quote(options.model_dir)
@@ -110,6 +132,9 @@ def _open_labels_and_model(options: FinetuneOptions) -> tuple[type[FinetuningTas
     labels = task_class.read_labels(files, known)
 
     start = finder.find(labels.columns, overridden=DROPOUT_KEYS)
+    if start.pretrained:
+        pretrained = with_mean_pooling(start.pretrained)
+        start = replace(start, config=pretrained.config, pretrained=pretrained)
     flags_by_kind = {kind: task.flags for kind, task in FINETUNING_TASKS.items()}
     check_flags_apply(options, flags_by_kind, start.config)
     return task_class, labels, replace(start, config=start.config.with_dropout(options.dropout))
@@ -122,23 +147,79 @@ def _history_of(pretrained: Pretrained | None) -> TrainingHistory | None:
     return None
 
 
+def _check_folds(options: FinetuneOptions, start: Start, split: Split) -> None:
+    """Refuses flags that do not fit the way in which the run holds rows out."""
+    folds = split.history.fold_count if split.history else 0
+    if options.folds not in (None, folds):
+        began = f"with --folds={folds}" if folds else "without --folds"
+        raise UserError(f"{options.model_dir} holds a run {began}. Name a new --model_dir.")
+    if folds and start.resumed and not start.step:
+        raise UserError(
+            f"Each fold starts from the --init_checkpoint. Give {options.model_dir} as that, and "
+            "name a new --model_dir."
+        )
+    if folds and options.eval_file:
+        raise UserError(f"{options.model_dir} holds a run with --folds. Leave out --eval_file.")
+    if not folds and "eval" not in split.eval_sets:
+        raise UserError("This run began with an --eval_file, and held out no rows. Give one again.")
+
+
+def _train_folds(
+    options: FinetuneOptions, devices: Devices, start: Start, split: Split
+) -> Outcome | None:
+    """Trains a model without each fold, as the run has on all. Returns an outcome if it is stopped.
+
+    No model is evaluated, since its own fold must not choose its checkpoint.
+    """
+    assert split.history and split.train is not None
+    for fold in range(split.history.fold_count):
+        devices.say(f"\nFold {fold + 1} of {split.history.fold_count}:")
+        folder = start.folder.fold(fold)
+        fold_start = replace(start, folder=folder, resumed=folder.checkpoint_to_resume())
+        if fold_start.resumed:
+            fold_start = replace(fold_start, pretrained=None)
+        elif not start.pretrained:
+            source = _open_origin(start)
+            fold_start = replace(fold_start, pretrained=source and with_mean_pooling(source))
+        train = split.train.take(np.flatnonzero(split.history.folds != fold))
+        fold_split = Split(train, {}, split.history.without_fold(fold))
+        outcome = _train(options, devices, fold_start, Classification, fold_split)
+        if outcome and outcome.stopped_by:
+            return outcome
+    return None
+
+
+def _open_origin(start: Start) -> Pretrained | None:
+    """Opens the --init_checkpoint that the run began with, if it had one."""
+    if not start.origin:
+        return None
+    source = open_pretrained(start.origin).with_labels(start.config.label_columns)
+    return source.with_preprocessing(start.preprocessing)
+
+
 def _train(
     options: FinetuneOptions,
     devices: Devices,
     start: Start,
     task_class: type[FinetuningTask],
     split: Split,
-    history: TrainingHistory,
 ) -> Outcome | None:
     """Makes the task and the plan, and fits. Returns None if the run is already finished."""
-    if "eval" not in split.eval_sets:
-        raise UserError("This run began with an --eval_file, and held out no rows. Give one again.")
-    assert split.train is not None
-    train, held_out = split.train, split.eval_sets["eval"].table
+    assert split.train is not None and split.history
+    train, files = split.train, split.history.files
+    held_out = split.eval_sets["eval"].table if "eval" in split.eval_sets else None
     for eval_set in split.eval_sets.values():  # A test file's mistake must not wait for the end.
         task_class.check_labels(eval_set.table, start.config, start.preprocessing)
     if start.pretrained and not options.preprocessing:
         start.pretrained.check_unknown_tokens(train.texts)
+
+    columns = start.config.label_columns
+    # A run of an earlier release has no calibration, and goes on without.
+    if columns and (not start.step or start.folder.exists(CALIBRATION)):
+        first = Calibrator(columns, train.targets(columns), options.class_weights).first
+        files |= {CALIBRATION: first.content}
+        if start.pretrained:  # A head that is kept gives calibrated logits, and training wants raw.
+            start = replace(start, pretrained=start.pretrained.with_calibration(first.inverse))
 
     task = task_class.from_options(options, train, held_out, start.config, start.preprocessing)
     plan = plan_finetuning(options, devices, start, rows=task.train.rows, texts=len(train))
@@ -148,9 +229,10 @@ def _train(
         return None
 
     texts_in_an_update = round(plan.schedule.train_batch_size * len(train) / task.train.rows)
+    to_score = f", and {len(held_out):,} to score on" if held_out else ""
     devices.say(
-        f"{len(train):,} texts to learn from, and {len(held_out):,} to score on. An update takes "
-        f"about {texts_in_an_update:,} texts, packed into rows."
+        f"{len(train):,} texts to learn from{to_score}. An update takes about "
+        f"{texts_in_an_update:,} texts, packed into rows."
     )
     if task.truncated:
         devices.say(
@@ -162,10 +244,72 @@ def _train(
         recipe={flag: getattr(options, flag) for flag in _RECIPE_FLAGS},
         train_file=train.base_name,
         train_texts=len(train),
-        eval_file=held_out.base_name,
-        eval_texts=len(held_out),
+        eval_file=held_out.base_name if held_out else None,
+        eval_texts=len(held_out) if held_out else None,
     )
-    return loop.fit(replace(plan, details=details, files=history.files), task)
+    return loop.fit(replace(plan, details=details, files=files), task)
+
+
+def _score(
+    options: FinetuneOptions, start: Start, task_class: type[FinetuningTask], split: Split
+) -> Outcome:
+    """Calibrates a classifier that has just been trained, and scores the model as users get it."""
+    folder, columns, train = start.folder, start.config.label_columns, split.train
+    folds = split.history.folds if split.history else None
+    scored, embed = {}, None
+    if columns and train is None:
+        say("There is no baseline without the run's --train_file.")
+    elif columns and train is not None:
+        tables = [train, *(eval_set.table for eval_set in split.eval_sets.values())]
+        embed = _embeddings(start, [text for table in tables for text in table.texts])
+        recipe = folder.best_checkpoint().state.details.recipe or {}
+        weights = recipe.get("class_weights", options.class_weights)
+        if folds is not None and "eval" not in split.eval_sets:
+            if options.eval_only and not folder.is_calibrated():
+                raise UserError(f"The folds of {folder.path} are unfinished. Resume its run first.")
+            score = cross_validate(folder, train, folds, weights, embed, not options.eval_only)
+            scored["eval"] = EvalSet(train, True, 0, folds=int(folds.max()) + 1), score
+        elif not options.eval_only:
+            calibrator = Calibrator(columns, train.targets(columns), weights)
+            calibrate(folder, calibrator, split.eval_sets["eval"].table)
+
+    best = Pretrained.from_folder(folder)
+    if split.eval_sets:
+        scorer = ClassifierScorer(best, train, embed) if embed else task_class.scorer(best, train)
+        scored |= {role: (each, scorer(each.table)) for role, each in split.eval_sets.items()}
+    outcome = report_scores(best, split.history, scored)
+    for column in best.config.label_columns:
+        if weights_of_labels := column.label_weights:
+            say(
+                f"\nRare classes of {column.name} are chosen more often than they are the "
+                f"likeliest: its labels weigh probabilities by {min(weights_of_labels):.2g} to "
+                f"{max(weights_of_labels):.2g}. See --class_weights."
+            )
+    if options.predictions_file:
+        rows = {role: (each.table, score.probs) for role, (each, score) in scored.items()}
+        write_predictions(options.predictions_file, best.config.label_columns, rows)
+        say(f"\nWrote the scored rows to {options.predictions_file}, surest mistakes first.")
+    return outcome
+
+
+def _embeddings(start: Start, texts: list[str]) -> Embed | None:
+    """Embeds the texts with the starting model, if there is one and that is cheap."""
+    if len(texts) * start.config.width**2 > _MOST_EMBEDDING_WORK:
+        return None
+    try:
+        source = _open_origin(start)
+        if not source:
+            return None
+        vectors = EmbeddingPredictor(source.with_labels(())).predict(texts).values
+    except UserError as error:  # It may have been moved since the run began.
+        say(f"There is no embedding baseline. {error}")
+        return None
+    vector_of = dict(zip(texts, vectors, strict=True))
+
+    def embed(texts: Sequence[str]) -> np.ndarray:
+        return np.array([vector_of[text] for text in texts])
+
+    return embed
 
 
 def _check_same_recipe(options: FinetuneOptions, recipe: dict[str, object]) -> None:

@@ -19,6 +19,7 @@ from trainer.model_folder.pretrained import Pretrained
 from trainer.models.backend import load_tensorflow, use_gpu
 from trainer.prediction import labelling
 from trainer.prediction.classifier import ClassifierPredictor
+from trainer.prediction.cross_fitting import CrossFittedPredictor
 from trainer.prediction.embedder import EmbeddingPredictor
 from trainer.prediction.generation.predictors import BartPredictor, GptPredictor
 from trainer.prediction.labelling_input import LabellingInput, open_input
@@ -64,6 +65,10 @@ def load_source(
     """Loads a model that is already open, with the predictor that it and the options call for."""
     flags = {kind: predictor.flags for kind, predictor in _LANGUAGE_MODEL_PREDICTORS.items()}
     check_flags_apply(options, flags, source.config)
+    if options.cross_fitted:
+        if options.embed:
+            raise UserError("--cross_fitted gives labels, and not embeddings. Leave out --embed.")
+        return LoadedModel(CrossFittedPredictor(source, options, on_text))
     predictor = EmbeddingPredictor if options.embed else predictor_class(source.config)
     if options.precision not in predictor.precisions:
         raise UserError(

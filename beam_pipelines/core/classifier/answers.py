@@ -6,8 +6,8 @@ and in a column of scores they are the score itself.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,8 @@ class LabelColumn:
     name: str
     classes: tuple[str, ...]
     kind: Literal["class", "labels", "score"] = "class"
+    # A label is chosen by its probability times its weight. Without any, it is the likeliest.
+    label_weights: tuple[float, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -46,16 +48,25 @@ class LabelColumn:
         """Returns class ids or scores as [texts], or 0 and 1 for each label as [texts, size]."""
         if self.kind == "score":
             return probs[:, 0]
+        weighted = probs * (self.label_weights or 1)
         if self.kind == "labels":
-            return (probs > 0.5).astype(np.int32)
-        return probs.argmax(axis=1)
+            return (weighted > 1 - probs).astype(np.int32)
+        return weighted.argmax(axis=1)
+
+    def named(self, predicted: np.ndarray) -> list[Any]:
+        """Turns what `predicted` returns into each text's class, list of labels or float."""
+        if self.kind == "score":
+            return predicted.tolist()
+        if self.kind == "labels":
+            return [list(itertools.compress(self.classes, row)) for row in predicted]
+        return [self.classes[index] for index in predicted]
 
     def cells(self, predicted: np.ndarray, mask: np.ndarray | None = None) -> pa.Array:
         """Writes what `predicted` returns as a table's column, with nulls where `mask` is true."""
         if self.kind == "score":
             return pa.array(predicted.round(_TABLE_DECIMALS), pa.float64(), mask=mask)
         if self.kind == "labels":
-            cells = [BETWEEN_LABELS.join(itertools.compress(self.classes, x)) for x in predicted]
+            cells = list(map(BETWEEN_LABELS.join, self.named(predicted)))
             return pa.array(cells, pa.string(), mask=mask)
         return pa.array(self.classes, pa.string()).take(pa.array(predicted, mask=mask))
 
@@ -80,7 +91,7 @@ class Answers:
             else:
                 answers.append(pa.field(f"label{suffix}", pa.string()))
             probabilities += [f"probability{suffix}_{label}" for label in column.classes]
-        self.label_names = [field.name for field in answers if field.type == pa.string()]
+        self.label_names = [each.name for each in answers if each.type == pa.string()]
         self.schema = pa.schema(answers + [(name, pa.float64()) for name in probabilities])
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
@@ -106,9 +117,10 @@ class Answers:
         """Returns [texts]: by how many logits the closest decision was made. A score makes none."""
         margins = np.full(len(logits), np.inf)
         for column, part in self._parts:
+            weighted = logits[:, part] + np.log(column.label_weights or 1)
             if column.kind == "labels":
-                margins = np.minimum(margins, np.abs(logits[:, part]).min(axis=1))
+                margins = np.minimum(margins, np.abs(weighted).min(axis=1))
             elif column.kind == "class":
-                second, first = np.sort(logits[:, part], axis=1)[:, -2:].T
+                second, first = np.sort(weighted, axis=1)[:, -2:].T
                 margins = np.minimum(margins, first - second)
         return margins

@@ -153,8 +153,8 @@ def test_the_card_tells_what_was_run_and_on_which_rows(classifier, tmp_path, cap
     own = scores["eval"]["columns"]["topic"]
     assert "on 101 rows of dev.csv. They also chose the checkpoint, so the score may" in card
     interval = "{:.3f} to {:.3f}".format(*own["interval"])
-    assert f"| topic | 101 | {own['macro_f1']:.3f} | {interval} |" in card
-    assert f"| {own['baseline']['macro_f1']:.3f}. The model " in card
+    assert f"topic, on 101 rows: macro F1 {own['macro_f1']:.3f} (95% interval {interval})" in card
+    assert f"baseline: macro F1 {own['baseline']['macro_f1']:.3f}. The model " in card
     assert f"| Trained on | {scores['train']['rows']} texts of train.csv |" in card
     assert "in a run of 100 |\n| Texts in an update | About 16 |" in card  # 4 epochs of 400.
     assert "| Peak learning rate | 0.01 |" in card

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import safetensors.numpy
+from scipy.special import softmax
 
 from beam_pipelines.core.records.packing import PackedTexts
 from beam_pipelines.errors import UserError
@@ -75,13 +76,16 @@ def test_a_head_in_another_order_is_kept(exported, tmp_path):
         np.testing.assert_array_equal(arrays[name], before)
 
 
-@pytest.mark.parametrize(
-    "change", [{"problem_type": "regression"}, {"architectures": ["BertForTokenClassification"]}]
-)
-def test_a_head_that_cannot_be_read_is_not_lost_in_silence(exported, tmp_path, change):
-    folder = variant(exported, tmp_path, **change)
+def test_a_published_regressor_gives_its_logits_as_scores(exported, tmp_path):
+    scores = answer(variant(exported, tmp_path, problem_type="regression")).label
+    probs = dict(zip(scores, softmax(list(scores.values())), strict=True))
+    assert probs == pytest.approx(answer(exported).probabilities, abs=1e-6)
+
+
+def test_a_head_that_cannot_be_read_is_not_lost_in_silence(exported, tmp_path):
+    folder = variant(exported, tmp_path, architectures=["BertForTokenClassification"])
     for job in (answer, lambda x: convert(ConvertOptions(input=x, output=tmp_path / "ours"))):
-        with pytest.raises(UserError, match=r"head that is not supported.*(regression|Token)"):
+        with pytest.raises(UserError, match=r"head that is not supported.*Token"):
             job(folder)
     assert "is dropped" in open_pretrained(folder).notes[0]
 

@@ -17,10 +17,10 @@ from tests.trainer import toys
 from trainer.families.config import LabelColumn
 from trainer.labels.baseline import Baseline
 from trainer.labels.history import TrainingHistory
-from trainer.labels.report import describe_column
 from trainer.labels.scores import score_columns
-from trainer.labels.splits import Splitter, hold_out
+from trainer.labels.splits import Splitter, deal_into_folds, hold_out
 from trainer.labels.table import NO_LABEL, LabelledTable
+from trainer.model_folder.score_notes import describe_column
 
 PLAIN = Preprocessing.plain(toys.TOKENIZER)
 LONG = "oggi il treno per {} è partito con due ore di ritardo e nessuno ci ha detto niente"
@@ -42,6 +42,11 @@ def read_file(path, columns):
 
 def table(texts, labels, name="train.csv"):
     return LabelledTable((name,), list(range(len(texts))), texts, [(label,) for label in labels])
+
+
+def score_of(truths, guesses, rival=None):
+    baselines = {} if rival is None else {"baseline": [rival.ravel()]}
+    return score_columns([COLUMN], [truths.ravel()], [guesses.ravel()], baselines)["label"]
 
 
 def splitter(train, **files):
@@ -176,6 +181,14 @@ def test_a_hold_out_takes_whole_groups_and_never_a_whole_class(rows):
         assert set(column) - {NO_LABEL} == set(column[~held]) - {NO_LABEL}
 
 
+def test_folds_keep_copies_together_and_share_each_class_evenly():
+    groups = np.random.default_rng(0).permutation(60).repeat(2)
+    ids = np.repeat([0] * 50 + [1] * 5 + [2] * 5, 2)
+    folds = deal_into_folds(groups, ids[:, None], 5)
+    assert (folds[::2] == folds[1::2]).all()
+    assert all(np.bincount(ids[folds == fold]).tolist() == [20, 2, 2] for fold in range(5))
+
+
 def test_rows_that_are_to_be_scored_leave_training():
     train = table([LONG.format("roma"), "ciao a tutti", "che sole", "che pioggia", "uno"], "aabab")
     dev = table([LONG.format("bari"), "altro"], "ab", "dev.csv")
@@ -221,16 +234,18 @@ def test_a_run_of_the_first_release_is_scored_on_the_rows_that_it_held_out(tmp_p
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=30))
 def test_the_measures_are_scikit_learns(pairs):
     truths, guesses = np.array([*pairs, (NO_LABEL, 1)]).T[:, :, None]
-    score = score_columns([COLUMN], truths, guesses, None)["label"]
+    score = score_of(truths, guesses)
     pair = truths[:-1, 0], guesses[:-1, 0]
     expected_f1 = metrics.f1_score(*pair, labels=np.unique(pair[0]), average="macro")
-    assert score.macro_f1 == pytest.approx(expected_f1)
-    assert score.accuracy == pytest.approx(metrics.accuracy_score(*pair))
-    assert score.confusion == metrics.confusion_matrix(*pair, labels=range(3)).tolist()
-    for n, each in enumerate(score.classes.values()):
-        hits, said, true = score.confusion[n][n], sum(pair[1] == n), sum(pair[0] == n)
+    assert score["macro_f1"] == pytest.approx(expected_f1)
+    assert score["accuracy"] == pytest.approx(metrics.accuracy_score(*pair))
+    assert score["confusion"] == metrics.confusion_matrix(*pair, labels=range(3)).tolist()
+    for n, each in enumerate(score["classes"].values()):
+        hits, said, true = score["confusion"][n][n], sum(pair[1] == n), sum(pair[0] == n)
         expected = [hits / max(said, 1), hits / max(true, 1), 2 * hits / max(said + true, 1), true]
-        assert [each.precision, each.recall, each.f1, each.rows] == pytest.approx(expected)
+        assert [each[key] for key in ("precision", "recall", "f1", "rows")] == pytest.approx(
+            expected
+        )
 
 
 @pytest.mark.parametrize(
@@ -241,31 +256,51 @@ def test_the_interval_and_the_verdict_follow_from_the_rows(rival_mistakes, verdi
     truths = np.arange(400)[:, None] % 2
     rows = np.arange(400)[:, None]
     guesses, rival = truths ^ (rows < 80), truths ^ (rows >= 400 - rival_mistakes)
-    score = score_columns([COLUMN], truths, guesses, rival)["label"]
+    score = score_of(truths, guesses, rival)
     margin = 1.96 * (0.8 * 0.2 / 400) ** 0.5
-    assert score.interval == pytest.approx((0.8 - margin, 0.8 + margin), abs=0.006)
-    described = describe_column("label", score, 400, in_full=True)
+    assert score["interval"] == pytest.approx((0.8 - margin, 0.8 + margin), abs=0.006)
+    described = " ".join(describe_column(score))
     assert verdict in described and "Not scored, as no row has it: 'c'" in described
 
 
 def test_a_class_that_no_row_has_is_not_scored_even_if_it_is_predicted():
     truths = np.array([0] * 10 + [1] * 10)[:, None]
     guesses = np.array([0] * 10 + [1] * 9 + [2])[:, None]
-    score = score_columns([COLUMN], truths, guesses, guesses)["label"]
-    assert score.macro_f1 == score.baseline.macro_f1 == pytest.approx((1 + 18 / 19) / 2)
-    assert 0.85 < score.interval[0] < score.macro_f1 < score.interval[1]
-    assert "Not scored, as no row has it: 'c'" in describe_column("label", score, 20, in_full=False)
+    score = score_of(truths, guesses, guesses)
+    assert score["macro_f1"] == score["baseline"]["macro_f1"] == pytest.approx((1 + 18 / 19) / 2)
+    assert 0.85 < score["interval"][0] < score["macro_f1"] < score["interval"][1]
+    assert "Not scored, as no row has it: 'c'" in " ".join(describe_column(score))
 
 
 def test_the_baseline_learns_each_column_from_the_rows_that_have_it():
     texts = ["che bello", "bellissimo", "che brutto", "bruttissimo", "boh"]
-    baseline = Baseline(texts, np.array([[0, 1], [0, NO_LABEL], [1, 0], [1, 0], [2, NO_LABEL]]))
-    assert baseline(["BELLO davvero", "brutto", "boh"])[:, 0].tolist() == [0, 1, 2]
-    assert baseline(["bello", "brutto"])[:, 1].tolist() == [1, 0]
+    targets = np.array([[0, 0, 1, 1, 2], [1, NO_LABEL, 0, 0, NO_LABEL]])
+    baseline = Baseline(texts, [COLUMN, COLUMN], targets)
+    assert baseline(["BELLO davvero", "brutto", "boh"])[0].tolist() == [0, 1, 2]
+    assert baseline(["bello", "brutto"])[1].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("guess", "ceiling"), [(0, 0.5), (1, 1)])
 def test_a_resample_without_a_rare_class_neither_forgives_nor_blames_the_model(guess, ceiling):
     truths, guesses = (np.array([0] * 20 + [last])[:, None] for last in (1, guess))
-    low, high = score_columns([COLUMN], truths, guesses, None)["label"].interval
+    low, high = score_of(truths, guesses)["interval"]
     assert ceiling - 0.05 < low <= high <= ceiling
+
+
+def test_a_thousand_classes_take_no_fit_each(monkeypatch):
+    monkeypatch.setattr("sklearn.linear_model.LogisticRegression", None)
+    column, ids = LabelColumn("label", tuple(map(str, range(1000)))), np.arange(2000) % 1000
+    names = ["".join(x) for x in np.random.default_rng(0).choice(list("abcdefghij"), (1000, 9))]
+    baseline = Baseline(
+        [f"{names[n]} {word(row % 7)}" for row, n in enumerate(ids)], [column], [ids]
+    )
+    assert (baseline([f"about {name}" for name in names])[0] == ids[:1000]).mean() > 0.99
+
+
+def test_the_embedding_baseline_reads_what_the_letters_do_not_show():
+    def embed(texts):
+        numbers = np.array([int(text) for text in texts])
+        return 100 + np.eye(3)[numbers % 3] / 100  # All texts are nearly alike, as RoBERTa's are.
+
+    baseline = Baseline([str(n) for n in range(30)], [COLUMN], [np.arange(30) % 3], embed)
+    assert baseline(["300", "301", "302"])[0].tolist() == [0, 1, 2]

@@ -69,7 +69,7 @@ def save(path, rows=ROWS):
 @pytest.mark.parametrize("output", ["b.parquet", "b.jsonl"])
 def test_every_row_and_column_stays_as_it_was(model, tmp_path, capsys, source, output):
     rows = label(save(tmp_path / source), tmp_path / output)
-    assert list(rows[0]) == [*ROWS[0], *ADDED, "truncated", "skipped"]
+    assert list(rows[0]) == [*ROWS[0], *ADDED, "trained_on", "truncated", "skipped"]
     assert [{name: row[name] for name in ROWS[0]} for row in rows] == ROWS
     answers = [(row["label"], row["skipped"]) for row in rows]
     assert answers == [("gol", None), (None, "no_text"), ("pasta", None)]

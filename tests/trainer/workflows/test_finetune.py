@@ -19,8 +19,10 @@ from trainer import predict as predict_command
 from trainer.exchange.opening import open_pretrained
 from trainer.finetune import FinetuneOptions, finetune
 from trainer.labels.history import TrainingHistory
+from trainer.model_folder.calibration import Calibration
 from trainer.model_folder.checkpoints import WEIGHTS
 from trainer.model_folder.folder import ModelFolder
+from trainer.model_folder.pretrained import Pretrained
 from trainer.predict import PredictOptions, load, predict
 from trainer.prediction.batching import pack_texts, training_length
 from trainer.prediction.options import ModelOptions
@@ -39,7 +41,7 @@ def macro_f1(truths, guesses):
     return statistics.mean(scores)
 
 
-def test_the_reported_scores_are_those_of_the_best_epochs_predictions(classifier, capsys):
+def test_the_reported_scores_are_those_of_the_last_epochs_predictions(classifier, capsys):
     toys.run(
         predict_command,
         *(f"--model_dir={classifier.model_dir}", f"--input={classifier.eval_file}", "--json"),
@@ -48,7 +50,8 @@ def test_the_reported_scores_are_those_of_the_best_epochs_predictions(classifier
     table, epochs = DEV, toys.metrics(classifier.model_dir, "eval")
     assert len(epochs) == 4
     outcome = finetune(classifier)  # It is finished, so this only reports.
-    assert outcome.metrics["macro_f1"] == pytest.approx(max(e["macro_f1"] for e in epochs))
+    # Calibration may change a label that was close.
+    assert outcome.metrics["macro_f1"] == pytest.approx(epochs[-1]["macro_f1"], abs=0.02)
 
     for column in ("topic", "food"):
         truths, guesses = [str(row[column]) for row in table], [p["label"][column] for p in printed]
@@ -72,15 +75,17 @@ def test_a_text_is_cut_where_the_flag_of_its_training_cut_it(classifier):
 
 
 @pytest.mark.parametrize(("weights", "share"), [("none", 0.2), ("balanced", 0.5)])
-def test_class_weights_move_the_odds_and_frozen_layers_stay(classifier, tmp_path, weights, share):
-    """The text says nothing, so the best answer is the weighted share of the rare class."""
+def test_calibration_undoes_class_weights_and_frozen_layers_stay(
+    classifier, tmp_path, weights, share
+):
+    """The text says nothing, so training learns the weighted share of the rare class."""
     labels = ["rare" if n % 5 == 0 else "usual" for n in range(40)]
     train, dev = (  # The model reads either as one unknown token.
         toys.write_table(tmp_path / f"{text}.csv", [{"text": text, "label": x} for x in labels])
         for text in ("qui", "quo")
     )
     task = {"train_file": train, "eval_file": dev, "label_field": "label", "class_weights": weights}
-    run = {"num_train_epochs": 80, "train_batch_size": 40, "save_checkpoints_steps": 80}
+    run = {"num_train_epochs": 48, "train_batch_size": 40, "save_checkpoints_steps": 48}
     finetune(
         replace(
             classifier,
@@ -93,7 +98,11 @@ def test_class_weights_move_the_odds_and_frozen_layers_stay(classifier, tmp_path
         )
     )
     (result,) = predict(PredictOptions(model_dir=tmp_path / "m", text="qui"))
-    assert result.probabilities["rare"] == pytest.approx(share, abs=0.03)
+    assert result.probabilities["rare"] == pytest.approx(0.2, abs=0.01)
+    uncalibrated = Calibration(scale=[1, 1], shift=[0, 0], label_weights=[[]])
+    raw = Pretrained.from_folder(ModelFolder.at(str(tmp_path / "m")), uncalibrated)
+    (learnt,) = load_source(raw, ModelOptions())(["qui"])
+    assert learnt.probabilities["rare"] == pytest.approx(share, abs=0.03)
     assert str(result).startswith(f"{result.label}\t")
     assert load(tmp_path / "m").predictor.max_tokens == 64
 
@@ -127,6 +136,7 @@ def test_a_test_file_is_scored_on_the_rows_that_the_model_has_not_seen(finished,
     assert (scores["test"]["rows"], scores["test"]["chose_checkpoint"]) == (33, 3)
     assert "5 rows of" in printed and "on 33 rows of" in printed and "3 of them" in printed
     assert "Character TF-IDF baseline" in printed and "95% interval" in printed
+    assert "Embedding baseline: macro F1" in printed
     guesses = [
         x.label["topic"] for x in load(finished.model_dir)(r["text"] for r in fresh + copies)
     ]
