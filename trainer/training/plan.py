@@ -35,9 +35,9 @@ _ADAPTER_RANK = 16
 # A default run reads at most this many tokens. A budget of time could not be repeated exactly.
 _CPU_TOKENS = 20_000_000
 _ACCELERATOR_TOKENS = 1_000_000_000
-# Continuing on a CPU has this budget of tokens times weights: 1.2M tokens for a base model.
-_CPU_CONTINUING_WORK = 1.1e14
-_CPU_BATCH_TOKENS = 2048  # A base model needs about 1 MB for each token of a batch.
+# Continuing on a CPU has this budget of tokens times weights: 1M tokens for a base model.
+_CPU_CONTINUING_WORK = 9.2e13
+_CPU_BATCH_TOKENS = 2048  # A base model needs about 0.6 MB for each token of a batch.
 _CPU_EVAL_SHARE = 0.015  # Each evaluation reads this share of the budget.
 
 # With the schedule, these flags decide whether a resumed run equals an unbroken one.

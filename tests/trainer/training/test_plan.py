@@ -52,7 +52,7 @@ def test_a_config_file_keeps_its_own_length():
 @pytest.mark.parametrize("row_length", [64, 128, 512])
 def test_continuing_on_a_cpu_has_a_budget_of_tokens(row_length):
     plan = pretraining(start_from(BASE), 10**6, row_length=row_length)
-    assert rows_read(plan) * row_length == pytest.approx(1.2e6, rel=0.02)
+    assert rows_read(plan) * row_length == pytest.approx(1e6, rel=0.02)
     assert plan.schedule.train_batch_size * row_length == 2048
     assert plan.max_eval_rows < rows_read(plan) / 50
     assert (plan.adapter_rank, plan.freeze_layers) == (16, 0)
