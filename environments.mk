@@ -55,7 +55,8 @@ models: install
 test-tpu-env: tpu-env
 	.venv-tpu/bin/pytest -q -m 'not extended' tests/trainer --ignore=tests/trainer/web \
 		--ignore=tests/trainer/training/test_changing_data.py \
-		--ignore=tests/trainer/prediction/test_changing_datasets.py
+		--ignore=tests/trainer/prediction/test_changing_datasets.py \
+		--ignore=tests/trainer/labels/test_agreement.py
 
 BASE_MODELS := google-bert/bert-base-uncased FacebookAI/roberta-base FacebookAI/xlm-roberta-base \
 	distilbert/distilbert-base-uncased answerdotai/ModernBERT-base

@@ -27,7 +27,7 @@ setup(
         "ekphrasis==0.5.4",  # The alberto profile is defined by this release's patterns.
         "google-cloud-storage>=3.1",
         "google-crc32c>=1.5",
-        "huggingface-hub>=0.30",
+        "huggingface-hub>=1",
         "jinja2>=3.1",
         "keras>=3.16,<4",
         "langcodes>=3.4",

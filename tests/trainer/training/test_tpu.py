@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,13 @@ import pytest
 import tensorflow as tf
 
 from beam_pipelines.core.tokenizers.building import from_wordpiece
+from benchmarks import accelerator_export
 from tests.trainer import corpora, toys
+from tests.trainer.training.stablehlo import export_steps, up_to_the_loop
 from trainer.distill import DistillOptions, distill
 from trainer.finetune import finetune
 from trainer.models.model import build_model
-from trainer.training import loop
+from trainer.train import TrainOptions
 from trainer.training.data.batches import EvalBatches, train_batches
 from trainer.training.devices import Devices
 from trainer.training.optimizer import AdamW
@@ -58,46 +61,14 @@ def jax_python():
     return python
 
 
-def up_to_the_loop(command):
-    with (
-        mock.patch.object(loop, "fit", side_effect=InterruptedError) as fit,
-        pytest.raises(InterruptedError),
-    ):
-        command()
-    plan, task = fit.call_args.args[:2]
-    return plan, task
-
-
-def export_steps(command, folder):
-    """Writes the training and evaluation steps of `command` as StableHLO."""
-    plan, objective = up_to_the_loop(command)
-    options, start = plan.options, plan.start
-    devices = replace(plan.devices, precision="bfloat16", tunes_for_cpu=False)
-    size = plan.schedule.train_batch_size
-    model = build_model(start.config, devices.precision)
-    training = TrainSteps(model, objective, AdamW(model, options), devices, options.random_seed)
-    batch = next(train_batches(objective, devices, options, size, 0))
-    steps = {
-        "train": (training, (batch, tf.constant(1), tf.constant(1e-4), tf.constant(0.0))),
-        "eval": (
-            EvalSteps(model, objective, devices),
-            (next(iter(EvalBatches(objective, devices, size, None))),),
-        ),
-    }
-    for name, (step, arguments) in steps.items():
-        function = tf.function(step.replica_step, jit_compile=True, autograph=False)
-        text = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
-        assert "bf16" in text
-        (folder / f"{name}.mlir").write_text(text)
-    return [folder / f"{name}.mlir" for name in steps]
-
-
 def assert_compiles(command, target, jax_python, folder):
     script = [jax_python, Path(__file__).with_name("tpu_compiler.py"), target]
     # It must neither ask a metadata server what it runs on, nor look for a TPU.
     env = {"TPU_SKIP_MDS_QUERY": "1", "JAX_PLATFORMS": "cpu", "TPU_LOG_DIR": "disabled"}
     env |= {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
-    printed = subprocess.check_output(script + export_steps(command, folder), env=os.environ | env)
+    printed = subprocess.check_output(
+        [*script, *export_steps(command, folder).files], env=os.environ | env
+    )
     train, evaluation = map(json.loads, printed.splitlines())
     print(f"train: {train}\neval: {evaluation}")
     assert train["device"] == DEVICES[target]
@@ -116,6 +87,19 @@ def test_pre_training_compiles(family, target, dataset, jax_python, tmp_path):
 def test_fine_tuning_compiles(target, classifier, jax_python, tmp_path):
     options = replace(classifier, model_dir=tmp_path / "model")
     assert_compiles(lambda: finetune(options), target, jax_python, tmp_path)
+
+
+def test_the_accelerator_benchmark_runs_on_a_cpu(dataset, jax_python, peer_python, tmp_path):
+    flags = {"model": "modernbert-tiny", **SMALL}
+    options = TrainOptions(data=[dataset], model_dir=tmp_path / "model", **flags)
+    accelerator_export.export(options, tmp_path / "exported" / "tiny")
+    script = [jax_python, toys.ROOT / "benchmarks" / "accelerator.py", tmp_path / "exported"]
+    flags = ["--seconds=0", "--nocompile", f"--peer_python={peer_python}"]
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    printed = subprocess.check_output([*script, *flags], env=env, text=True)
+    loss = re.fullmatch(r"tiny on cpu: .* a ratio of .* random weights is ([\d.]+)\.\n", printed)[1]
+    # Weights that are nearly zero guess every piece alike.
+    assert float(loss) == pytest.approx(np.log(len(toys.PIECES)), abs=0.1)
 
 
 @pytest.fixture(scope="module")
