@@ -1,6 +1,6 @@
 """Settles what a stream adds to, and refuses what it cannot do. Workers never import this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.dataset.dataset import Dataset
@@ -44,12 +44,14 @@ def plan_stream(options: StreamOptions) -> StreamPlan:
     except FormatError as error:
         raise UserError(f"{error}.") from None
     dataset = Dataset.read(folder) if Dataset.exists(folder) else None
+    if not (dataset or options.preprocessing or options.base_model):
+        options = replace(options, base_model=options.classifier)  # It has a tokenizer too.
     preprocessing = settle_preprocessing(options, dataset).build_without_corpus()
     if preprocessing is None:
         raise UserError(
             f"{options.output} is no dataset yet, so --preprocessing is required: a dataset or "
             "model folder. To make one, run rondine-prepare on a sample of the posts. Or name a "
-            "--base_model."
+            "--base_model or a --classifier."
         )
     settings = dataset_settings(
         options,

@@ -285,12 +285,11 @@ class _Service:
     def _commit(self, batch: Batch, planned_on: Dataset) -> None:
         status, raw = self._status, pa.concat_tables(to_blocks(batch.records)).combine_chunks()
         sources, receipts = list(batch.consumed.values()), sorted(batch.receipts)
-        started = time.monotonic()
         counts = self._retry(
             partial(self._appender.add, new_tag(), raw, sources, receipts, planned_on)
         )
         if batch.most_records < math.inf:
-            self._most_records = _SECONDS_TO_LABEL * len(raw) / (time.monotonic() - started)
+            self._most_records = _SECONDS_TO_LABEL * len(raw) / self._appender.labelling_seconds
         status.counts = Counts.total([status.counts, counts])
         self._is_housekeeping_urgent |= has_edits(raw)
         status.commits, status.batch = status.commits + 1, Batch()

@@ -108,6 +108,7 @@ class Appender:
         self._latest_counts = Counts()
         self._indexed_commit = -1
         self.is_behind = False  # True while the index has yet to follow a removal.
+        self.labelling_seconds = math.inf  # How long the latest block took to label.
 
     def close(self) -> None:
         self.index.close()
@@ -147,7 +148,9 @@ class Appender:
         if self.index.known_receipts(receipts):
             raise admission.messages_conflict(dataset.folder)
         block = clean_block(cleaner, raw)
+        started = time.perf_counter()
         block = block._replace(table=label_block(cleaner, block.table))
+        self.labelling_seconds = time.perf_counter() - started
         copies = self.find_copies(block.fingerprints)
         key = AuthorKey.load(dataset.author_key) if post_files.has_authors(raw) else None
         with writer.log.run() as run:

@@ -83,6 +83,8 @@ def test_classifiers_are_never_mixed(data, run, tmp_path, classifier):
     run(later, append=True, classifier=shutil.copytree(classifier, tmp_path / "same"))
     assert len(assert_labelled(data, FIRST | LATER)) == len(FIRST | LATER)
 
+    run(later, overwrite=True, classifier=data)
+    assert assert_labelled(data, LATER) == sorted(LATER)
     run(later, overwrite=True)
     assert not [*data.glob("labels/*"), *data.glob("compiled_classifier/**/*.*")]
     with pytest.raises(UserError, match="made without a classifier"):

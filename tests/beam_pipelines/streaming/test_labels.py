@@ -1,6 +1,7 @@
 """--classifier on the local service and in the Dataflow graph."""
 
 import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -37,6 +38,14 @@ def test_the_service_labels_counts_and_keeps_its_classifier(site, classifier, tm
     site.serve(33)
     texts = TEXTS | {SKEET_ID: post(41)}
     assert assert_labelled(site.output, texts) == sorted(texts)
+
+
+def test_a_new_dataset_needs_no_other_flag(site, classifier, tmp_path):
+    model = shutil.copytree(classifier, tmp_path / "model")
+    shutil.copytree(site.flags["preprocessing"], model, dirs_exist_ok=True)
+    site.put("a.jsonl", lines(1))
+    site.serve(1, classifier=model, preprocessing=None)
+    assert assert_labelled(site.output, TEXTS) == ["1"]
 
 
 def test_a_slow_classifier_gets_small_batches(site, classifier, monkeypatch):
