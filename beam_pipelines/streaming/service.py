@@ -54,6 +54,7 @@ _RECORDS_A_SECOND = 4000  # A large batch closes early, by about the time it tak
 _SECONDS_TO_LABEL = 8.0
 _FIRST_RECORDS_TO_LABEL = 1000
 _SECONDS_TO_STOP = 20.0  # Kubernetes kills a process 30 seconds after its SIGTERM.
+_INCREMENTS_IN_A_QUICK_REPORT = 100  # The report reads the statistics of each.
 
 
 class _OutOfTime(Exception):
@@ -237,7 +238,8 @@ class _Service:
         """Applies the deletions that are due, and renews the report, as the service ends."""
         writer = self._appender.writer
         self._wait_for_housekeeping()
-        if self._retry(writer.log.refresh).due:
+        dataset = self._retry(writer.log.refresh)
+        if dataset.due or len(dataset.increments) > _INCREMENTS_IN_A_QUICK_REPORT:
             # Unlike a call in this process, a child can be ended when the time is up.
             self._housekeeping = HousekeepingProcess(writer)
             self._wait_for_housekeeping()
@@ -247,7 +249,7 @@ class _Service:
 
     def _wait_for_housekeeping(self) -> None:
         if process := self._housekeeping:
-            with stage_progress("Deleting"):
+            with stage_progress("Deleting and reporting"):
                 while process.is_running:
                     self._check_time()
                     time.sleep(_TICK_SECONDS)

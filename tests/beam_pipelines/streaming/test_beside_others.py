@@ -215,7 +215,7 @@ def test_posts_are_committed_while_deletions_are_applied(site, monkeypatch):
     assert kept(site.output) == ["1", "3"]
 
 
-def test_it_stops_without_the_deletions_that_take_too_long(site, monkeypatch, capsys):
+def test_it_stops_without_the_deletions_or_the_report_that_take_too_long(site, monkeypatch, capsys):
     begin = HousekeepingProcess.__init__
 
     def begin_and_stall(process, writer):
@@ -233,6 +233,14 @@ def test_it_stops_without_the_deletions_that_take_too_long(site, monkeypatch, ca
     assert not commands.verify(commands.VerifyOptions(data=site.output))
     commands.compact(commands.CompactOptions(data=site.output))
     assert kept(site.output) == ["1"]
+
+    site.put("b.jsonl", lines(3))
+    monkeypatch.setattr(HousekeepingProcess, "__init__", begin_and_stall)
+    monkeypatch.setattr(service, "_SECONDS_TO_STOP", 0.2)
+    monkeypatch.setattr(service, "_INCREMENTS_IN_A_QUICK_REPORT", 0)
+    report = (site.output / "report.html").read_bytes()
+    site.serve(4)
+    assert (site.output / "report.html").read_bytes() == report
 
 
 def test_it_stops_in_the_middle_of_indexing(site, monkeypatch):
