@@ -202,13 +202,14 @@ def _interval(
     `unit_variance` is what the variance would be if each residual were 1, which is about 1 / n.
     """
     quantile = stdtrit(count - 2, _UPPER_QUANTILE)
-    # A small sample may show none of the model's errors, so half of one is added in each direction,
-    # as Agresti and Min (2005) do for paired proportions.
-    variance = variance + unit_variance / effective
+    # A count moves in whole steps, so half a step is added. This is the continuity correction.
+    reach = quantile * np.sqrt(variance) + unit_variance / 2
+    # A small sample may show none of the model's errors. So the interval is at least as wide as
+    # with half an error more in each direction, as Agresti and Min (2005) have it for pairs.
+    reach = reach.clip(min=quantile * np.sqrt(variance + unit_variance / effective))
     # A rare class's variance grows with its share, so the interval leans towards one half, as
     # Wilson's does.
     lean = quantile**2 * unit_variance * (0.5 - shares) / 2
-    reach = quantile * np.sqrt(variance)
     return shares - reach + lean.clip(max=0), shares + reach + lean.clip(min=0)
 
 

@@ -179,7 +179,7 @@ def _less(whole: Statistics, part: Statistics) -> Statistics:
         shared = min(len(histogram), len(less))
         histogram[:shared] -= less[:shared]
         changes[name] = histogram.clip(min=0)
-    for name in ("hashtags", "days", "languages", "authors"):
+    for name in ("days", "days_by_value", "languages", "authors"):
         if less := getattr(part, name):
             changes[name] = dict(Counter(getattr(whole, name)) - Counter(less))
     clusters = dict(whole.clusters)

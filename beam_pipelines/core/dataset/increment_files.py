@@ -139,9 +139,10 @@ class IncrementWriter:
         if not len(corpus):
             return WriteResult(), encoding.no_segments()
         encoded = self.encoder.encode(number, corpus, ids, with_records)
+        kept = post_files.kept_columns(self.cleaner.settings)
         result = WriteResult(
             counts=Counts(changed=encoded.changed),
-            statistics=Statistics.of_corpus(corpus, encoded.ids),
+            statistics=Statistics.of_corpus(corpus, encoded.ids, kept),
             pending_segments=len(encoded.segments),
         )
         records = map(self.write_records, encoded.shards)

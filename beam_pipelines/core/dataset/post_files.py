@@ -184,7 +184,7 @@ def author_keys(hashed: Sequence[str]) -> np.ndarray:
 
 def corpus_schema(settings: Settings) -> pa.Schema:
     columns = POST_COLUMNS | {ADDED_IN: pa.int64()}
-    columns |= dict.fromkeys(_kept_columns(settings), pa.string())
+    columns |= dict.fromkeys(kept_columns(settings), pa.string())
     if settings.records.layout == "continuous":
         columns["eval_from"] = pa.int64()  # The character at which the held-out part begins.
     return pa.schema(columns)
@@ -194,7 +194,7 @@ def copies_schema(settings: Settings) -> pa.Schema:
     """Returns the columns of copies/. `reject_line` is each copy's line in its rejects, from 0."""
     columns = {"id": pa.string(), "duplicate_of": pa.string()} | POST_COLUMNS
     del columns["split"]
-    columns |= dict.fromkeys(_kept_columns(settings), pa.string())
+    columns |= dict.fromkeys(kept_columns(settings), pa.string())
     return pa.schema(columns | {"reject_line": pa.int64()})
 
 
@@ -335,12 +335,12 @@ def blanked(reject: Reject) -> Reject:
 def _with_kept_fields(posts: pa.Table, settings: Settings) -> pa.Table:
     """Returns only the columns that may be stored, with one for each of the kept `fields`."""
     table = posts.select([name for name in posts.column_names if name in _RESERVED_COLUMNS])
-    for index, name in enumerate(_kept_columns(settings)):
+    for index, name in enumerate(kept_columns(settings)):
         table = table.append_column(name, pc.list_element(posts["fields"], index))
     return table
 
 
-def _kept_columns(settings: Settings) -> list[str]:
+def kept_columns(settings: Settings) -> list[str]:
     """Returns the corpus' names for the input fields that the user chose to keep."""
     taken = {*_RESERVED_COLUMNS, *label_schema(settings).names}
     return [f"raw_{name}" if name in taken else name for name in settings.fields.keep]

@@ -211,20 +211,21 @@ def test_a_csv_whose_only_record_is_a_book(sample_dataset, tmp_path):
     assert peaks["book"] - peaks["leaflet"] < 0.4
 
 
-def test_the_statistics_do_not_follow_the_workers_when_hashtags_are_forgotten(
+def test_the_statistics_do_not_follow_the_workers_when_authors_are_forgotten(
     run, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(read, "_TASK_BYTES", 2000)
     monkeypatch.setattr(records, "_SUMMED_AT_ONCE", 4)
     monkeypatch.setattr(statistics, "_MAX_ENTRIES", 10)
-    tags = random.Random(0).choices(range(40), k=400)
-    posts = [f"{post} #Tema{tag}" for post, tag in zip(made_up(400), tags, strict=True)]
-    path, found = write_lines(tmp_path / "in.txt", posts), []
+    authors = random.Random(0).choices(range(40), k=400)
+    pairs = zip(made_up(400), authors, strict=True)
+    posts = [json.dumps({"text": post, "author": f"user{author}"}) for post, author in pairs]
+    path, found = write_lines(tmp_path / "in.jsonl", posts), []
     for workers in (1, 3):  # Threads, so that they see the limits above.
         flags = [f"--direct_num_workers={workers}", "--direct_running_mode=multi_threading"]
         dataset = run(path, output=f"by-{workers}", beam_args=flags)
         assert len(dataset.paths("corpus")) > 4
         [file] = dataset.paths("statistics")
         found.append(statistics.Statistics.from_bytes(file.read_bytes()))
-    assert (len(found[0].hashtags), found[0].lengths.sum()) == (10, len(dataset.texts))
+    assert (len(found[0].authors), found[0].lengths.sum()) == (10, len(dataset.texts))
     assert found[0].to_bytes() == found[1].to_bytes()

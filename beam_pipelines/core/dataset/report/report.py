@@ -1,45 +1,56 @@
 """Writes the two files that describe a dataset and are no part of it.
 
-report.html is one self-contained page on what happened to the posts. .huggingface.yaml lets Hugging
-Face's `load_dataset` open the folder.
+report.html is one self-contained page on what the posts are about, and what happened to them.
+.huggingface.yaml lets Hugging Face's `load_dataset` open the folder.
 """
 
-import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
-from typing import Self
+from typing import NamedTuple, Self
 
 import jinja2
 import numpy as np
 
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import REPORT, SPLITS, Log
-from beam_pipelines.core.dataset.report.statistics import MAX_LENGTH, Statistics
+from beam_pipelines.core.dataset.report.contents import Contents
+from beam_pipelines.core.dataset.report.statistics import FEW_VALUES, MAX_LENGTH, Statistics
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.settings import Settings
+from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 
 _MAX_BARS = 32
 _MAX_PERIODS = 100
+_BYTES_IN_A_CHARACTER = 4
 _REASON_DESCRIPTIONS = {
     "duplicate": "The same words as another post",
     "near_duplicate": "Nearly the same words as another post",
-    "excluded": "Matches a post given with --exclude",
-    "empty": "No text, or none after normalizing",
-    "too_short": "Fewer words than --min_words",
-    "too_long": "Longer than a row, with --long_text=drop",
-    "language": "Not in one of --keep_languages",
-    "retweet": "A retweet, with --drop_retweets",
-    "unreadable": "Could not be decoded or parsed",
-    "too_large": "Past the limit for one record",
+    "excluded": "The same as a post of a test set",
+    "empty": "No text, or none once it was normalized",
+    "too_short": "Too few words",
+    "too_long": "Too long for a row of training data",
+    "language": "In a language that was not wanted",
+    "retweet": "A retweet",
+    "unreadable": "Could not be read",
+    "too_large": "Too large for one record",
     "delete_notice": "Says that a post was deleted",
     "removed": "Deleted by its author, or removed on request",
     "edited": "An earlier version of a post that was edited",
     "not_public": "A private or direct message",
-    "author_limit": "Past --max_posts_per_author",
+    "author_limit": "Its author has too many other posts",
     "not_a_post": "An event or page that holds no post",
 }
+
+
+class ValueOverTime(NamedTuple):
+    """The posts that have one value in a kept column."""
+
+    name: str
+    posts: int
+    periods: list[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -85,18 +96,26 @@ class Report:
         environment.filters["number"] = "{:,}".format
         environment.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
         template = (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
+        contents = Contents(self.dataset, self.preprocessing.settings)
+        languages = _top_languages(statistics.languages, self.dataset.counts.kept)
         longest_length = _longest_usual_length(statistics.lengths)
         page = environment.from_string(template).render(
             report=self,
+            # The folders above it may name a person.
+            name=self.dataset.folder.path.rpartition("/")[2],
             counts=self.dataset.counts,
-            periods=_posts_by_period(statistics.days),
-            languages=_top_languages(statistics.languages, self.dataset.counts.kept),
+            periods=_posts_by_period(statistics.days, statistics.days),
+            kept_columns=dict(self._kept_columns(contents)),
+            languages=languages,
             authors=_posts_of_top_authors(statistics.authors),
             repairs=statistics.repairs,
             meanings=_REASON_DESCRIPTIONS,
             samples=self._tokenized_samples(),
-            clusters=heapq.nlargest(10, statistics.clusters.items(), key=lambda item: item[1][0]),
-            hashtags=heapq.nlargest(30, statistics.hashtags.items(), key=lambda item: item[1]),
+            examples=contents.examples(),
+            copied=contents.most_copied(statistics.clusters),
+            sampled=len(contents.sample),
+            words=contents.words(tag for tag, _ in languages[:3]),
+            hashtags=contents.hashtags(),
             lengths=_bars(statistics.lengths, longest_length, open_ended=True),
             fills=_bars(statistics.fills, self.settings.records.max_seq_length),
             tokens=int(statistics.uses.sum()),
@@ -105,12 +124,34 @@ class Report:
         )
         return page.encode()
 
-    def _tokenized_samples(self) -> list[tuple[str, str, list[str]]]:
+    def _kept_columns(self, contents: Contents) -> Iterator[tuple[str, list[ValueOverTime]]]:
+        """Yields each kept column that has few values, with the posts over time of each value."""
+        columns: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+        for key, count in self.statistics.days_by_value.items():
+            column, value, day = key.rsplit("\t", 2)
+            columns[column][value][day] = count
+        for column, values in sorted(columns.items()):
+            # A block in which the column has many values was not counted.
+            is_whole = sum(days.total() for days in values.values()) == self.dataset.counts.kept
+            if not (is_whole and 1 < len(values) <= FEW_VALUES):
+                continue
+            names = contents.value_names(column)
+            by_name: dict[str, Counter[str]] = defaultdict(Counter)
+            for value, days in values.items():
+                by_name[names.get(value, "(others)") or "(empty)"] += days
+            rows = [
+                ValueOverTime(name, days.total(), _posts_by_period(days, self.statistics.days))
+                for name, days in by_name.items()
+            ]
+            if names:
+                yield column, sorted(rows, key=lambda row: (-row.posts, row.name))
+
+    def _tokenized_samples(self) -> list[tuple[str, str, list[tuple[str, bool]]]]:
         """Returns each sample's raw text, its normalized text, and the pieces of that."""
         samples, tokenizer = self.statistics.samples, self.preprocessing.tokenizer
         token_ids = tokenizer.encode([text for _, _, text, _ in samples])
         return [
-            (raw, text, [tokenizer.pieces[token_id] for token_id in ids])
+            (raw, text, list(_readable_pieces(tokenizer, ids.tolist())))
             for (_, raw, text, _), ids in zip(samples, token_ids, strict=True)
         ]
 
@@ -147,6 +188,17 @@ def splits_yaml(dataset: Dataset) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
+def _readable_pieces(tokenizer: Tokenizer, ids: list[int]) -> Iterator[tuple[str, bool]]:
+    """Yields each piece as text, and whether it starts a word. A character's bytes are joined."""
+    pending: list[int] = []
+    for token_id in ids:
+        pending.append(token_id)
+        text = tokenizer.decode(pending)
+        if not text.endswith("\ufffd") or len(pending) == 2 * _BYTES_IN_A_CHARACTER:
+            yield text.strip().removeprefix("##") or "␣", bool(tokenizer.word_starts[pending[0]])
+            pending = []
+
+
 def _longest_usual_length(lengths: np.ndarray) -> int:
     """Returns the length that all but one post in a thousand stay within, given the histogram."""
     length = int(np.searchsorted(np.cumsum(lengths), 0.999 * lengths.sum()))
@@ -169,19 +221,19 @@ def _bars(histogram: np.ndarray, top: int, open_ended: bool = False) -> list[tup
     return bars
 
 
-def _posts_by_period(days: dict[str, int]) -> list[tuple[str, int]]:
-    """Counts posts by day, month or year, whichever is the finest that fits the plot.
+def _posts_by_period(days: dict[str, int], all_days: dict[str, int]) -> list[tuple[str, int]]:
+    """Counts posts by day, month or year, whichever is the finest in which `all_days` fit the plot.
 
     A period with no post has a bar too.
     """
-    if not days:
+    if not all_days:
         return []
     for unit in ("D", "M", "Y"):
-        dates = np.array(list(days), "datetime64[D]").astype(f"datetime64[{unit}]")
+        dates = np.array(list(all_days), "datetime64[D]").astype(f"datetime64[{unit}]")
         offsets = (dates - dates.min()).astype(np.int64)
         if offsets.max() < _MAX_PERIODS:
             break
-    counts = np.bincount(offsets, list(days.values())).astype(np.int64).tolist()
+    counts = np.bincount(offsets, [days.get(day, 0) for day in all_days]).astype(np.int64).tolist()
     return [(str(dates.min() + offset), count) for offset, count in enumerate(counts)]
 
 

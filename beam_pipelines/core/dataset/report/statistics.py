@@ -4,7 +4,6 @@ They are gathered block by block, stored with each increment, and summed when th
 """
 
 import gzip
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.base.sequences import Sequences
@@ -22,16 +22,15 @@ from beam_pipelines.core.dataset.post_files import Reject
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 
 MAX_LENGTH = 1024  # In tokens. Longer posts share the last bin.
+QUOTED_CHARACTERS = 400
+FEW_VALUES = 12  # A kept column with more values than this is not counted.
 
 _SAMPLE_COUNT = 12
-_QUOTED_CHARACTERS = 400
-_MAX_ENTRIES = 20_000  # Beyond this many hashtags, authors or clusters, the rarest are left out.
-_MAX_HASHTAG_CHARACTERS = 100
-_HASHTAG = re.compile(rb"<hashtag> ([^<]+) </hashtag>")
+_MAX_ENTRIES = 20_000  # Beyond this many authors, clusters or the like, the rarest are left out.
 
 # The names of the fields that are summed in the same way.
 _HISTOGRAMS = ("lengths", "fills", "uses")
-_COUNTERS = ("hashtags", "days", "languages", "authors", "repairs")
+_COUNTERS = ("days", "days_by_value", "languages", "authors", "repairs")
 
 # A post to quote: a hash that picks it, its masked raw text, its normalized text, and its id.
 Sample = tuple[int, str, str, str]
@@ -50,8 +49,9 @@ class Statistics:
     lengths: np.ndarray = field(default_factory=_empty_histogram)  # Posts, by number of tokens.
     fills: np.ndarray = field(default_factory=_empty_histogram)  # Rows, by number of tokens.
     uses: np.ndarray = field(default_factory=_empty_histogram)  # Occurrences, by token id.
-    hashtags: dict[str, int] = field(default_factory=dict)  # By the words that they were split in.
     days: dict[str, int] = field(default_factory=dict)
+    # The keys are a kept column, a hash of its value, and a day or nothing, joined by tabs.
+    days_by_value: dict[str, int] = field(default_factory=dict)
     languages: dict[str, int] = field(default_factory=dict)
     authors: dict[str, int] = field(default_factory=dict)
     repairs: dict[str, int] = field(default_factory=dict)  # By the tool whose escapes were undone.
@@ -59,12 +59,14 @@ class Statistics:
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def of_corpus(cls, corpus: pa.Table, token_ids: Sequences) -> Self:
+    def of_corpus(cls, corpus: pa.Table, token_ids: Sequences, kept: Sequence[str]) -> Self:
+        """`kept` names the columns of --keep_fields."""
+        days = corpus["created_at"].cast(pa.date32()).cast(pa.string())
         return cls(
             lengths=np.bincount(token_ids.lengths.clip(max=MAX_LENGTH)),
             uses=np.bincount(token_ids.values),
-            hashtags=_count_hashtags(corpus["text"]),
-            days=_value_counts(corpus["created_at"].cast(pa.date32()).cast(pa.string())),
+            days=_value_counts(days),
+            days_by_value=_count_by_value(corpus.select(kept), days),
             languages=_value_counts(corpus["language"]),
             authors=_value_counts(corpus["author"]),
         )
@@ -76,9 +78,9 @@ class Statistics:
         samples = []
         for row in np.argsort(hashes)[:_SAMPLE_COUNT]:
             # It is masked before its last cut, which could leave half an identifier unrecognized.
-            raw = mask_identifiers(posts["raw"][row].as_py()[: 2 * _QUOTED_CHARACTERS])
-            raw = raw[:_QUOTED_CHARACTERS]
-            text = mask_identifiers(posts["text"][row].as_py()[:_QUOTED_CHARACTERS])
+            raw = mask_identifiers(posts["raw"][row].as_py()[: 2 * QUOTED_CHARACTERS])
+            raw = raw[:QUOTED_CHARACTERS]
+            text = mask_identifiers(posts["text"][row].as_py()[:QUOTED_CHARACTERS])
             samples.append((int(hashes[row]), raw, text, posts["id"][row].as_py()))
         return cls(repairs=_value_counts(posts["detail"]), samples=samples)
 
@@ -87,7 +89,7 @@ class Statistics:
         clusters: Clusters = {}
         for reject in rejects:
             if source := reject.get("duplicate_of"):
-                _add_to_cluster(clusters, source, 1, reject["text"][:_QUOTED_CHARACTERS])
+                _add_to_cluster(clusters, source, 1, reject["text"][:QUOTED_CHARACTERS])
         return cls(clusters=clusters)
 
     @classmethod
@@ -122,10 +124,22 @@ def decode_histogram(_type: type, counts: list[int]) -> np.ndarray:
     return np.array(counts, np.int64)
 
 
-def _count_hashtags(texts: pa.ChunkedArray) -> dict[str, int]:
-    counts = Counter(_HASHTAG.findall(b"\n".join(texts.cast(pa.large_binary()).to_pylist())))
-    tags = zip(map(bytes.decode, counts), counts.values(), strict=True)
-    return {tag: count for tag, count in tags if len(tag) <= _MAX_HASHTAG_CHARACTERS}
+def value_keys(values: pa.Array | pa.ChunkedArray) -> list[str]:
+    """Returns what stands for a kept column's values in the statistics, since they may be names."""
+    return [f"{key:x}" for key in (text_hashes(values, seed=2) >> 32).tolist()]
+
+
+def _count_by_value(columns: pa.Table, days: pa.ChunkedArray) -> dict[str, int]:
+    counts = {}
+    for name, column in zip(columns.column_names, columns.columns, strict=True):
+        column = column.fill_null("")
+        values = column.unique()
+        if len(values) <= FEW_VALUES:
+            keys = pa.array(value_keys(values), pa.string()).take(pc.index_in(column, values))
+            counts |= _value_counts(
+                pc.binary_join_element_wise(name, keys, days.fill_null(""), "\t")
+            )
+    return counts
 
 
 def _value_counts(values: pa.ChunkedArray) -> dict[str, int]:
