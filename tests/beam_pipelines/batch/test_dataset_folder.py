@@ -214,7 +214,7 @@ def test_no_file_holds_an_identifier_and_the_report_counts_untagged_posts(run, t
     rows = [f"{post},it", f"RT @bo: {post},it", *(f"{each}," for each in A[1:4])]
     dataset = run(write_lines(tmp_path / "a.csv", ["text,lang", *rows]))
     stored = everything_in(Folder(str(dataset.folder)))
-    assert stored["report.html"].count(A[0]) == 3  # Raw, normalized, and as a copy.
+    assert stored["report.html"].count(A[0]) == 4  # Raw, normalized, most copied and left out.
     assert "not known" in stored["report.html"]
     for name, content in stored.items():
         assert not any(each.lower() in content.lower() for each in [*private, str(tmp_path)]), name

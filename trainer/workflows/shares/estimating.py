@@ -21,7 +21,7 @@ from trainer.labels.sampling import Selection
 from trainer.labels.shares import FEWEST_LABELS, Estimator, GroupShares, Population
 from trainer.prediction.results import printable_line
 from trainer.workflows.shares.options import EstimateOptions
-from trainer.workflows.shares.posts import Posts, open_posts
+from trainer.workflows.shares.posts import Posts, open_posts, word_keys
 from trainer.workflows.shares.sheets import (
     NOT_FOUND,
     PostFinder,
@@ -91,7 +91,7 @@ def run(options: EstimateOptions) -> Estimate:
     with open_posts(options, sheet_files) as posts:
         notes = list(posts.notes)
         sheets, votes = _join(sheet_files, posts, options, notes)
-    classes, population = _population(posts, votes, notes)
+        classes, population = _population(posts, votes, notes)
     estimator = Estimator(population, sheets)
     notes += _describe_labels(population, sheets)
     if not estimator.draws and not population.is_labelled.all():
@@ -212,8 +212,16 @@ def _population(
     is_labelled[list(votes)] = True
     probs = np.pad(posts.probs, ((0, 0), (0, len(classes) - len(posts.classes))))
     return classes, Population(
-        probs, labels, is_labelled, posts.is_trained, posts.text_keys, posts.groups, are_exclusive
+        probs, labels, is_labelled, posts.is_trained, _copy_keys(posts), posts.groups, are_exclusive
     )
+
+
+def _copy_keys(posts: Posts) -> np.ndarray:
+    """Returns the posts' text keys, made equal for learnt posts that a sheet would show alike."""
+    keys, rows = posts.text_keys.copy(), np.flatnonzero(posts.is_trained)
+    _, firsts, of_row = np.unique(keys[rows], return_index=True, return_inverse=True)
+    keys[rows] = word_keys([posts.masked_text(row) for row in rows[firsts]])[of_row]
+    return keys
 
 
 def _form(label: str) -> object:
@@ -301,7 +309,7 @@ def _describe_intervals(
     if count := np.count_nonzero(population.is_trained & ~population.is_labelled):
         yield (
             f"{count:,} posts that the model has learnt have no label here, so they count as it "
-            "says, and the intervals are wider. Give its training file as --labels too."
+            "says. That widens the intervals, unless its training file is given as --labels too."
         )
     for draw in estimator.draws:
         if draw.is_lopsided:

@@ -98,6 +98,11 @@ class _Block(NamedTuple):
     cells: dict[str, pa.ChunkedArray]  # By the names in `_Columns`.
 
 
+def word_keys(texts: Sequence[str]) -> np.ndarray:
+    """Returns a hash of each text that ignores letter case, spaces, signs and emoji."""
+    return text_hashes([re.sub(r"\W", "", text.casefold()) for text in texts])
+
+
 @contextlib.contextmanager
 def open_posts(options: PostsOptions, sheets: Iterable[InputFile]) -> Iterator[Posts]:
     """Reads --input. Any of `sheets` that lies among its files is passed over."""

@@ -20,7 +20,7 @@ from beam_pipelines.core.reading.open_table import open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings, position_id
 from beam_pipelines.errors import UserError
 from trainer.labels.classes import clean_label, is_missing
-from trainer.workflows.shares.posts import Posts
+from trainer.workflows.shares.posts import Posts, word_keys
 
 SHEET_SCHEMA = pa.schema(
     {"id": pa.string(), "text": pa.string(), "chance": pa.float64(), "label": pa.string()}
@@ -165,8 +165,8 @@ class PostFinder:
 
     def _with_text(self, rows: np.ndarray, text: str) -> list[int]:
         new = rows[self._masked_keys[rows] == 0]
-        self._masked_keys[new] = _text_keys([self._posts.masked_text(row) for row in new])
-        return rows[self._masked_keys[rows] == _text_keys([mask_identifiers(text)])].tolist()
+        self._masked_keys[new] = word_keys([self._posts.masked_text(row) for row in new])
+        return rows[self._masked_keys[rows] == word_keys([mask_identifiers(text)])].tolist()
 
     @cached_property
     def _numeric_ids(self) -> tuple[np.ndarray, np.ndarray]:
@@ -175,11 +175,6 @@ class PostFinder:
         numbers = self._posts.ids.take(rows).cast(pa.float64()).to_numpy()
         order = np.argsort(numbers, kind="stable")
         return numbers[order], rows[order]
-
-
-def _text_keys(texts: Sequence[str]) -> np.ndarray:
-    """Returns a hash of each text that ignores spaces, signs and emoji, which get lost."""
-    return text_hashes([re.sub(r"\W", "", text) for text in texts])
 
 
 def _words(text: str) -> set[str]:

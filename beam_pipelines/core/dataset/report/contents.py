@@ -33,7 +33,7 @@ from beam_pipelines.core.reading.columns import METADATA_NAMES, plain_name
 ContentT = TypeVar("ContentT")
 
 # The report is written again after each removal, so it reads only so much of each kind of file.
-_MOST_FILES = 100
+_MOST_FILES = 40
 _MOST_BYTES = {"corpus": 8 << 20, "copies": 16 << 20, "rejects": 32 << 20}
 _MOST_POSTS = 20_000
 _CHARACTERS_READ = 2000

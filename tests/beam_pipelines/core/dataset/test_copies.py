@@ -14,6 +14,7 @@ from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.log import new_tag
 from beam_pipelines.core.dataset.post_files import id_keys
 from beam_pipelines.core.dataset.removal.remove import apply_due, remove, remove_half_written
+from beam_pipelines.core.dataset.report.contents import Contents
 from beam_pipelines.core.dataset.report.report import Report
 from beam_pipelines.core.dataset.sources import FileProgress
 from beam_pipelines.core.dataset.verifying import find_faults
@@ -257,6 +258,8 @@ def test_only_the_files_that_hold_a_post_are_read_and_rewritten(folder, monkeypa
     reads, read = set(), Folder.read
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "read", lambda self, name: reads.add(name) or read(self, name))
+        # The report reads a bounded number of files, whatever is removed. Its own test shows that.
+        patch.setattr(Contents, "_read", lambda *_: ())
         remove(writer, [gone["id"]], [])
 
     after = writer.dataset

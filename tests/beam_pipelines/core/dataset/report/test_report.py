@@ -97,7 +97,10 @@ def test_a_large_dataset_is_read_in_part(writer, monkeypatch):
     support.stream(
         writer, *([post(n + 10 * batch, "ballot") for n in range(10)] for batch in range(4))
     )
-    assert re.search(r"Counted in [12]\d of the kept", section(writer, "What the posts are about"))
+    reads, read = [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda self, name: reads.append(name) or read(self, name))
+    assert re.search(r"Counted in \d+ of the kept", section(writer, "What the posts are about"))
+    assert sum(name.startswith("corpus/") for name in reads) == 2
 
 
 def test_the_pieces_of_a_byte_level_tokenizer_are_readable():
