@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,6 +23,7 @@ from trainer.families.config_files import parse_config
 from trainer.families.family import DECODER
 from trainer.model_folder.folder import ModelFolder
 from trainer.web.folders import PAGE_FOLDERS, AllowedFolders, is_valid_argument
+from trainer.web.sheets import sheet_delimiter
 
 EntryKind = Literal["file", "dataset", "model"]
 
@@ -81,6 +82,24 @@ class Catalog:
                 continue
         return sorted(mtimes, key=mtimes.__getitem__, reverse=True)
 
+    def sheets(self) -> list[str]:
+        """Returns the CSV files that have a sheet's columns."""
+        return list(filter(self.is_sheet, self.paths("file")))
+
+    def posts(self) -> list[str]:
+        """Returns what a model can label, or a sheet be drawn from."""
+        return [*filterfalse(self.is_sheet, self.paths("file")), *self.paths("dataset")]
+
+    def is_sheet(self, path: str) -> bool:
+        try:
+            return bool(sheet_delimiter(self.folders.resolve(path)))
+        except (UserError, OSError):
+            return False
+
+    def has_folds(self, model: str) -> bool:
+        """True for a classifier that was fine-tuned with --folds."""
+        return os.path.isdir(self.folders.workdir / model / "folds")
+
     def dataset(self, dataset: str) -> Dataset:
         return Dataset.read(Folder(str(self.folders.resolve(dataset))))
 
@@ -100,19 +119,18 @@ class Catalog:
         """True for a model folder, and False for a hub name or a Hugging Face folder."""
         return (self.folders.workdir / model / "preprocessing").is_dir()
 
-    def can_label(self, model: str) -> bool:
-        """True for a classifier, a BART that has learnt labels, and any model that may be one.
-
-        Another program's model may have a head that its config does not show.
-        """
+    def is_classifier(self, model: str) -> bool:
+        """Another program's model counts as one, since its config may not show its head."""
         try:
-            if not self.is_rondine_model(model):
-                return True
-            if self.config(model).is_classifier:
-                return True
-            checkpoint = ModelFolder(str(self.folders.resolve(model))).checkpoints.best().checkpoint
+            return not self.is_rondine_model(model) or self.config(model).is_classifier
         except (UserError, OSError):  # Running it says why.
             return True
+
+    def can_label(self, model: str) -> bool:
+        """True for a classifier, and for a BART that has learnt to write labels."""
+        if self.is_classifier(model):
+            return True
+        checkpoint = ModelFolder(str(self.folders.resolve(model))).checkpoints.best().checkpoint
         return bool(checkpoint and checkpoint.state.details.train_file)
 
     def can_finetune(self, model: str) -> bool:

@@ -30,6 +30,9 @@ _MODULES = {
     "rondine-prepare": "beam_pipelines.prepare",
     "rondine-train": "trainer.train",
     "rondine-finetune": "trainer.finetune",
+    "rondine-distill": "trainer.distill",
+    "rondine-sample": "trainer.sample",
+    "rondine-estimate": "trainer.estimate",
     "rondine-predict": "trainer.predict",
     "rondine-convert": "trainer.convert",
 }

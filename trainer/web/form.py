@@ -39,13 +39,20 @@ def form_and_result_columns() -> tuple[gr.Column, gr.Column]:
     return form_column, result_column
 
 
-def listen(events: Sequence[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+def listen(
+    events: Sequence[Any],
+    handler: Callable[..., Any],
+    inputs: Any,
+    outputs: Any,
+    js: str | None = None,
+) -> Any:
     """Adds a handler. All are quick, so they skip Gradio's queue and its flickering spinners."""
     return gr.on(
         list(events),
         handler,
         inputs,
         outputs,
+        js=js,
         queue=False,
         show_progress="hidden",
         trigger_mode="always_last",

@@ -36,7 +36,7 @@ _PACE_FLAGS = (
 )
 _LOG_TAIL_BYTES = 200_000
 _PROGRESS = re.compile(
-    r"^step [\d,]+(/|: eval)|^(Next|Report):|^Labelling |(\d s|already done|\d left)$"
+    r"^step [\d,]+(/|: eval)|^(Next|Report):|^(Labelling|Fold) |(\d s|already done|\d left)$"
 )
 _CREATION_TIME_TOLERANCE = 2  # Seconds.
 

@@ -20,7 +20,6 @@ from typing import NamedTuple
 
 from beam_pipelines.core.base.processes import start_module
 from beam_pipelines.errors import UserError
-from trainer.models.backend import load_tensorflow
 from trainer.predict import PredictOptions, load
 from trainer.prediction.generation.predictors import GptPredictor
 from trainer.prediction.results import Result
@@ -53,7 +52,7 @@ class PredictionRequest:
 class _Child(NamedTuple):
     process: subprocess.Popen
     pipe: Connection
-    weights_version: object  # This changes with the model's folder and its weight files.
+    weights_version: object  # This changes with the model's folder, its device and its weights.
 
 
 class ModelProcess:
@@ -112,7 +111,8 @@ class ModelProcess:
         """Returns the child that has this model's weights, or else starts a new one."""
         folder = self._workdir / request.options.model_dir
         weight_files = sorted([*folder.rglob("*.safetensors"), *folder.glob("*.bin")])
-        version = (folder, [(file, file.stat().st_mtime_ns) for file in weight_files])
+        mtimes = [(file, file.stat().st_mtime_ns) for file in weight_files]
+        version = (folder, request.options.device, mtimes)
         # An idle child sends nothing, so its pipe is readable only once it has begun to exit.
         if self._child and self._child.weights_version == version and not self._child.pipe.poll():
             return self._child
@@ -152,7 +152,6 @@ def _receive_answer(pipe: Connection, request: PredictionRequest) -> None:
 def _answer_requests(pipe: Connection) -> None:
     """Answers until the server hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which ends this.
-    load_tensorflow()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             options = pipe.recv()
@@ -177,7 +176,7 @@ def _predict(options: PredictOptions, pipe: Connection) -> Result:
         pipe.send(new_texts)
         return pipe.poll()
 
-    model = _load_once(options.model_dir, num_beams=options.num_beams)
+    model = _load_once(options.model_dir, num_beams=options.num_beams, device=options.device)
     (text,) = options.text
     if isinstance(model.predictor, GptPredictor):
         return model.predictor.stream(text, options, on_step=send_step)

@@ -11,6 +11,7 @@ import msgspec
 from beam_pipelines.errors import UserError
 from trainer.training.options import RunOptions
 from trainer.web import views
+from trainer.web.annotate_tab import build_annotate_tab
 from trainer.web.form import (
     Form,
     TabContext,
@@ -21,8 +22,9 @@ from trainer.web.form import (
 )
 from trainer.web.prediction_tabs import build_label_tab, build_try_tab
 from trainer.web.prepare_tab import build_prepare_tab
+from trainer.web.shares_tabs import build_estimate_tab, build_sample_tab
 from trainer.web.state import AppState, FormValues, PageSettings
-from trainer.web.training_tabs import build_finetune_tab, build_train_tab
+from trainer.web.training_tabs import build_distill_tab, build_finetune_tab, build_train_tab
 
 _TEMPLATES = Path(__file__).with_name("templates")
 ICON = _TEMPLATES / "swallow.svg"
@@ -61,8 +63,8 @@ THEME = gr.themes.Base(primary_hue="blue", neutral_hue="slate", radius_size="md"
 )
 
 _RUN_OPTION_HINTS = {
-    "device": "For training. auto takes a GPU if there is one.",
-    "precision": "The type to compute in. auto takes the fastest.",
+    "device": "auto takes a GPU if there is one.",
+    "precision": "The type to train in. auto takes the fastest.",
 }
 
 
@@ -71,15 +73,22 @@ def build_page(app: AppState) -> gr.Blocks:
     tabs = {
         "prepare": ("Prepare", build_prepare_tab),
         "train": ("Train", build_train_tab),
+        "sample": ("Sample", build_sample_tab),
+        "annotate": ("Annotate", build_annotate_tab),
         "finetune": ("Fine-tune", build_finetune_tab),
+        "distill": ("Distil", build_distill_tab),
         "label": ("Predict", build_label_tab),
+        "estimate": ("Estimate", build_estimate_tab),
         "try": ("Try", build_try_tab),
         "settings": ("Settings", _build_settings_tab),
     }
 
-    def select_busy_tab() -> gr.Tabs:
+    def select_first_tab(sheet: str) -> Any:
+        """Opens the sheet that the window showed before a reload, or else a running job's tab."""
+        if sheet:
+            return gr.Tabs(selected="annotate"), sheet
         busy = [job.kind for job in app.jobs.active() if job.kind in tabs]
-        return gr.Tabs(selected=busy[-1]) if busy else gr.skip()
+        return gr.Tabs(selected=busy[-1]) if busy else gr.skip(), gr.skip()
 
     def show_warnings() -> Any:
         return show_notice("".join(views.notice(text, "warning") for text in app.warnings))
@@ -103,7 +112,9 @@ def build_page(app: AppState) -> gr.Blocks:
         for wire in deferred_wiring:
             wire()
         listen([page.load, tab_bar.change], show_warnings, None, warnings_box)
-        listen([page.load], select_busy_tab, None, tab_bar)
+        sheet_field = forms["annotate"].fields["sheet"]
+        last_sheet = "() => sessionStorage.sheet ?? ''"  # templates/annotator.js stores it.
+        listen([page.load], select_first_tab, sheet_field, [tab_bar, sheet_field], js=last_sheet)
     return page
 
 

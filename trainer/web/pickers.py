@@ -95,7 +95,7 @@ def file_picker(
         files = offered(app.catalog)
         uploaded = [file for file in files if file.startswith("uploads/")]
         if select_sample and not chosen and uploaded == [_SAMPLE_PATH]:
-            return gr.update(choices=files, value=uploaded)
+            return gr.update(choices=files, value=uploaded if multiple else _SAMPLE_PATH)
         return gr.update(choices=files if multiple else [("None", ""), *files])
 
     def store_and_select(received: Any, chosen: Any) -> tuple[Any, Any]:
@@ -119,6 +119,10 @@ def file_picker(
     return upload
 
 
+def sheet_picker(tab: TabContext, form: Form, flag: str, **options: Any) -> None:
+    file_picker(tab, form, flag, settings=(), offered=Catalog.sheets, **options)
+
+
 def column_picker(
     tab: TabContext,
     form: Form,
@@ -127,27 +131,20 @@ def column_picker(
     fixed_choices: Sequence[tuple[str, str]] = (),
     **options: Any,
 ) -> None:
-    """Adds a list of `fixed_choices` and the columns of the files in `files_flag`.
-
-    A blank `label_field` takes the column that is called label.
-    """
+    """Adds a list of `fixed_choices` and the columns of the files in `files_flag`."""
     picker = form.dropdown(flag, fixed_choices, allow_custom_value=True, **options)
     files_field = form.fields[files_flag]
 
-    def refresh(files: Any, chosen: Any, settings: FileSettings) -> Any:
+    def refresh(files: Any, settings: FileSettings) -> Any:
         columns = [
             column
             for path in as_list(files)
             for column in _column_choices(tab.app, path, settings.get(path, {}).get("encoding"))
         ]
-        update = gr.update(choices=[*fixed_choices, *dict.fromkeys(columns)])
-        named_label = [name for _, name in columns if name.strip().lower() == "label"]
-        if flag == "label_field" and named_label and not chosen:
-            update["value"] = named_label[:1]
-        return update
+        return gr.update(choices=[*fixed_choices, *dict.fromkeys(columns)])
 
     events = [files_field.change, tab.file_settings.change]
-    listen(events, refresh, [files_field, picker, tab.file_settings], picker)
+    listen(events, refresh, [files_field, tab.file_settings], picker)
 
 
 def _add_file_settings(

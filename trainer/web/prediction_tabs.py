@@ -9,6 +9,7 @@ from beam_pipelines.errors import UserError
 from trainer.families import family_of
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER
 from trainer.web import pickers, views
+from trainer.web.catalog import Catalog
 from trainer.web.commands import as_shell_script
 from trainer.web.form import (
     ErrorBox,
@@ -20,10 +21,16 @@ from trainer.web.form import (
     listen,
     scroll_to_result,
 )
-from trainer.web.job_panel import JobPanel
+from trainer.web.job_panel import JobPanel, NextStep
 from trainer.web.model_process import PredictionRequest
 from trainer.web.state import AppState, FormValues
-from trainer.web.submissions import TABLE_FORMATS, export_job, label_job, prediction_request
+from trainer.web.submissions import (
+    TABLE_FORMATS,
+    export_job,
+    label_job,
+    posts_of_sheets,
+    prediction_request,
+)
 
 
 class _TryMode(NamedTuple):
@@ -61,18 +68,40 @@ def build_label_tab(tab: TabContext) -> None:
     app, form = tab.app, tab.form
     form_column, result_column = form_and_result_columns()
     with form_column:
-        pickers.folder_picker(
+        model_field = pickers.folder_picker(
             tab, form, "model_dir", "model", is_offered=app.catalog.can_label, label="Model"
         )
-        pickers.file_picker(tab, form, "input", info="A table, or any other file of posts.")
+        info = "No post is labelled by a model that learnt it, so its label can correct the shares."
+        cross_fitted_field = form.add(
+            "cross_fitted", gr.Checkbox, value=True, visible=False, info=info
+        )
+        info = "A table, any other file of posts, or a dataset."
+        pickers.file_picker(tab, form, "input", offered=Catalog.posts, info=info)
         formats = [(label, suffix) for suffix, label in TABLE_FORMATS.items()]
         form.add("format", gr.Radio, label="Save as", choices=formats, value="csv")
         error_box = ErrorBox(app)
         start_button = gr.Button("Label the table", variant="primary")
     with result_column, gr.Column(elem_classes="card"):
+        next_steps = [
+            NextStep("Estimate shares", "estimate.input"),
+            NextStep("Draw a sheet", "sample.input"),
+        ]
         placeholder = "Your table will appear here to download, with a label for every row."
-        panel = JobPanel(tab, "label", views.label_result, placeholder=placeholder)
+        panel = JobPanel(
+            tab, "label", views.label_result, placeholder=placeholder, next_steps=next_steps
+        )
     panel.start_on_click(start_button, form, label_job, error_box)
+
+    def adapt_to_model(model: str | None, posts: str | None) -> tuple[Any, Any]:
+        """Offers cross-fitting if the model has folds, and the posts that its sheet came from."""
+        jobs = [job for job in app.jobs.of_kind("finetune") if job.output == model]
+        source = posts_of_sheets(app, [job.flag("train_file") or "" for job in jobs])
+        has_folds = app.catalog.has_folds(model or "")
+        return gr.update(visible=has_folds), source if source and not posts else gr.skip()
+
+    posts_field = form.fields["input"]
+    events, outputs = [model_field.change, *tab.open_events], [cross_fitted_field, posts_field]
+    listen(events, adapt_to_model, [model_field, posts_field], outputs)
 
 
 def build_try_tab(tab: TabContext) -> None:

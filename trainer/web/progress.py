@@ -58,9 +58,9 @@ class TrainingProgress:
         )
 
     @property
-    def has_class_scores(self) -> bool:
+    def has_scores(self) -> bool:
         """True if there are scores that templates/scores.html can draw."""
-        return bool(self.scores.get("eval", {}).get("columns"))
+        return bool((self.scores.get("test") or self.scores.get("eval", {})).get("columns"))
 
     @property
     def is_worse_than_guessing(self) -> bool:

@@ -43,7 +43,7 @@ def serve(
 
 
 def build_asgi_app(app: AppState, credentials: Credentials, max_upload_mb: int) -> fastapi.FastAPI:
-    """Returns the page, with routes for exports and datasets' reports, behind the access check."""
+    """Returns the page, with routes for exports, sheets and reports, behind the access check."""
 
     def dataset_report(job_id: str) -> Response:
         """A report holds posts, so it may run no script and has none of the page's rights."""
@@ -54,11 +54,19 @@ def build_asgi_app(app: AppState, credentials: Credentials, max_upload_mb: int) 
                 return FileResponse(file, headers={"Content-Security-Policy": "sandbox"})
         return PlainTextResponse("This dataset has been moved or deleted.", 404)
 
+    def sheet_file(path: str) -> Response:
+        """A sheet can be downloaded wherever it lies, but no other file can."""
+        if not app.catalog.is_sheet(path):
+            return PlainTextResponse("This sheet has been moved or deleted.", 404)
+        file = app.folders.resolve(path)
+        return FileResponse(file, filename=file.name, headers={"Cache-Control": "no-store"})
+
     api = fastapi.FastAPI(openapi_url=None)
     api.add_middleware(AccessMiddleware, credentials=credentials)
     api.add_api_route("/favicon.ico", lambda: FileResponse(ICON))
     api.add_api_route("/start-id", lambda: app.start_id)
     api.add_api_route("/reports/{job_id}", dataset_report)
+    api.add_api_route("/sheet", sheet_file)
     api.mount("/exports", StaticFiles(directory=app.folders.exports))
     return gr.mount_gradio_app(
         api,

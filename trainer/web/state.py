@@ -14,6 +14,7 @@ from trainer.web.catalog import Catalog
 from trainer.web.folders import AllowedFolders, read_struct, write_struct
 from trainer.web.jobs import Job, JobRunner
 from trainer.web.model_process import ModelProcess
+from trainer.web.sheets import Sheets
 
 # A form's values are keyed by flag. None stands for a blank field, whose flag is left out.
 FormValues: TypeAlias = dict[str, Any]
@@ -60,12 +61,13 @@ class PageSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class AppState:
-    """Holds the allowed folders, the settings, the jobs, and the model that Try has loaded."""
+    """Holds the allowed folders, the settings, the sheets, the jobs, and the model of Try."""
 
     def __init__(self, folders: AllowedFolders) -> None:
         self.folders = folders
         self.start_id = uuid.uuid4().hex  # By this, an open page learns of a restart.
         self.settings, self.warnings = PageSettings.read(folders)
+        self.sheets = Sheets(folders)
         self.jobs = JobRunner(folders)
         self.model_process = ModelProcess(folders.workdir)
         self._start_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -89,6 +91,6 @@ class AppState:
             job = build_job(self, values)
             self.jobs.start(job)
             self._values_by_job_id[job.id] = values
-        if kind in ("train", "finetune"):  # They may need all the memory there is.
+        if kind in ("train", "finetune", "distill"):  # They may need all the memory there is.
             self.model_process.unload_if_idle()
         return job

@@ -13,6 +13,8 @@ from beam_pipelines.core.options.settings import dataset_settings
 from beam_pipelines.core.reading.file_names import suffix_of
 from beam_pipelines.core.records.schema import RecordSettings
 from beam_pipelines.errors import UserError
+from trainer.distill import DistillOptions
+from trainer.estimate import EstimateOptions
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import parse_config, preset_names, read_preset
@@ -20,11 +22,12 @@ from trainer.families.family import DECODER
 from trainer.families.options import ArchitectureOptions
 from trainer.finetune import FinetuneOptions
 from trainer.predict import PredictOptions
+from trainer.sample import SampleOptions
 from trainer.train import TrainOptions
 from trainer.training.schedule import Schedule, check_rows_fit
 from trainer.web.catalog import GPT2
 from trainer.web.commands import build_command, parse_command
-from trainer.web.input_files import as_list, with_file_flags
+from trainer.web.input_files import FILE_SETTINGS, as_list, with_file_flags
 from trainer.web.jobs import Job
 from trainer.web.model_process import PredictionRequest
 from trainer.web.state import AppState, FormValues
@@ -33,14 +36,13 @@ from trainer.workflows.predicting import predictor_class
 TABLE_FORMATS = {"csv": "CSV", "parquet": "Parquet", "jsonl": "JSON Lines"}
 
 _NEW_MODEL_FLAGS = ("model", *(field.name for field in fields(ArchitectureOptions)))
+_TEXT_AND_TIME_FLAGS = ("text_field", "time_field", "encoding")
 _CHECKPOINT_STEPS = 200  # This is below the command's default, so that the eval curve shows.
 _MAX_SAMPLES = 20
 
 
 def prepare_job(app: AppState, values: FormValues) -> Job:
-    flags = with_file_flags(
-        app.folders, values, "input", ["exclude"], ["text_field", "time_field", "encoding"]
-    )
+    flags = with_file_flags(app.folders, values, "input", ["exclude"], _TEXT_AND_TIME_FLAGS)
     if flags.get("tokenizer") not in (None, "char", GPT2):
         raise UserError("Choose one of the listed tokenizers.", flag="tokenizer")
     config = None
@@ -100,13 +102,34 @@ def finetune_job(app: AppState, values: FormValues) -> Job:
             flag="init_checkpoint",
         )
     flags = with_file_flags(app.folders, values, "train_file", ["eval_file", "test_file"])
-    if not values["label_field"]:
-        raise UserError(
-            "Choose the column that holds the labels, in --label_field.", flag="label_field"
-        )
-    suggestion = f"{_file_stem(values['train_file'])}-{values['label_field'][0]}"
+    suggestion = "-".join([_file_stem(values["train_file"]), *as_list(values["label_field"])[:1]])
     job = _training_job(app, "finetune", suggestion, flags | {"init_checkpoint": init_checkpoint})
     parse_command(FinetuneOptions, job.commands[0])
+    return job
+
+
+def distill_job(app: AppState, values: FormValues) -> Job:
+    if not values["teacher"]:
+        raise UserError(
+            "There is no classifier to distil. Make one in the Fine-tune tab.", flag="teacher"
+        )
+    if not values["data"]:
+        raise UserError(
+            "There is no dataset to learn from. Make one in the Prepare tab.", flag="data"
+        )
+    flags = {flag: value for flag, value in values.items() if flag != FILE_SETTINGS}
+    if values.get("test_file"):
+        flags = with_file_flags(app.folders, values, "test_file")
+    flags["teacher"] = _trained_model(app, values["teacher"])
+    if not app.catalog.is_classifier(flags["teacher"]):
+        raise UserError(
+            f"{flags['teacher']} is no classifier. Fine-tune a BERT first.", flag="teacher"
+        )
+    flags["data"] = app.folders.checked_input(values["data"])
+    if values.get("init_checkpoint"):
+        flags["init_checkpoint"], _ = _language_model(app, values["init_checkpoint"])
+    job = _training_job(app, "distill", f"{Path(flags['teacher']).name}-student", flags)
+    parse_command(DistillOptions, job.commands[0])
     return job
 
 
@@ -117,13 +140,37 @@ def label_job(app: AppState, values: FormValues) -> Job:
             f"{model} has learnt no labels. Teach it some in the Fine-tune tab.", flag="model_dir"
         )
     flags = with_file_flags(app.folders, values, "input")
+    flags["cross_fitted"] = (values.get("cross_fitted") and app.catalog.has_folds(model)) or None
     table_format = flags.pop("format")
     if table_format not in TABLE_FORMATS:
         raise UserError("Choose one of the listed formats.")
     output = app.folders.new_export(f"{_file_stem(values['input'])}-labelled", f".{table_format}")
-    command = build_command("rondine-predict", flags | {"model_dir": model, "output": output})
+    flags |= {"model_dir": model, "output": output, "device": _predicting_device(app)}
+    command = build_command("rondine-predict", flags)
     parse_command(PredictOptions, command)
     return Job("label", Path(output).name, output, [command])
+
+
+def sample_job(app: AppState, values: FormValues) -> Job:
+    flags = _posts_and_sheets(app, values, "exclude")
+    output = app.folders.new_export(f"{_file_stem(values['input'])}-sheet", ".csv")
+    command = build_command("rondine-sample", flags | {"output": output})
+    parse_command(SampleOptions, command)
+    return Job("sample", Path(output).name, output, [command])
+
+
+def estimate_job(app: AppState, values: FormValues) -> Job:
+    flags = _posts_and_sheets(app, values, "labels")
+    if not flags["labels"]:
+        raise UserError(
+            "Choose a sheet in --labels. Draw one in Sample, and fill it in Annotate.",
+            flag="labels",
+        )
+    stem = _file_stem(values["input"]).removesuffix("-labelled")
+    output = app.folders.new_export(f"{stem}-shares", ".csv")
+    command = build_command("rondine-estimate", flags | {"output": output})
+    parse_command(EstimateOptions, command)
+    return Job("estimate", Path(output).name, output, [command])
 
 
 def export_job(app: AppState, values: FormValues) -> Job:
@@ -149,7 +196,8 @@ def prediction_request(app: AppState, values: FormValues) -> PredictionRequest:
     # Another program's model may be a classifier, which shows only once it is loaded.
     if app.catalog.is_rondine_model(model):
         predictor.check_text(text)
-    command = build_command("rondine-predict", values | {"model_dir": model, "text": text})
+    flags = values | {"model_dir": model, "text": text, "device": _predicting_device(app)}
+    command = build_command("rondine-predict", flags)
     request = PredictionRequest(command, is_generation=predictor.continues_text)
     if request.options.num_samples > _MAX_SAMPLES:
         raise UserError(
@@ -175,6 +223,41 @@ def base_model_of(app: AppState, dataset: str) -> str | None:
         if job.output == dataset:
             return job.flag("base_model")
     return app.catalog.preprocessing(dataset).base_model
+
+
+def sheets_drawn_from(app: AppState, posts: str | None) -> list[str]:
+    """Returns the sheets that the page has drawn from these posts, or from a table of them."""
+    return [
+        job.output
+        for job in reversed(app.jobs.of_kind("sample"))
+        if _unlabelled(app, job.flag("input")) == _unlabelled(app, posts)
+        and app.catalog.is_sheet(job.output)
+    ]
+
+
+def posts_of_sheets(app: AppState, sheets: Sequence[str] | None) -> str | None:
+    """Returns the posts that one of the sheets was drawn from, if the page drew it."""
+    jobs = (job for job in app.jobs.of_kind("sample") if job.output in (sheets or ()))
+    return _unlabelled(app, next((job.flag("input") for job in jobs), None))
+
+
+def latest_table_of(app: AppState, posts: str | None) -> str | None:
+    """Returns the last table that Predict made of these posts, or else the posts themselves."""
+    jobs = (job for job in app.jobs.of_kind("label") if job.state == "done")
+    return next((job.output for job in jobs if job.flag("input") == posts), posts)
+
+
+def _unlabelled(app: AppState, table: str | None) -> str | None:
+    """Returns the posts that Predict made this table from, or else the table itself."""
+    jobs = (job for job in app.jobs.of_kind("label") if job.output == table)
+    return next((job.flag("input") for job in jobs), table)
+
+
+def _posts_and_sheets(app: AppState, values: FormValues, sheets_flag: str) -> FormValues:
+    """Returns the flags of Sample or Estimate, whose sheets have no settings of their own."""
+    flags = with_file_flags(app.folders, values, "input", setting_flags=_TEXT_AND_TIME_FLAGS)
+    sheets = as_list(values.get(sheets_flag))
+    return flags | {sheets_flag: [app.folders.checked_input(sheet) for sheet in sheets]}
 
 
 def _file_stem(files: str | Sequence[str]) -> str:
@@ -233,6 +316,11 @@ def _training_job(app: AppState, kind: str, suggestion: str, values: FormValues)
         if value != "auto":
             flags[flag] = value
     return Job(kind, Path(output).name, output, [build_command(f"rondine-{kind}", flags)])
+
+
+def _predicting_device(app: AppState) -> str | None:
+    """Returns the device in the settings, or None for the automatic choice. A TPU only trains."""
+    return app.settings.device if app.settings.device in ("cpu", "gpu") else None
 
 
 def _check_records_fit(config: ModelConfig, records: RecordSettings) -> None:

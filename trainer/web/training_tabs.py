@@ -1,11 +1,13 @@
-"""The two tabs that write a model folder: Train and Fine-tune."""
+"""The tabs that write a model folder: Train, Fine-tune and Distil."""
 
 import contextlib
 from dataclasses import asdict
+from typing import Any
 
 import gradio as gr
 
 from beam_pipelines.errors import UserError
+from trainer.distill import DistillOptions
 from trainer.families import FAMILIES, family_of
 from trainer.families.config_files import preset_names
 from trainer.families.options import ArchitectureOptions
@@ -14,11 +16,18 @@ from trainer.web import pickers, views
 from trainer.web.catalog import FINETUNABLE_HUB_MODELS, HUB_MODELS
 from trainer.web.form import ErrorBox, Form, TabContext, Updates, form_and_result_columns, listen
 from trainer.web.job_panel import JobPanel, NextStep
-from trainer.web.submissions import base_model_of, finetune_job, preset_config, train_job
+from trainer.web.submissions import (
+    base_model_of,
+    distill_job,
+    finetune_job,
+    preset_config,
+    train_job,
+)
 
 _PRESET_FOR_POSTS = "bert-tiny"
 _PRESET_FOR_RUNNING_TEXT = "gpt-nano"
 _MAX_WIDTH_FOR_CPU = 256
+_FOLDS_FOR_A_SHEET = "5"
 
 
 def build_train_tab(tab: TabContext) -> None:
@@ -66,9 +75,59 @@ def build_finetune_tab(tab: TabContext) -> None:
             next_steps=[
                 NextStep("Label a table", "label.model_dir"),
                 NextStep("Try it", "try.model_dir"),
+                NextStep("Distil it", "distill.teacher", tab.app.catalog.is_classifier),
             ],
         )
     panel.start_on_click(start_button, form, finetune_job, error_box)
+
+
+def build_distill_tab(tab: TabContext) -> None:
+    """Distil trains a small, fast classifier on a large one's answers, and compares the two."""
+    app, form = tab.app, tab.form
+    form_column, result_column = form_and_result_columns()
+    with form_column:
+        info = "The classifier whose answers the student learns."
+        pickers.folder_picker(
+            tab, form, "teacher", "model", is_offered=app.catalog.is_classifier, info=info
+        )
+        info = "Posts for the teacher to label. Prepare them with the teacher in “Start from”."
+        pickers.folder_picker(tab, form, "data", "dataset", info=info)
+        info = "Optional. Both models are scored on its labels."
+        pickers.file_picker(tab, form, "test_file", info=info)
+        with gr.Row():
+            form.number("max_posts", placeholder=str(DistillOptions.max_posts or "automatic"))
+            form.output_name()
+        with gr.Accordion("More", open=False):
+            pickers.folder_picker(
+                tab,
+                form,
+                "init_checkpoint",
+                "model",
+                hub_models=FINETUNABLE_HUB_MODELS,
+                blank_label="The default student",
+                is_offered=app.catalog.can_finetune,
+            )
+            info = "Those of the test table, if they are not called as the teacher's are."
+            pickers.column_picker(
+                tab, form, "label_field", "test_file", multiselect=True, info=info
+            )
+            with gr.Row():
+                for flag in ("num_train_epochs", "train_batch_size", "learning_rate"):
+                    form.number(flag, placeholder="automatic")
+        error_box = ErrorBox(app)
+        start_button = gr.Button("Start distilling", variant="primary")
+    with result_column, gr.Column(elem_classes="card"):
+        panel = JobPanel(
+            tab,
+            "distill",
+            views.training_result,
+            placeholder="The student's scores and speed will appear here, beside its teacher's.",
+            next_steps=[
+                NextStep("Label a table", "label.model_dir"),
+                NextStep("Try it", "try.model_dir"),
+            ],
+        )
+    panel.start_on_click(start_button, form, distill_job, error_box)
 
 
 def _add_train_fields(tab: TabContext, form: Form) -> gr.Accordion:
@@ -103,6 +162,7 @@ def _add_train_fields(tab: TabContext, form: Form) -> gr.Accordion:
         with gr.Row():
             form.number("num_train_epochs", placeholder="by steps")
             form.number("freeze_layers", placeholder="none")
+            form.number("adapter_rank", placeholder="automatic")
         with gr.Row():
             form.number("log_steps", placeholder="10", info="Steps for each train point.")
             info = "Steps for each eval point."
@@ -146,6 +206,7 @@ def _show_preset_defaults(tab: TabContext, form: Form, architecture: gr.Accordio
         config = preset_config(preset)
         defaults = asdict(ArchitectureOptions.of(config)) | asdict(config.training)
         del defaults["masked_lm_prob"]  # The page has no field for it.
+        defaults["num_train_steps"] = "automatic"  # The length follows the data.
         if family_of(config).kind.context_from_data:
             defaults["context"] = "a row"
         can_choose_bias = defaults.pop("bias") is not None
@@ -190,11 +251,21 @@ def _add_finetune_fields(tab: TabContext, form: Form) -> None:
     )
     info = "A BERT learns to choose each text's label. A BART learns to write it."
     pickers.file_picker(tab, form, "train_file", multiple=True, info=info)
-    pickers.column_picker(tab, form, "label_field", "train_file", multiselect=True)
+    info = "If blank, they are found by their usual names."
+    pickers.column_picker(tab, form, "label_field", "train_file", multiselect=True, info=info)
+    info = "With 5, every row is scored, and a sheet's labels can also correct the shares."
+    folds_field = form.number("folds", placeholder="none", info=info)
+
+    def suggest_folds(tables: list[str] | None, folds: str) -> Any:
+        has_sheet = any(map(tab.app.catalog.is_sheet, tables or ()))
+        return _FOLDS_FOR_A_SHEET if has_sheet and not folds else gr.skip()
+
+    tables_field = form.fields["train_file"]
+    listen([tables_field.change], suggest_folds, [tables_field, folds_field], folds_field)
     info = "Optional. It is scored once, at the end, and never trained on."
     pickers.file_picker(tab, form, "test_file", info=info)
     with gr.Accordion("More", open=False):
-        info = "It chooses the best epoch. If blank, a tenth of the labelled table does."
+        info = "The run is scored on it after each epoch. If blank, a tenth of the labelled table."
         pickers.file_picker(tab, form, "eval_file", info=info)
         form.output_name()
         with gr.Row():
@@ -203,4 +274,5 @@ def _add_finetune_fields(tab: TabContext, form: Form) -> None:
         with gr.Row():
             form.number("gradient_accumulation_steps", placeholder="1")
             form.number("freeze_layers", placeholder="automatic")
+            form.number("adapter_rank", placeholder="automatic")
             form.number("random_seed", placeholder="12345")

@@ -1,5 +1,6 @@
 """Renders everything that the page shows as HTML. The templates escape all text."""
 
+import csv
 import re
 import time
 from typing import Any, Literal
@@ -7,13 +8,18 @@ from typing import Any, Literal
 import jinja2
 from markupsafe import Markup
 
+from beam_pipelines.core.reading.spreadsheets import unguarded
+from trainer.model_folder import score_notes
 from trainer.web.jobs import Job
 from trainer.web.messages import page_message, with_field_labels
 from trainer.web.model_process import PredictionRequest
 from trainer.web.progress import LossChart, TrainingProgress
 from trainer.web.state import AppState
 
-_PRINTED_SCORES = re.compile(r"^\w+ score of step .*?(?:\n\n|\Z)", re.MULTILINE | re.DOTALL)
+_PRINTED_SCORES = re.compile(
+    r"^\w+ score(?: of step [\d,]+)?, on .*?(?:\n\n|\Z)", re.MULTILINE | re.DOTALL
+)
+_PRINTED_SHARES = re.compile(r"^.*: [\d,]+ posts, [\d,]+ labels.*(\n  .*)+", re.MULTILINE)
 
 
 def _format_duration(seconds: float) -> str:
@@ -26,6 +32,7 @@ def _format_duration(seconds: float) -> str:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("trainer.web"), autoescape=True, trim_blocks=True
 )
+_TEMPLATES.globals["score_notes"] = score_notes
 _TEMPLATES.filters |= {
     "number": "{:,}".format,
     "score": "{:.3f}".format,
@@ -63,9 +70,13 @@ def prepare_result(app: AppState, job: Job) -> Markup:
 
 def training_result(app: AppState, job: Job) -> Markup:
     """Renders the losses of a training or fine-tuning job so far, and its scores at the end."""
-    run = TrainingProgress.read(app.folders.resolve(job.output))
+    folder = app.folders.resolve(job.output)
+    # The folds are trained one by one, after the model itself.
+    fold = len(list(folder.glob("folds/*"))) if job.is_active else 0
+    run = TrainingProgress.read(folder / f"folds/{fold}" if fold else folder)
     if not run.train:
-        return _working(app, job, "Getting the model ready") + _remarks(app, job)
+        activity = f"Getting fold {fold} ready" if fold else "Getting the model ready"
+        return _working(app, job, activity) + _remarks(app, job)
     latest = run.train[-1]
     total_steps = latest["step"] + latest.get("steps_left", 0)
     curves = {
@@ -73,9 +84,15 @@ def training_result(app: AppState, job: Job) -> Markup:
         for split, lines in {"train": run.train, "eval": run.eval}.items()
     }
     chart = LossChart.lay_out(curves, total_steps)
-    remarks = _remarks(app, job, hides_scores=run.has_class_scores)
+    remarks = _remarks(app, job, hidden=_PRINTED_SCORES if run.has_scores else None)
     return render(
-        "training", job=job, run=run, total_steps=total_steps, chart=chart, remarks=remarks
+        "training",
+        job=job,
+        run=run,
+        total_steps=total_steps,
+        chart=chart,
+        fold=fold,
+        remarks=remarks,
     )
 
 
@@ -83,7 +100,26 @@ def label_result(app: AppState, job: Job) -> Markup:
     if job.state != "done":
         return _working(app, job, "Labelling")
     caption = f"By {job.flag('model_dir')}, from {job.flag('input')}."
-    return _download_link(app, job.output, caption) + _remarks(app, job)
+    return download_link(app, job.output, caption) + _remarks(app, job)
+
+
+def sample_result(app: AppState, job: Job) -> Markup:
+    if job.state != "done":
+        return _working(app, job, "Drawing")
+    return download_link(app, job.output, f"From {job.flag('input')}.") + _remarks(app, job)
+
+
+def estimate_result(app: AppState, job: Job) -> Markup:
+    """Renders the figure and the table of shares, and what the command says that it counted."""
+    if job.state != "done":
+        return _working(app, job, "Estimating")
+    table = app.folders.resolve(job.output)
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        rows = [
+            {name: unguarded(cell) for name, cell in row.items()} for row in csv.DictReader(file)
+        ]
+    remarks = _remarks(app, job, hidden=_PRINTED_SHARES)
+    return render("estimate", job=job, stem=table.stem, rows=rows, remarks=remarks)
 
 
 def export_result(app: AppState, job: Job) -> Markup:
@@ -91,7 +127,7 @@ def export_result(app: AppState, job: Job) -> Markup:
         return _working(app, job, "Exporting")
     caption = f"The last export, of {job.flag('input')}. Its README shows how to load it."
     # An earlier release stored the unzipped folder as the output.
-    return _download_link(app, f"{job.output.removesuffix('.zip')}.zip", caption)
+    return download_link(app, f"{job.output.removesuffix('.zip')}.zip", caption)
 
 
 def prediction(app: AppState, request: PredictionRequest) -> Markup:
@@ -112,19 +148,22 @@ def _working(app: AppState, job: Job, activity: str) -> Markup:
     return render("working", activity=activity, log=app.jobs.log(job))
 
 
-def _remarks(app: AppState, job: Job, hides_scores: bool = False) -> Markup:
-    """Renders what a job said as it ran, once it has ended without an error."""
+def _remarks(app: AppState, job: Job, hidden: re.Pattern[str] | None = None) -> Markup:
+    """Renders what a job said as it ran, once it has ended without an error.
+
+    `hidden` matches the part that the page draws itself.
+    """
     if job.state not in ("done", "stopped"):
         return Markup()
     text = app.jobs.remarks(job).replace(f"{app.folders.workdir}/", "")
-    if hides_scores:
-        text = _PRINTED_SCORES.sub("", text)
+    if hidden:
+        text = hidden.sub("", text)
     # A job that was resumed has said some things twice.
     lines = list(dict.fromkeys(filter(str.strip, text.splitlines())))
     return render("remarks", lines=lines)
 
 
-def _download_link(app: AppState, path: str, caption: str = "") -> Markup:
+def download_link(app: AppState, path: str, caption: str = "") -> Markup:
     file = app.folders.resolve(path)
     size = file.stat().st_size
     return render("download", name=file.name, size=size, caption=caption)

@@ -55,6 +55,7 @@ class Visitor:
         self.requests, self.dialogs = [], []
         self.page.on("request", lambda request: self.requests.append(request.url))
         self.page.on("dialog", lambda dialog: (self.dialogs.append(dialog), dialog.dismiss()))
+        self.url = url
         self.page.goto(url)
 
     def see(self, selector):

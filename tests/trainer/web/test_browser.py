@@ -133,8 +133,8 @@ def test_from_a_published_model_to_a_labelled_table_and_an_export(browser, tmp_p
         finished(visitor, "i-miei-tema")
         scores = json.loads((tmp_path / "work/models/i-miei-tema/scores.json").read_bytes())
         column = scores["test"]["columns"]["tema"]
-        expect(visitor.see(".f1 dd")).to_have_text(f"{column['macro_f1']:.3f}")
-        expect(visitor.see(".baseline dd")).to_have_text(f"{column['baseline']['macro_f1']:.3f}")
+        expect(visitor.see(".macro_f1 dd")).to_have_text(f"{column['macro_f1']:.3f}")
+        expect(visitor.see(".baseline")).to_contain_text(f"{column['baseline']['macro_f1']:.3f}")
         expect(visitor.see(".classes td + td + td + td")).to_have_text(
             [f"{each['f1']:.3f}" for each in column["classes"].values()]
         )
@@ -145,8 +145,7 @@ def test_from_a_published_model_to_a_labelled_table_and_an_export(browser, tmp_p
         visitor.button("Label the table").click()
         finished(visitor, "test-labelled.csv")
         expect(visitor.see("#label-result")).to_contain_text("By models/i-miei-tema")
-        with open(download(visitor), encoding="utf-8-sig", newline="") as file:
-            rows = list(csv.DictReader(file))
+        rows = read_csv(download(visitor))
         assert [row["tema"] for row in rows].count("lungo") == column["classes"]["lungo"]["rows"]
         right = sum(row["label"] == row["tema"] for row in rows)
         assert right / len(POSTS[120:]) == pytest.approx(column["accuracy"])
@@ -407,3 +406,87 @@ def test_a_restart_is_said_on_the_old_page_and_a_lost_folder_on_the_new(browser,
         expect(visitor.see("#disconnected")).to_have_count(0)
     expect(visitor.see("#disconnected")).to_contain_text("Open the address that it printed last")
     visitor.page.close()
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_from_no_labels_to_a_finding(browser, tmp_path):
+    def press(*keys, on=None, then):
+        on = on or visitor
+        for key in keys:
+            on.page.keyboard.press(key)
+        expect(on.see(".annotator")).to_contain_text(then)
+
+    def labels(name="posts-sheet.csv"):
+        return [row["label"] for row in read_csv(exports / name)]
+
+    exports = tmp_path / "work/exports"
+    posts = write_table(tmp_path / "posts.csv", ("text", "tema"), POSTS)
+    with visiting(browser, tmp_path, HF_HUB_CACHE=str(downloaded(TINY).parents[2])) as visitor:
+        visitor.open("Sample")
+        visitor.upload(posts)
+        expect(visitor.field("Files")).to_have_value("uploads/posts.csv")
+        visitor.type("Size", "60")
+        visitor.button("Draw the sheet").click()
+        finished(visitor, "posts-sheet.csv")
+        visitor.button("Annotate it").click()
+        expect(visitor.see(".annotator")).to_contain_text("Name the classes")
+        visitor.type("Classes", f"lungo, {MARKUP}")
+        press("Enter", then="1 lungo")
+        press("1", "ArrowRight", "2", "ArrowLeft", "1", "2", then="Post 5 of 60")
+        assert labels()[:5] == ["lungo", "", "lungo", MARKUP, ""]
+        visitor.page.reload()
+        expect(visitor.see(".annotator h2")).to_have_text("Post 5 of 60")
+
+        other = Visitor(browser, visitor.url)
+        other.open("Annotate")
+        other.choose("Sheet", "posts-sheet.csv")
+        other.see(".annotator blockquote").click()
+        press("1", then="Post 6 of 60")
+        press("2", on=other, then="changed elsewhere")
+        assert labels()[4] == "lungo"
+
+        visitor.button("Second coder").click()
+        visitor.button("Make a copy").click()
+        expect(visitor.field("Compare with")).to_have_value("exports/posts-sheet-copy.csv")
+        other.enter("Sheet", "exports/posts-sheet-copy.csv")
+        expect(other.see(".annotator")).to_contain_text("0 labelled")
+        press(*"11122", on=other, then="5 labelled")
+        other.page.close()
+
+        sheet = read_csv(exports / "posts-sheet.csv")
+        keys = ["1" if len(row["text"]) > 70 else "2" for row in sheet]
+        press(*keys[5:], then="Posts without a label: 1")
+        expect(visitor.see(".agreement dd")).to_have_text(["4", "75.0%", "0.533"])
+        press("ArrowRight", keys[1], then="Every post has a label")
+
+        visitor.button("Fine-tune on it").click()
+        expect(visitor.field("Folds")).to_have_value("5")
+        visitor.type("Folds", "2")
+        visitor.enter("Start from", TINY)
+        visitor.button("More").click()
+        visitor.type("Epochs", "1")
+        visitor.button("Start fine-tuning").click()
+        finished(visitor, "posts-sheet")
+        expect(visitor.see(".scores")).to_contain_text("cross-validation in 2 folds")
+
+        visitor.button("Label a table").click()
+        expect(visitor.field("Cross-fitted")).to_be_checked()
+        expect(visitor.field("Files")).to_have_value("uploads/posts.csv")
+        visitor.button("Label the table").click()
+        finished(visitor, "posts-labelled.csv")
+
+        visitor.button("Estimate shares").click()
+        expect(visitor.see(".token")).to_have_text(["exports/posts-sheet.csv"])
+        visitor.page.set_viewport_size(PHONE)
+        visitor.button("Estimate the shares").click()
+        finished(visitor, "posts-shares.csv")
+        expect(visitor.see(".group")).to_have_text(f"all {len(POSTS)} posts, 60 labels")
+        shares = [f"{float(row['share']):.1%}" for row in read_csv(exports / "posts-shares.csv")]
+        expect(visitor.see("table.shares td:nth-child(2)")).to_have_text(shares)
+        expect(visitor.see("img.shares")).not_to_have_js_property("naturalWidth", 0)
+        assert visitor.page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+        assert not visitor.page.locator("img[src=x]").count()

@@ -27,6 +27,8 @@ USUAL = {
         "label_field": ["label"],
     },
     submissions.prediction_request: {"model_dir": "models/bert-tiny", "text": "a [MASK]"},
+    submissions.sample_job: {"input": "uploads/posts.csv", "exclude": []},
+    submissions.estimate_job: {"input": "uploads/posts.csv", "labels": ["uploads/posts.csv"]},
     submissions.export_job: {"model_dir": "models/bert-tiny"},
 }
 
@@ -53,6 +55,8 @@ def test_settings_reach_the_commands(app, tmp_path):
     for build in (submissions.train_job, submissions.finetune_job):
         last = lines(app, build, name="m")[-1]
         assert last.endswith(f" --model_dir={tmp_path}/lent/m --device=cpu --precision=float32")
+    for build in (submissions.label_job, submissions.prediction_request):
+        assert lines(app, build)[0].endswith(" --device=cpu")
 
 
 def test_posts_for_a_model_are_never_left_unmasked_but_a_book_is(app):
@@ -87,6 +91,20 @@ def test_each_file_keeps_its_own_settings(app):
     [line] = lines(app, submissions.finetune_job, **files, **settings)
     assert "--test_file=uploads/posts.csv::text_field=::encoding= " in line
     assert "--text_field=2 --encoding=cp1252" in line
+
+
+def test_a_sheet_and_the_table_of_its_posts_lead_to_each_other(app):
+    drawn = submissions.sample_job(app, USUAL[submissions.sample_job])
+    labelled = submissions.label_job(app, USUAL[submissions.label_job])
+    (app.folders.workdir / drawn.output).write_text("id,text,chance,label")
+    for job in (drawn, labelled):
+        job.state = "done"
+        app.jobs._save(job)
+    app = AppState(app.folders)
+    assert submissions.sheets_drawn_from(app, labelled.output) == ["exports/posts-sheet.csv"]
+    assert submissions.sheets_drawn_from(app, "data/posts") == []
+    posts = submissions.posts_of_sheets(app, [drawn.output])
+    assert submissions.latest_table_of(app, posts) == "exports/posts-labelled.csv"
 
 
 def test_only_a_model_that_can_do_a_step_is_offered_for_it(app):
@@ -210,11 +228,12 @@ def test_a_deleted_folder_is_named_plainly(app, build):
             {"model_dir": "models/gpt-nano", "num_samples": "21"},
             "at most 20",
         ),
-        (submissions.finetune_job, {"label_field": []}, "Choose the column"),
         (submissions.finetune_job, {"init_checkpoint": "models/gpt-nano"}, "is a GPT"),
         (submissions.prediction_request, {"text": "no mask"}, "Write [MASK]"),
         (submissions.prediction_request, {"text": "[MASK]\0"}, "“Text” holds a NUL"),
         (submissions.prediction_request, {"text": "[MASK]" * 20_000}, "“Text” is too long"),
+        (submissions.sample_job, {"size": "0"}, "“Size” = 0 must be at least 1"),
+        (submissions.estimate_job, {"labels": []}, "Choose a sheet in “Filled sheets”"),
         (submissions.export_job, {"model_dir": None}, "There is no model yet"),
     ],
 )
@@ -237,6 +256,6 @@ def test_no_field_leads_outside(app, build):
         outside = ["../secret.txt"] if isinstance(usual[field], list) else "../secret.txt"
         with pytest.raises(UserError, match="outside the folders"):
             lines(app, build, **{field: outside})
-    if "model_dir" not in usual:
+    if build in more:
         with pytest.raises(UserError, match="cannot be a name"):
             lines(app, build, name="../x")

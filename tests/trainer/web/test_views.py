@@ -106,12 +106,46 @@ def scored(app, label, step=1, lead=(0.1, 0.4)):
 
 def test_a_classifier_shows_its_test_scores_beside_the_baseline(app):
     shown = words_of(scored(app, "a"))
-    assert "Macro F10.750 95% interval0.700 – 0.800 Baseline's macro F10.500" in shown
+    assert "Macro F10.750 95% interval0.700 – 0.800 Accuracy50.0%" in shown
     assert "a23 0.1000.2000.300 b27 0.4000.5000.600" in shown
     assert "true ↓ predicted →ab a 11 12 b 13 14" in shown
-    assert "The model beats the baseline" in shown
+    assert "TF-IDF baseline: 0.500. The model beats it by 0.250." in shown
     assert "may be chance" in words_of(scored(app, "a", lead=(-0.1, 0.4)))
     assert "Macro F1" not in words_of(scored(app, "a", step=2))
+
+
+def test_scores_and_several_labels_have_their_own_measures(app):
+    baseline = {"pearson": 0.5, "lead_interval": [-0.1, 0.3]}
+    stars = {"pearson": 0.6, "interval": [0.4, 0.7], "rmse": 1.5, "embedding_baseline": baseline}
+    tags = {"macro_f1": 0.3, "micro_f1": 0.4, "interval": [0.2, 0.5], "baseline": None}
+    tags["classes"] = {"rain": {"precision": 0.1, "recall": 0.2, "f1": 0.3, "rows": 23}}
+    rows = {"file": "a.csv", "rows": 60, "held_out": True, "chose_checkpoint": 0, "folds": 5}
+    scores = {"step": 1, "eval": rows | {"columns": {"stars": stars, "tags": tags}}}
+    files = {"metrics.jsonl": metrics([1], "train"), "scores.json": scores}
+    stand_ins.write(app.folders.workdir / "models/bert-tiny", files)
+    job = Job("finetune", "a", "models/bert-tiny", [], state="done")
+    shown = words_of(views.training_result(app, job))
+    assert "cross-validation in 5 folds" in shown
+    assert "Pearson's r0.600 95% interval0.400 – 0.700 RMSE1.500 Embedding baseline: 0.500" in shown
+    assert "Micro F10.400 ClassRowsPrecisionRecallF1 rain23 0.1000.2000.300 Training" in shown
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [
+        (results.Scored("", 3.25), "Score3.25"),
+        (results.Labelled("", ["a"], {"a": 0.75, "b": 0.25}), "a 75.0% b 25.0% Labels: a"),
+        (
+            results.ClassifiedByColumn("", {"n": 2.5, "c": []}, {"n": {}, "c": {"a": 0.25}}),
+            "n2.5 c a 25.0% Labels: none",
+        ),
+    ],
+)
+def test_try_shows_each_kind_of_answer(app, result, words):
+    request = PredictionRequest(
+        ["rondine-predict", "--model_dir=a", "--text="], False, result=result
+    )
+    assert words_of(views.prediction(app, request)) == f"{words} By a."
 
 
 def test_markup_is_text_in_every_view(app):
