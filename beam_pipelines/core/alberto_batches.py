@@ -1,11 +1,9 @@
 """A faster `alberto` for thousands of posts at once: only their distinct words reach Python.
 
-The results are those of `normalizers/alberto.py`. This needs Arrow, and so stays out of that
-folder, which exports carry. All patterns here are in the syntax of RE2, which Arrow uses.
+The results are those of `normalizers/alberto.py`. All patterns here are in the syntax of RE2, which
+Arrow uses.
 """
 
-import contextlib
-from collections.abc import Callable
 from functools import partial
 from string import ascii_lowercase
 
@@ -13,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_pipelines.core.base.blocks import split_words
 from beam_pipelines.core.normalizers.alberto import AlbertoNormalizer, renewed_if_full
 from beam_pipelines.core.normalizers.alberto_hashtags import (
     WORD_END,
@@ -21,11 +18,14 @@ from beam_pipelines.core.normalizers.alberto_hashtags import (
     to_code_points,
 )
 from beam_pipelines.core.normalizers.lexicon import Lexicon
-
-_Rewrite = Callable[[pa.Array], pa.Array]  # It returns one string for each that it is given.
-
-_TEXT = pa.large_string()
-_SMALLEST_BATCH = 100  # Arrow takes milliseconds to compile the patterns.
+from beam_pipelines.core.word_batches import (
+    TEXT,
+    Rewrite,
+    in_arrow,
+    one_by_one,
+    rewrite_by_word,
+    rewrite_where,
+)
 
 # This finds the texts in which a word may come out differently among its neighbours than alone.
 # It reads texts whose white space is as it came.
@@ -79,23 +79,20 @@ class BatchAlbertoNormalizer(AlbertoNormalizer):
         self._rewritten_words: dict[str, str] = {}
 
     def _after_addresses(self, texts: list[str]) -> list[str]:
-        if len(texts) >= _SMALLEST_BATCH:
-            with contextlib.suppress(UnicodeEncodeError):  # Arrow cannot hold half an emoji.
-                return self._rewrite_posts(pa.array(texts, _TEXT)).to_pylist()
-        return super()._after_addresses(texts)
+        return in_arrow(self._rewrite_posts, super()._after_addresses, texts)
 
     def _rewrite_posts(self, posts: pa.Array) -> pa.Array:
         without_entities = pc.replace_substring_regex(posts, _HARMLESS_ENTITY, "~")
-        return _rewrite_where(
+        return rewrite_where(
             pc.match_substring_regex(without_entities, _NEEDS_CONTEXT),
             posts,
             then=self._rewrite,
-            otherwise=partial(_rewrite_by_word, self._rewrite_cached),
+            otherwise=partial(_tokenize_by_word, self._rewrite_cached),
         )
 
     def _rewrite_cached(self, words: pa.Array) -> pa.Array:
         cache = self._rewritten_words = renewed_if_full(self._rewritten_words)
-        cached = pa.array(list(map(cache.get, words.to_pylist())), _TEXT)
+        cached = pa.array(list(map(cache.get, words.to_pylist())), TEXT)
         new = words.filter(cached.is_null())
         rewritten = self._rewrite(new)
         cache.update(zip(new.to_pylist(), rewritten.to_pylist(), strict=True))
@@ -103,31 +100,23 @@ class BatchAlbertoNormalizer(AlbertoNormalizer):
 
     def _rewrite(self, posts_or_words: pa.Array) -> pa.Array:
         """Does all of the recipe that comes after the addresses."""
-        texts = pa.array(self._replace_numbers_and_hashtags(posts_or_words.to_pylist()), _TEXT)
-        return _rewrite_where(
+        texts = pa.array(self._replace_numbers_and_hashtags(posts_or_words.to_pylist()), TEXT)
+        return rewrite_where(
             pc.match_substring_regex(texts, f"&|{_NEEDS_CONTEXT}"),
             texts,
-            then=_one_by_one(self._tokenize),
-            otherwise=partial(_rewrite_by_word, _one_by_one(self._tokenized_words.__getitem__)),
+            then=one_by_one(self._tokenize),
+            otherwise=partial(_tokenize_by_word, one_by_one(self._tokenized_words.__getitem__)),
         )
 
 
-def _rewrite_by_word(rewrite: _Rewrite, texts: pa.Array) -> pa.Array:
-    """`rewrite` gets the distinct words that need the tokenizer. A word that ends up empty goes."""
+def _tokenize_by_word(rewrite: Rewrite, texts: pa.Array) -> pa.Array:
+    """`rewrite` gets the distinct words that need the tokenizer."""
 
     def rewrite_changing(words: pa.Array) -> pa.Array:
         needs_tokenizer = pc.match_substring_regex(words, _NEEDS_TOKENIZER)
-        return _rewrite_where(needs_tokenizer, words, then=rewrite, otherwise=_rewrite_plain_words)
+        return rewrite_where(needs_tokenizer, words, then=rewrite, otherwise=_rewrite_plain_words)
 
-    split = split_words(texts)
-    words = split.flatten().dictionary_encode()
-    distinct, word_ids = words.dictionary, words.indices.to_numpy()
-    may_change = pc.match_substring_regex(distinct, _MAY_CHANGE)
-    rewritten = _rewrite_where(may_change, distinct, then=rewrite_changing, otherwise=lambda x: x)
-    kept = np.flatnonzero((pc.binary_length(rewritten).to_numpy() > 0)[word_ids])
-    offsets = np.searchsorted(kept, split.offsets.to_numpy())
-    lists = pa.LargeListArray.from_arrays(offsets, rewritten.take(word_ids[kept]))
-    return pc.binary_join(lists, pa.scalar(" ", _TEXT))
+    return rewrite_by_word(rewrite_changing, _MAY_CHANGE, texts)
 
 
 def _rewrite_plain_words(words: pa.Array) -> pa.Array:
@@ -145,19 +134,4 @@ def _rewrite_plain_words(words: pa.Array) -> pa.Array:
     starts_token[1:] &= ~(is_letter[1:] & is_letter[:-1])
     characters, starts_token = characters[is_kept], starts_token[is_kept]
     cuts = np.flatnonzero(starts_token[1:] & (characters[:-1] != WORD_END)) + 1
-    return pa.array(from_code_points(np.insert(characters, cuts, ord(" "))), _TEXT)
-
-
-def _rewrite_where(
-    condition: pa.Array, texts: pa.Array, *, then: _Rewrite, otherwise: _Rewrite
-) -> pa.Array:
-    """Rewrites the texts for which `condition` holds in one way, and the rest in another."""
-    is_chosen = np.asarray(condition)
-    chosen, others = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
-    order = np.empty(len(texts), np.int64)
-    order[np.concatenate([chosen, others])] = np.arange(len(texts))
-    return pa.concat_arrays([then(texts.take(chosen)), otherwise(texts.take(others))]).take(order)
-
-
-def _one_by_one(rewrite: Callable[[str], str]) -> _Rewrite:
-    return lambda texts: pa.array(list(map(rewrite, texts.to_pylist())), _TEXT)
+    return pa.array(from_code_points(np.insert(characters, cuts, ord(" "))), TEXT)

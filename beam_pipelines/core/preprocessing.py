@@ -16,6 +16,7 @@ from beam_pipelines.core.normalizers.normalizer import (
 )
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
+from beam_pipelines.core.word_batches import BatchLightNormalizer, social_in_batches
 from beam_pipelines.errors import UserError
 
 FORMAT_VERSION = 2  # Version 1 had no checksums and no `light` profile.
@@ -109,8 +110,13 @@ class Preprocessing:
 
 def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:
     """Returns the normalizer for these settings, with the fastest code that there is for it."""
-    if settings.profile != "alberto":
+    if settings.profile == "none":
         return Normalizer(settings, lexicon)
+    if settings.profile == "light":
+        light = BatchLightNormalizer(settings.lowercase, settings.language)
+        return Normalizer(settings, lexicon, light)
+    if settings.profile == "social":
+        return Normalizer(settings, lexicon, social_in_batches(settings, lexicon))
     # This compiles large patterns as it is imported.
     from beam_pipelines.core.alberto_batches import BatchAlbertoNormalizer
 

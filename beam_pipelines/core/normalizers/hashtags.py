@@ -45,19 +45,22 @@ def _split(tag: str, lexicon: Lexicon, language: str) -> list[str]:
     if len(spelling) != len(tag):
         spelling = tag
     hints = _hints(spelling)
+    if tag.isalpha() and not (lexicon.words or any(hints)):  # Nothing speaks for a cut.
+        return [tag]
     cut_costs = _cut_costs(spelling, hints)
 
     # best[i] is the cheapest split of tag[:i], as its cost and the start of its last word.
     best = [(0.0, 0)] + [(inf, 0)] * len(tag)
     unknown = (inf, 0)  # This is the same, for a split whose last word is unknown and may go on.
     unsplit_cost = _UNKNOWN_WORD_COST
-    counts = lexicon.words
+    counts, word_costs, letter_costs = lexicon.words, lexicon.word_costs, lexicon.letter_costs
+    hints_up_to = list(accumulate(hints))
     for start in range(len(tag)):
         so_far = best[start][0] + cut_costs[start]
         continued = (unknown[0] + hints[start] * _IGNORED_HINT_COST, unknown[1])
         cost, unknown_start = min(continued, (so_far + _UNKNOWN_WORD_COST, start))
         trigram = lowered[max(0, start - 2) : start + 1]
-        letter_cost = _UNKNOWN_LETTER_WEIGHT * lexicon.letter_cost(trigram)
+        letter_cost = _UNKNOWN_LETTER_WEIGHT * letter_costs[trigram]
         unknown = (cost + letter_cost, unknown_start)
         unsplit_cost += letter_cost
         best[start + 1] = min(best[start + 1], unknown)
@@ -66,11 +69,11 @@ def _split(tag: str, lexicon: Lexicon, language: str) -> list[str]:
         followers = lexicon.followers.get(previous, {})
         ahead = lowered[start : start + _MAX_WORD_LENGTH]
         for word in filter(counts.__contains__, accumulate(ahead)):
-            end, cost = start + len(word), _known_word_cost(word, lexicon)
+            end, cost = start + len(word), word_costs.get(word) or _known_word_cost(word, lexicon)
             hint_cost = _IGNORED_HINT_COST_IF_COMMON if cost < _COMMON_BELOW else _IGNORED_HINT_COST
             if word in followers:
                 cost = min(cost, log10(counts[previous] / followers[word]))
-            cost += so_far + hint_cost * sum(hints[start + 1 : end])
+            cost += so_far + hint_cost * (hints_up_to[end - 1] - hints_up_to[start])
             if cost < best[end][0]:
                 best[end] = cost, start
         if number := _match_digits(ahead):
@@ -108,12 +111,15 @@ def _known_word_cost(word: str, lexicon: Lexicon) -> float:
         cost += _RARITY_WEIGHT * (cost - _RARE_ABOVE)
     if len(word) <= 2 and cost > _FRAGMENT_ABOVE:
         cost += _FRAGMENT_COST
+    lexicon.word_costs[word] = cost
     return cost
 
 
 def _hints(tag: str) -> list[bool]:
     """Returns, for each position in `tag` and its end, whether the spelling starts a word there."""
     hints = [False] * (len(tag) + 1)
+    if tag.isalpha() and (tag[1:].islower() or tag.isupper()):  # Most tags are like this.
+        return hints
     for i in range(1, len(tag)):
         before, here, after = tag[i - 1], tag[i], tag[i + 1 : i + 3]
         hints[i] = (
@@ -128,6 +134,8 @@ def _hints(tag: str) -> list[bool]:
 def _cut_costs(tag: str, hints: list[bool]) -> list[float]:
     """Returns the cost of starting a word at each position in `tag`."""
     unhinted = _UNHINTED_CUT_COST if has_inner_capitals(tag) else 0.0
+    if tag.isalpha():  # It has no accent of its own and no number, to be kept whole.
+        return [0.0, *(0.0 if hint else unhinted for hint in hints[1:-1])]
     costs = [0.0]
     for i in range(1, len(tag)):
         if unicodedata.category(tag[i]).startswith("M") or tag[i - 1 : i + 1].isdigit():

@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import islice
 from math import log10
 
+from .words import WordCache
+
 # The first two have ekphrasis' names and format, so that it can be run on the same counts.
 WORDS_FILE = "counts_1grams.txt"
 BIGRAMS_FILE = "counts_2grams.txt"
@@ -68,8 +70,17 @@ class Lexicon:
         """The commonest capitalization of each hashtag: `labuonascuola` gives `LaBuonaScuola`."""
         return {tag.lower(): tag for tag in self._fields(SPELLINGS_FILE)}
 
-    def letter_cost(self, letters: str) -> float:
-        """Returns -log10 of the chance of the last of up to three letters, given those before."""
+    @cached_property
+    def word_costs(self) -> dict[str, float]:
+        """The hashtag splitter keeps the cost of each known word here, once it has met the word."""
+        return {}
+
+    @cached_property
+    def letter_costs(self) -> WordCache[float]:
+        """-log10 of the chance of the last of up to three letters, given those before."""
+        return WordCache(self._letter_cost)
+
+    def _letter_cost(self, letters: str) -> float:
         counts = self._letter_ngrams
         return log10((counts[letters[:-1]] + _ALPHABET_SIZE) / (counts[letters] + 1))
 

@@ -21,11 +21,17 @@ class LightNormalizer:
         self._lowercase = lowercase
         # The tokenizers library lowers a letter at a time, so it knows no final sigma.
         capitals = [("Σ", "σ"), *capital_rules(language)] if lowercase else []
-        self.rules = (*_RULES, *(Rule(old, new, old) for old, new in capitals))
+        self._capital_rules = tuple(Rule(old, new, old) for old, new in capitals)
+        self.rules = (*_RULES, *self._capital_rules)
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
-        masked = [apply_rules(self.rules, text) for text in texts]
-        return [text.lower() for text in masked] if self._lowercase else masked
+        masked = self._masked(texts)
+        if not self._lowercase:
+            return masked
+        return [apply_rules(self._capital_rules, text).lower() for text in masked]
+
+    def _masked(self, texts: Sequence[str]) -> list[str]:
+        return [apply_rules(_RULES, text) for text in texts]
 
     def to_json(self) -> dict[str, Any]:
         """Returns the same steps as the `normalizer` of a tokenizer.json."""

@@ -88,7 +88,7 @@ class SocialNormalizer:
 
     def __init__(self, lexicon: Lexicon, lowercase: bool, language: str) -> None:
         self._lowercase, self._language = lowercase, language
-        self._words = WordCache(self._normalize_word)
+        self.words = WordCache(self._normalize_word)
         self._hashtags = WordCache(lambda tag: " ".join(split_hashtag(tag, lexicon, language)))
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
@@ -100,7 +100,7 @@ class SocialNormalizer:
                 apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word)) for word in text.split()
             )
             text = apply_rules(_NUMBER_RULES, " ".join(words))
-        return " ".join(filter(None, map(self._words.__getitem__, text.split())))
+        return " ".join(filter(None, map(self.words.__getitem__, text.split())))
 
     def _normalize_word(self, word: str) -> str:
         if word.isalpha() and word not in EMOTICONS:

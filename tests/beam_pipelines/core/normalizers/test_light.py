@@ -6,7 +6,11 @@ import tokenizers
 
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.normalizers.light import LightNormalizer
+from beam_pipelines.core.normalizers.normalizer import Normalizer, NormalizerSettings
+from beam_pipelines.core.normalizers.patterns import EMOTICONS
+from beam_pipelines.core.preprocessing import make_normalizer
 from beam_pipelines.normalize import NormalizeOptions, normalize
+from tests.posts import SAMPLE
 
 MASKED = [
     (
@@ -65,6 +69,18 @@ def test_tokenizers_gives_the_same_text(lowercase, language):
     for text, ours in zip(texts, light(texts), strict=True):
         assert theirs.normalizer.normalize_str(text) == ours, text
         theirs.encode(text)  # Its offsets must hold too.
+
+
+@pytest.mark.parametrize("lowercase", [False, True])
+@pytest.mark.parametrize("profile", ["light", "social"])
+def test_a_large_batch_comes_out_as_its_texts_do_alone(lexicon, profile, lowercase):
+    spaces = [chr(code) for code in range(0x3001) if chr(code).isspace()]
+    texts = [*(raw for raw, _ in MASKED), *AS_TYPED, *EMOTICONS, *SAMPLE[:100], *tangles(2000)]
+    texts += ["", "nooooo xd", "٣٣٣ ٣٣٣ ٣٣٣٣", *(f"{s}a{s}{s}@b{s}" for s in [*spaces, "\u180e"])]
+    settings = NormalizerSettings(profile, "it", lowercase)
+    batched, plain = make_normalizer(settings, lexicon), Normalizer(settings, lexicon)
+    assert batched.many(texts) == plain.many(texts)
+    assert batched.many(["a \ud83d"] * 100) == [plain("a \ud83d")] * 100
 
 
 def test_a_second_pass_changes_nothing():
