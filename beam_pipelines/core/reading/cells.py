@@ -57,7 +57,9 @@ def as_text(value: object) -> str:
         return value
     if isinstance(value, float):
         return "" if value != value else repr(value).removesuffix(".0")
-    if isinstance(value, dict | list | bool):
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
     return "" if value is None else str(value)
 

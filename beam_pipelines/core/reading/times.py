@@ -134,6 +134,8 @@ def _parse(value: object, order: _Order, may_be_days: bool) -> int | None:
     """Returns the time, or None. With `may_be_days`, a number may be a spreadsheet's day count."""
     if value is None or isinstance(value, dict | list):
         return None
+    if isinstance(value, datetime):
+        return _microseconds(value)
     text = str(value).strip()
     if len(text) > _MAX_TIME_CHARACTERS:
         return None
@@ -149,11 +151,15 @@ def _parse(value: object, order: _Order, may_be_days: bool) -> int | None:
             time: datetime | None = datetime.fromisoformat(text)
         except ValueError:
             time = _from_words(" ".join(text.lower().split()), order)
-        if time is None or not 1000 < time.year < 2200 or (number and time.year < 1990):
-            return None
-        return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MICROSECOND
+        return None if time is None or (number and time.year < 1990) else _microseconds(time)
     except (ValueError, OverflowError):
         return None
+
+
+def _microseconds(time: datetime) -> int | None:
+    if not 1000 < time.year < 2200:
+        return None
+    return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MICROSECOND
 
 
 def _from_number(whole: str, decimals: str, may_be_days: bool) -> int | None:
