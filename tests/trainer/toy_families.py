@@ -30,6 +30,7 @@ FLAGS = {
     "dropout": 0.05,
     "num_train_steps": 160,
     "save_checkpoints_steps": 140,
+    "keep_checkpoints": 2,
     "train_batch_size": 8,
     "learning_rate": 0.01,
     "precision": "float32",
