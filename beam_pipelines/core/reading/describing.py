@@ -14,7 +14,7 @@ from beam_pipelines.core.reading.posts import NO_FIELD, Post, ReadSettings, repl
 from beam_pipelines.errors import UserError
 
 _MAX_FILES = 20  # Opening every file of a large input would take long.
-_RECORDS_SAMPLED = 100
+_RECORDS_SAMPLED, _POSTS_SAMPLED = 1000, 20
 _FIELD_OF_ROLE = {"text": "text", "id": "id", "time": "created_at", "author": "author"}
 _OWN_FIELD = "the format's own field"  # A platform's payload has no columns to choose from.
 
@@ -78,7 +78,7 @@ def columns_taken(file: InputFile, settings: ReadSettings) -> dict[str, str]:
     posts: list[Post] = []
     with suppress(UserError, OSError):
         records = islice(file.posts(replace(settings, on_columns=note)), _RECORDS_SAMPLED)
-        posts += (record for record in records if isinstance(record, Post))
+        posts += islice((record for record in records if isinstance(record, Post)), _POSTS_SAMPLED)
     fields = file.own_settings(settings).fields
     flags = {"time": fields.time_column, "author": fields.author}
     taken = {}

@@ -7,6 +7,7 @@ post, beside posts under a name that no list could foresee.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from beam_pipelines.core.reading.columns import (
@@ -73,8 +74,9 @@ def columns_of_posts(
 def count_posts(cells: Iterable[object]) -> int:
     """Counts the cells that may be posts. A word that comes again, or a bare link, is none."""
     texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
-    short = {text for text in texts if not is_prose(text) and not re.fullmatch(r"http\S+", text)}
-    return sum(map(is_prose, texts)) + len(short)
+    short = [*filterfalse(is_prose, texts)]
+    words = {text for text in short if not re.fullmatch(r"http\S+", text)}
+    return len(texts) - len(short) + len(words)
 
 
 def has_text_column(

@@ -50,6 +50,7 @@ ByteRange = tuple[int, int]
 _KEYED_FORMATS = ("json_lines", "json_documents", "tool_lines")
 _KEY_CHECK_RECORDS = 1000  # JSON is refused if none of so many records is a post or a notice.
 _HEADER_RECORDS = 100  # The keys of so many JSON records are taken for the columns.
+_GLANCED_RECORDS = 10  # If most of so many have a text, no other key is considered.
 
 
 def read_posts(
@@ -263,10 +264,11 @@ class _DetectedFile:
 
     def _key_of_posts(self) -> str | None:
         """Returns the key that clearly holds the posts, if the usual names lead to another."""
-        posts = self._first_posts(whole_rows=False)
+        posts = self._first_posts(_GLANCED_RECORDS, whole_rows=False)
         if count_posts(post.text for post in posts) * 2 > len(posts):
             return None
-        objects = [post.record or {} for post in self._first_posts(whole_rows=True)]
+        posts = self._first_posts(_HEADER_RECORDS, whole_rows=True)
+        objects = [post.record or {} for post in posts]
         names = tuple(dict.fromkeys(key for each in objects for key in each))
         rows = [[each.get(name) for name in names] for each in objects]
         wordless = keys_behind_text(names) | {
@@ -279,11 +281,11 @@ class _DetectedFile:
         text = columns_of_posts(names, wordless, fields, rows).text
         return None if text == find_columns(names, wordless, fields).text else names[text]
 
-    def _first_posts(self, whole_rows: bool) -> list[Post]:
+    def _first_posts(self, count: int, whole_rows: bool) -> list[Post]:
         """Returns the posts among the first records. A fault is left for the reading itself."""
         detected = replace(self, settings=replace(self.settings, whole_rows=whole_rows))
         records = detected.records(detected.reader(TimeReader(self.settings.fields)))
-        sample, _ = streams.take(records, _HEADER_RECORDS, lambda _: 1)
+        sample, _ = streams.take(records, count, lambda _: 1)
         return [record for record in sample if isinstance(record, Post)]
 
     def _check_keys(self) -> None:

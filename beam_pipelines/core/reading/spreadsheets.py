@@ -5,7 +5,9 @@ or a date, and so rounds a tweet's id to 15 digits. An apostrophe before the cel
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+
+from more_itertools import ilen
 
 _GUARD = "'"
 _MIN_GUARDED_CELLS = 3  # Fewer may be posts that open with a quotation.
@@ -39,12 +41,8 @@ def is_rewritten(text: str) -> bool:
     return len(text) < 60 and bool(_VALUE.fullmatch(text)) and not _SHORT_INTEGER.fullmatch(text)
 
 
-def are_guarded(cells: Iterable[str]) -> bool:
+def are_guarded(cells: Sequence[str]) -> bool:
     """True if several cells have a guard, and fewer that need one lack it."""
-    with_guard = without_guard = 0
-    for cell in cells:
-        if unguarded(cell) != cell:
-            with_guard += 1
-        elif guarded(cell) != cell:
-            without_guard += 1
-    return with_guard >= _MIN_GUARDED_CELLS and with_guard > without_guard
+    with_guard = sum(unguarded(cell) != cell for cell in cells if cell.startswith(_GUARD))
+    formulas = (cell for cell in cells if not cell.startswith(_GUARD) and guarded(cell) != cell)
+    return with_guard >= _MIN_GUARDED_CELLS and with_guard > ilen(formulas)

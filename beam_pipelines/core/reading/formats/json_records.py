@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from beam_pipelines.core.reading import streams
-from beam_pipelines.core.reading.cells import MISSING_TEXTS, as_id, may_have_escapes
+from beam_pipelines.core.reading.cells import MISSING_TEXTS, as_id
 from beam_pipelines.core.reading.columns import Columns
 from beam_pipelines.core.reading.formats.payloads import PayloadReader
 from beam_pipelines.core.reading.formats.rows import row_to_post
@@ -33,6 +33,7 @@ _TOO_DEEP = "JSON nested past the limit of about 1,000 levels"
 ARCHIVE_PREFIX = re.compile(r"\s*window\.(?:YTD\.|(?=__THAR_CONFIG))(\w+)[\w.]*\s*=")
 _BETWEEN_VALUES = re.compile(r"[\s,;\ufeff]*")
 _READ_CHARACTERS = 1 << 16
+_LONGEST_MISSING_TEXT = max(map(len, MISSING_TEXTS))
 _LONGEST_TOKEN = 16  # A fault this near the buffer's end may be a literal or escape cut in two.
 
 
@@ -66,8 +67,9 @@ def read_json_lines(
             and (id := as_id(record[id_key]))
             and id.isascii()
             and (text.isascii() or is_decoded(text))
-            and not may_have_escapes(text)
-            and text not in MISSING_TEXTS
+            # This is `may_have_escapes`, without the time that a call takes.
+            and not ("<" in text or "\\" in text or "|" in text or text[0] == "b")
+            and (len(text) > _LONGEST_MISSING_TEXT or text not in MISSING_TEXTS)
         ):
             yield bare_post(position, id, text)
         else:

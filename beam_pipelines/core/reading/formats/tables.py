@@ -89,7 +89,7 @@ def read_table_rows(
         names, rows = _column_names(layout.header, layout.width), chain(sample, rows)
         if settings.on_columns:
             settings.on_columns(names, layout.columns)
-        if layout.columns.is_own or are_guarded(cell for row in cells for cell in row.values):
+        if layout.columns.is_own or are_guarded([cell for row in cells for cell in row.values]):
             rows = map(_without_guards, rows)
         yield from _rows_to_posts(
             rows, layout, clock, is_grid, names if settings.whole_rows else None

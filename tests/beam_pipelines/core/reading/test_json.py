@@ -164,9 +164,9 @@ def test_a_bad_message_is_one_reject(data, reason):
 
 def test_rows_carry_other_keys_as_strings():
     data = json_lines({"text": "a", "Label": 1, "m": {"ok": True}}, {"text": "b"}).encode()
-    row, reject = labelled(data, "a", ["label", "m.ok"])
+    row, unlabelled = labelled(data, "a", ["label", "m.ok"])
     assert row == Post(1, None, "a", fields=("1", "true"))
-    assert reject.reason == "unreadable"
+    assert unlabelled == Post(2, None, "b", fields=("", ""))
     with pytest.raises(UserError, match=r"'classe'.*2 'Label'"):
         labelled(data, "a", ["classe"])
 
