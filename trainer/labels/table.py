@@ -101,10 +101,6 @@ class LabelledTable:
             for column, labels in zip(columns, zip(*self.labels, strict=True), strict=False)
         ]
 
-    def class_ids(self, columns: Sequence[LabelColumn]) -> np.ndarray:
-        """Returns int32 [texts, columns], for columns of classes."""
-        return np.array(self.targets(columns), np.int32).reshape(len(columns), len(self)).T
-
     def take(self, rows: np.ndarray) -> "LabelledTable":
         return LabelledTable(
             self.paths,
@@ -180,28 +176,13 @@ class LabelledFiles:
             for role, named in self._paths.items()
         }
 
-    def label_names(self, known: Sequence[LabelColumn]) -> list[str]:
-        """Returns the columns to read, given the `known` ones of a model that is already trained.
-
-        A model with a single label column accepts it under any name.
-        """
-        known_names = [column.name for column in known]
-        names = list(self.label_field or known_names or ["label"])
-        if not known_names or len(known_names) == len(names) == 1:
-            return names
-        if sorted(names) != sorted(known_names):
-            raise UserError(
-                f"The model's label columns are {', '.join(known_names)}. Give them all."
-            )
-        return known_names
-
     def read_labels(self, known: Sequence[LabelColumn] = ()) -> dict[str, LabelledTable]:
         """Reads each table for a classifier, and returns it under its role.
 
         The `known` columns are those of a model that is already trained. Without them, the first
         table decides which columns the others have, and of what kind.
         """
-        named = self.label_names(known) if self.label_field else ()
+        named = self._named_columns(known)
         tables = {}
         for role, table in self.tables.items():
             try:
@@ -218,14 +199,24 @@ class LabelledFiles:
         self, text_column: str | None, label_columns: Sequence[str], as_text: bool = False
     ) -> dict[str, LabelledTable]:
         """Reads these columns of each table, and returns it under its role."""
-        if not as_text and label_columns == ["label"] and not self.label_field:
-            return self.read_labels()
         return {
             role: LabelledTable.read(
                 self._paths[role], table.with_text_column(text_column), label_columns, as_text
             )
             for role, table in self.tables.items()
         }
+
+    def _named_columns(self, known: Sequence[LabelColumn]) -> Sequence[str]:
+        """Returns --label_field in the order of a model's `known` columns.
+
+        A model with a single label column accepts it under any name.
+        """
+        named, own = self.label_field, [column.name for column in known]
+        if not (named and own) or len(named) == len(own) == 1:
+            return named
+        if sorted(named) != sorted(own):
+            raise UserError(f"The model's label columns are {', '.join(own)}. Give them all.")
+        return own
 
 
 def _open_as_one(paths: Sequence[str], settings: ReadSettings, flag: str) -> Table:

@@ -63,7 +63,7 @@ def test_labels_are_the_same_however_they_were_saved(tmp_path):
         found = read_file(tmp_path / name, ["a", "b"])
         columns = found.columns(["a", "b"])
         assert [column.classes for column in columns] == [("2", "10"), ("no", "si")]
-        assert found.class_ids(columns).tolist() == [[1, 1], [0, 0], [0, NO_LABEL]]
+        assert np.transpose(found.targets(columns)).tolist() == [[1, 1], [0, 0], [0, NO_LABEL]]
         digests.add(found.digest)
     assert "1 no text, 1 no label" in found.notes[1] and len(digests) == 1
 
@@ -102,7 +102,7 @@ def test_a_missing_value_is_no_label(tmp_path, cell):
 def test_equal_numbers_are_one_class_and_other_labels_stay(tmp_path, labels, classes, ids):
     found = read(tmp_path, labels)
     assert (columns := found.columns(["label"]))[0].classes == classes
-    assert found.class_ids(columns).ravel().tolist() == ids
+    assert found.targets(columns)[0].tolist() == ids
 
 
 @pytest.mark.parametrize(
