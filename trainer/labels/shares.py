@@ -203,14 +203,18 @@ def _interval(
     """
     quantile = stdtrit(count - 2, _UPPER_QUANTILE)
     # A count moves in whole steps, so half a step is added. This is the continuity correction.
-    reach = quantile * np.sqrt(variance) + unit_variance / 2
+    usual = quantile * np.sqrt(variance) + unit_variance / 2
     # A small sample may show none of the model's errors. So the interval is at least as wide as
     # with half an error more in each direction, as Agresti and Min (2005) have it for pairs.
-    reach = reach.clip(min=quantile * np.sqrt(variance + unit_variance / effective))
+    least = quantile * np.sqrt(variance + unit_variance / effective)
     # A rare class's variance grows with its share, so the interval leans towards one half, as
     # Wilson's does.
     lean = quantile**2 * unit_variance * (0.5 - shares) / 2
-    return shares - reach + lean.clip(max=0), shares + reach + lean.clip(min=0)
+    below, above = (
+        np.maximum(usual + outwards.clip(max=0), least + outwards.clip(min=0))
+        for outwards in (-lean, lean)
+    )
+    return shares - below, shares + above
 
 
 def _mean(probs: np.ndarray) -> np.ndarray:

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence, Sized
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from trainer.labels.shares import GroupShares
 
@@ -18,6 +18,7 @@ _WIDTH = 7.0  # In inches, as are all sizes here. It spans the two columns of mo
 _ROW_HEIGHT = 0.24
 _MOST_PANELS = 12
 _MOST_ROWS = 40
+_MOST_DATES = 7  # So many fit side by side.
 _LONGEST_NAME = 32
 _INK, _FAINT = "#1f4e79", "#8c8c8c"
 _STYLE = {
@@ -57,7 +58,7 @@ def draw_figure(
             figure, caption = _by_group(classes, groups, by or "")
         if any(np.isnan(group.low).all() for group in groups.values()):
             caption += " A hollow point has too few labels for an interval."
-        counts = f"{whole[1].posts:,} posts, of which {whole[1].labels:,} were labelled at random."
+        counts = f"{whole[1].posts:,} posts, of which {whole[1].labels:,} were drawn at random and labelled."
         figure.supxlabel(f"{caption}\n{counts}", x=0.01, ha="left", fontsize=7, color="#444444")
         content = io.BytesIO()
         figure.savefig(content, format=format, dpi=300, metadata={"Creator": creator})
@@ -71,7 +72,8 @@ def _by_class(classes: Sequence[str], whole: GroupShares) -> tuple[Figure, str]:
     shares, low, high = (values[shown] for values in whole[:3])
     _plot_rows(axes, [_short(classes[index]) for index in shown], shares, low, high)
     figures = [
-        f"{share:.1%}" + ("" if np.isnan(start) else f"  ({start:.1%} to {end:.1%})")
+        f"{share:.1%}".rjust(5, "\N{FIGURE SPACE}")
+        + ("" if np.isnan(start) else f"  ({start:.1%} to {end:.1%})")
         for share, start, end in zip(shares, low, high, strict=True)
     ]
     right = axes.secondary_yaxis("right")
@@ -103,7 +105,12 @@ def _over_time(
 ) -> tuple[Figure, str]:
     dated = {name: group for name, group in groups.items() if name[0].isdecimal()}
     dates = np.array(list(dated), "datetime64[D]")
-    figure, panels = _panels(classes, whole, 1 if len(classes) <= 4 else 2, 1.55, over_time=True)
+    columns = 1 if len(classes) <= 4 else 2
+    figure, panels = _panels(classes, whole, columns, 1.35, over_time=True)
+    unit, length = {"day": ("D", 1), "week": ("D", 7), "month": ("M", 1)}[period]
+    first, last = dates[[0, -1]].astype(f"datetime64[{unit}]")
+    periods = np.arange(first, last + 1, length)
+    ticks = periods[:: math.ceil(len(periods) / (_MOST_DATES // columns))]
     for index, axes in panels.items():
         shares, low, high = _of_class(dated, index)
         axes.axhline(whole.shares[index], color=_FAINT, linewidth=0.7, linestyle="--")
@@ -111,14 +118,8 @@ def _over_time(
         axes.vlines(dates, low, high, color=_INK, linewidth=1.2 if len(dates) < 60 else 0.5)
         _plot_points(axes, dates, shares, np.isnan(low), size=4.5 if len(dates) < 60 else 2)
         axes.set_ylim(bottom=0)
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(axis="y")
-        locator = AutoDateLocator(minticks=3, maxticks=9)
-        axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
-        if len(dates) <= 8:  # Otherwise ticks would fall between the periods.
-            axes.set_xticks(dates, list(dated), fontsize=7, rotation=0 if len(classes) <= 4 else 30)
+        _as_percentages(axes.yaxis)
+        axes.set_xticks(ticks.astype(dates.dtype), list(map(str, ticks)))
     caption = f"Share of posts by {period}, with 95% intervals. The dashed line is the whole."
     return figure, caption + _left_out(panels, classes, "classes")
 
@@ -158,9 +159,13 @@ def _plot_rows(
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(axis="x")
+    _as_percentages(axes.xaxis)
+
+
+def _as_percentages(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    axis.grid()
 
 
 def _plot_points(

@@ -23,7 +23,7 @@ from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.tokenizer import Tokenizer
 
 _MAX_BARS = 32
-_MAX_PERIODS = 100
+_MAX_PERIODS = {"D": 100, "W": 30, "M": 100, "Y": math.inf}  # By NumPy's units of time.
 _BYTES_IN_A_CHARACTER = 4
 _REASON_DESCRIPTIONS = {
     "duplicate": "The same words as another post",
@@ -222,16 +222,16 @@ def _bars(histogram: np.ndarray, top: int, open_ended: bool = False) -> list[tup
 
 
 def _posts_by_period(days: dict[str, int], all_days: dict[str, int]) -> list[tuple[str, int]]:
-    """Counts posts by day, month or year, whichever is the finest in which `all_days` fit the plot.
+    """Counts posts by day, week, month or year: the finest in which `all_days` fit the plot.
 
     A period with no post has a bar too.
     """
     if not all_days:
         return []
-    for unit in ("D", "M", "Y"):
+    for unit, most in _MAX_PERIODS.items():
         dates = np.array(list(all_days), "datetime64[D]").astype(f"datetime64[{unit}]")
         offsets = (dates - dates.min()).astype(np.int64)
-        if offsets.max() < _MAX_PERIODS:
+        if offsets.max() < most:
             break
     counts = np.bincount(offsets, [days.get(day, 0) for day in all_days]).astype(np.int64).tolist()
     return [(str(dates.min() + offset), count) for offset, count in enumerate(counts)]
