@@ -32,7 +32,7 @@ from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unr
 from beam_pipelines.errors import UserError
 from trainer.prediction.deletions import deleted_by_notices
 from trainer.prediction.labelling_input import dataset_at
-from trainer.workflows.shares.options import PostsOptions
+from trainer.workflows.shares.options import EstimateOptions, PostsOptions
 
 PERIODS = ("day", "week", "month")
 NO_GROUP = "(none)"
@@ -118,11 +118,12 @@ def _read_dataset(dataset: Dataset, options: PostsOptions, spool: IO[bytes]) -> 
     names = BlockFiles("", ()).read_corpus(dataset.folder, dataset.settings).column_names
     columns = _find_columns(names, options, " A dataset has only the columns of --keep_fields.")
     posts = _collect(_dataset_blocks(dataset, columns), columns, options, spool)
-    if copies := sum(shard.rows for shard in dataset.shards("copies")):
-        return posts.with_note(f"They include the dataset's {copies:,} copies.")
-    if any(map(dataset.counts.dropped.get, COPY_REASONS)):
-        return posts.with_note("An earlier release made it and kept no copies, so none is counted.")
-    return posts
+    copies = sum(shard.rows for shard in dataset.shards("copies"))
+    # A dataset of an earlier release has dropped its copies for good.
+    others = sum(dataset.counts.dropped.values()) - copies
+    return posts.with_note(
+        f"They include its {copies:,} copies, and not the {others:,} other records that it dropped."
+    )
 
 
 def _read_files(options: PostsOptions, sheets: Iterable[InputFile], spool: IO[bytes]) -> Posts:
@@ -130,12 +131,15 @@ def _read_files(options: PostsOptions, sheets: Iterable[InputFile], spool: IO[by
     paths = {sheet.path for sheet in sheets}
     others = tuple(file for file in table.files if file.path not in paths)
     table = replace(table, files=others or table.files)
-    names = table.columns
-    columns = _find_columns(names, options)
+    header, text = table.header(), options.text_field
+    names, columns = header.names, _find_columns(header.names, options)
+    if not (header.has_text or text) and isinstance(options, EstimateOptions):
+        # An estimate needs no texts, which people take out to share a table. The reader wants one.
+        text = next(iter(columns.probabilities.values()), None)
     time = options.time_field if options.by and not columns.group else NO_FIELD
     # Authors say which posts are private or deleted. A labelled table has those blanked already.
     author = NO_FIELD if columns.probabilities else None
-    fields = Fields(options.text_field, time, author, columns.names)
+    fields = Fields(text, time, author, columns.names)
     table = replace(table, settings=replace(table.settings, fields=fields))
     say(table.describe())
     posts = _collect(_file_blocks(table, columns), columns, options, spool)

@@ -77,6 +77,11 @@ def test_rows_that_are_no_posts_and_repeated_ids_are_not_counted(run, sheet):
     assert "600 posts" in result.notes[0] and "40 with an id that another" in result.notes[0]
 
 
+def test_a_labelled_table_needs_no_texts(run, sheet):
+    rows = [{name: cell for name, cell in row.items() if name != "text"} for row in ROWS]
+    assert run(sheet, rows=rows).table == run(sheet).table
+
+
 def as_saved_in_europe(sheet, path):
     rows = [row | {"chance": row["chance"].replace(".", ",")} for row in sheet]
     return write_csv(path.with_suffix(".csv"), rows, "cp1252", ";")
