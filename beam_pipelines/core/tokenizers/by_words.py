@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import orjson
@@ -11,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sentencepiece
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
 
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
@@ -74,26 +74,32 @@ def cuts_before_spaces(tokenizer: tokenizers.Tokenizer) -> bool:
     added = [token for token in tokenizer.get_added_tokens_decoder().values() if not token.special]
     if any(token.rstrip or re.search(r"\S\s", token.content) for token in added):
         return False
-    normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
-    if isinstance(splitter, pre_tokenizers.ByteLevel):
-        return splitter.use_regex and isinstance(normalizer, normalizers.NFC | None)
+    changes = _steps(tokenizer.normalizer, "normalizers")
+    splits = _steps(tokenizer.pre_tokenizer, "pretokenizers")
+    kinds = [step["type"] for step in splits]
+    if kinds == ["ByteLevel"]:
+        return splits[0]["use_regex"] and all(step["type"] == "NFC" for step in changes)
     return (
-        isinstance(splitter, pre_tokenizers.Sequence)
-        and [type(step) for step in splitter]
-        == [pre_tokenizers.WhitespaceSplit, pre_tokenizers.Metaspace]
-        and splitter[1].prepend_scheme == "always"
-        and _normalizes_words_alone(normalizer)
+        kinds == ["WhitespaceSplit", "Metaspace"]
+        and splits[1]["prepend_scheme"] == "always"
+        and all(map(_changes_words_alone, changes))
         and not any(" " in token.content for token in added)  # The normalizer makes new spaces.
     )
 
 
-def _normalizes_words_alone(normalizer: normalizers.Normalizer | None) -> bool:
-    if isinstance(normalizer, normalizers.Sequence):
-        return all(map(_normalizes_words_alone, normalizer))
-    if isinstance(normalizer, normalizers.Replace):
-        pattern = orjson.loads(normalizer.__getstate__())["pattern"]
-        return " " not in pattern.get("String", " ")
-    return isinstance(normalizer, normalizers.Precompiled | None)
+def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+    """Returns a normalizer's or pre-tokenizer's JSON as a flat list. `key` names a list of them."""
+
+    def flatten(step: dict[str, Any]) -> list[dict[str, Any]]:
+        return [each for part in step[key] for each in flatten(part)] if key in step else [step]
+
+    return [] if component is None else flatten(orjson.loads(component.__getstate__()))
+
+
+def _changes_words_alone(step: dict[str, Any]) -> bool:
+    if step["type"] == "Replace":
+        return " " not in step["pattern"].get("String", " ")  # A regex might match anything.
+    return step["type"] == "Precompiled"
 
 
 def encodes_words_independently(content: bytes) -> bool:
