@@ -47,7 +47,7 @@ def write(path, identity="tiny", kind="class"):
         stored = Folder(temporary)
         openvino.save_model(openvino.Model(logits, [ids]), stored.join(graph.OPERATIONS), False)
         checksums = {name: file_checksum(stored.join(name)) for name in stored.names("")}
-        graph.Manifest(checksums, gains_from_bfloat16=False, close_margin=0).write(stored)
+        graph.Manifest(checksums, width=1, close_margin=0).write(stored)
         columns = (LabelColumn("label", ("calm", "loud"), kind),)
         description = Description("tiny", identity, columns, max_tokens=1000)
         folder = Folder(str(path)) / CLASSIFIER

@@ -19,7 +19,7 @@ from beam_pipelines.core.preprocessing import (
 )
 from beam_pipelines.core.tokenizers.loading import SMALL_FILES, load_tokenizer_in
 from beam_pipelines.errors import UserError
-from trainer.exchange.importing import import_model
+from trainer.exchange.importing import TWEET_MODEL_NOTE, import_model
 from trainer.exchange.torch_pickle import ForeignCode, read_pickled_tensors
 from trainer.families import FAMILIES, family_of
 from trainer.families.config import LabelColumn
@@ -41,6 +41,9 @@ MAX_SEQ_LENGTH = "max_seq_length"  # A key of LENGTH_FILE, and of an exported cl
 MULTI_LABEL = "multi_label_classification"  # A config's problem_type.
 NO_OR_YES = ("no", "yes")  # The classes of each label column of a multi-label model.
 
+_CARD = "README.md"
+# Cardiff's tweet models, and those that others have tuned from them, are known by these names.
+_TWEET_MODEL_NAME = re.compile(r"cardiffnlp(/|--)|twitter-(xlm-)?roberta|timelm", re.IGNORECASE)
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _FLOAT_TYPES: dict[str, Any] = {
     "F64": "<f8",
@@ -56,7 +59,8 @@ _MIN_SEQ_LENGTH = 3  # One token, between the start token and the end token.
 def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     """Opens a folder, or a name on the hub. The weights are fetched only when they are read."""
     if on_hub:
-        folder = hub.download(name, (*SMALL_FILES, MODULES_FILE, POOLING_FILE, LENGTH_FILE))
+        small_files = (*SMALL_FILES, MODULES_FILE, POOLING_FILE, LENGTH_FILE, _CARD)
+        folder = hub.download(name, small_files)
         origin = hub.name_with_commit(name, folder)
     else:
         folder = Folder.at(name)
@@ -70,7 +74,8 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     if has_pairs:  # Their head has one logit for each of our columns of no and yes.
         names = tuple(column.name for column in columns)
         config = replace(config, label_columns=(LabelColumn("label", names, "labels"),))
-    if folder.names(PREPROCESSING_FOLDER):  # Rondine exported it.
+    is_exported = bool(folder.names(PREPROCESSING_FOLDER))  # Rondine wrote it.
+    if is_exported:
         preprocessing = Preprocessing.read(folder)
     else:
         preprocessing = Preprocessing.plain(load_tokenizer_in(folder))
@@ -90,6 +95,8 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     )
     if has_pairs:
         model = _from_multi_label(model, columns)
+    if config.is_classifier and not is_exported and _wants_masked_posts(name, folder, values):
+        model = replace(model.with_light_profile(), notes=(*model.notes, TWEET_MODEL_NOTE))
     max_seq_length = _embedding_length(folder)
     if max_seq_length is None and config.is_classifier and type(values.get(MAX_SEQ_LENGTH)) is int:
         max_seq_length = values[MAX_SEQ_LENGTH]
@@ -99,6 +106,15 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
 
 def has_weights(folder: Folder) -> bool:
     return any(_shard_files(folder, file) for file in (WEIGHTS, _PICKLED_WEIGHTS))
+
+
+def _wants_masked_posts(name: str, folder: Folder, values: ConfigValues) -> bool:
+    """True if the model is one of Cardiff's or comes from one, or its card asks for their masks."""
+    card = folder.read(_CARD).decode(errors="replace") if folder.exists(_CARD) else ""
+    base_models = re.findall(r"^base_model:\s*(?:-\s*)?(\S+)", card, re.MULTILINE)
+    names = (name, str(values.get("_name_or_path")), *base_models)
+    asks_for_masks = re.search(r"@user\b", card) and re.search(r"\bhttp\b(?!:)", card)
+    return bool(asks_for_masks) or any(map(_TWEET_MODEL_NAME.search, names))
 
 
 def _index_file(file: str) -> str:

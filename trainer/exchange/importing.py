@@ -13,6 +13,10 @@ from trainer.families.family import TensorLocation, Tensors
 from trainer.families.weights import Arrays, has_row_per_token
 from trainer.model_folder.pretrained import Pretrained
 
+TWEET_MODEL_NOTE = (
+    "It learnt from posts with @user and http for handles and links, so it gets the light profile."
+)
+
 
 def import_model(
     name: str,

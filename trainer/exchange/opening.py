@@ -4,8 +4,6 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hub import is_hub_name
 from beam_pipelines.core.base.json_files import read_json
 from beam_pipelines.errors import UserError
-from trainer.exchange import huggingface
-from trainer.exchange.tf1 import find_tf1, open_tf1
 from trainer.model_folder.folder import CONFIG, ModelFolder
 from trainer.model_folder.pretrained import Pretrained
 
@@ -15,6 +13,10 @@ def open_pretrained(name: str) -> Pretrained:
     folder = Folder.at(name)
     if is_model_folder(folder):
         return Pretrained.from_folder(ModelFolder.at(name))
+    # These load ml_dtypes, which takes as long as all the rest of answering one text.
+    from trainer.exchange import huggingface
+    from trainer.exchange.tf1 import find_tf1, open_tf1
+
     if not huggingface.has_weights(folder) and (prefix := find_tf1(folder)):
         return open_tf1(prefix)
     if folder.exists(huggingface.CONFIG):

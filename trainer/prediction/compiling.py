@@ -35,7 +35,6 @@ from trainer.models.backend import load_tensorflow
 Output = Literal["logits", "states"]  # These are [texts, classes], or [texts, length, width].
 
 _CACHE_BYTES = 8 * 2**30  # Beyond this, the graphs that were used longest ago are deleted.
-_MIN_WIDTH_FOR_BFLOAT16 = 128  # A narrower model spends its time outside the matrix products.
 _PROBE_LENGTHS = (6, 14, 30, 46)
 _PROBES_OF_A_LENGTH = 8
 _CLOSE_MARGIN_IN_ERRORS = 2  # The two leading logits may each be off by the largest error seen.
@@ -131,11 +130,10 @@ def _compile(source: Pretrained, output: Output, folder: Folder) -> None:
     """Writes the graph in float32. A runner lowers that to bfloat16 as it loads it."""
     _convert(source, output, folder)
     gc.collect()  # TensorFlow's copy of the weights is held by reference cycles.
-    gains = source.config.width >= _MIN_WIDTH_FOR_BFLOAT16
-    close_margin = 0.0
-    if gains and output == "logits":
+    width, close_margin = source.config.width, 0.0
+    if width >= graph.MIN_WIDTH_FOR_BFLOAT16 and output == "logits":
         close_margin = _CLOSE_MARGIN_IN_ERRORS * _bfloat16_error(source, folder)
-    Manifest(_checksums(folder), gains, close_margin).write(folder)
+    Manifest(_checksums(folder), width, close_margin).write(folder)
 
 
 def _convert(source: Pretrained, output: Output, folder: Folder) -> None:

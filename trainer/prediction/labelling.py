@@ -186,8 +186,13 @@ class _Summary:
             limit = self._predictor.max_tokens
             yield f"{self._truncated:,} were cut at {limit} tokens, and are marked truncated."
         for name, counts in self._labels.items():
-            yield printable_line(f"{name}:")
+            yield printable_line(f"{name}, by the model's count:")
             for label, count in counts.most_common(_MAX_LABELS_IN_SUMMARY):
                 yield f"  {count / counts.total():6.1%}  {printable_line(label)} ({count:,})"
             if len(counts) > _MAX_LABELS_IN_SUMMARY:
                 yield f"  and {len(counts) - _MAX_LABELS_IN_SUMMARY:,} rarer labels"
+        if self._labels:
+            yield (
+                "A model's count can be several points off. For shares with intervals, label a "
+                "sheet from rondine-sample and run rondine-estimate."
+            )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from trainer.prediction.results import Candidate, Filled, Result
 NO_MASK = "no_mask"  # The code of the error for a text that has nothing to fill.
 
 _MASKS_PER_BATCH = 8
+# TensorFlow holds every head's attention scores at once, which is gigabytes for a longer text.
+_MAX_LENGTH_FOR_TENSORFLOW = 1024
 _CANDIDATE_DTYPE = np.dtype([("id", np.int32), ("probability", np.float32)])
 _CANDIDATE_TYPE = pa.struct([("token", pa.string()), ("probability", pa.float64())])
 
@@ -38,7 +41,11 @@ class FillMaskPredictor(PackedPredictor):
         model: Any = load_model(self.pretrained)
         if "transform.kernel" in model.untrained_weights:
             raise UserError(f"{self.pretrained.name} was saved without the head that fills masks.")
-        self._use_tensorflow(model, model.token_states)
+        if self.pretrained.config.max_length > _MAX_LENGTH_FOR_TENSORFLOW:
+            self.options = replace(self.options, precision="float32")
+            self._use_runner("states")
+        else:
+            self._use_tensorflow(model, model.token_states)
         self._token_probs = tf.function(
             lambda states: tf.nn.softmax(model.token_logits(states)), autograph=False
         )

@@ -11,6 +11,7 @@ PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 DEFAULT_CANDIDATES = 5
 DEFAULT_NEW_TOKENS = 200
 ENCODER_BATCH_SIZE = 4096
+NARROW_BATCH_SIZE = 16_384  # Texts of one length share a batch, and a narrow model needs many.
 GENERATION_BATCH_SIZE = 128
 
 
@@ -19,6 +20,11 @@ class ModelOptions(Options):
     """The flags that say how a model is run, which `trainer.predict.load` takes too."""
 
     embed: bool = option("Give a vector of length 1 for each text instead.", False)
+    profile: Literal["light", "none"] | None = option(
+        "For a published model: light writes @user and http for handles and links, and none leaves "
+        "the text as it is (default: light for a tweet classifier that asks for it).",
+        None,
+    )
     precision: Literal["auto", "float32", "bfloat16", "int8"] = option(
         "auto is the fastest that keeps float32's labels, and for a GPT float32. int8 is faster "
         "still, and changes a few labels.",
@@ -52,8 +58,8 @@ class ModelOptions(Options):
         minimum=1,
     )
     batch_size: int | None = option(
-        f"Texts taken at once (default: {ENCODER_BATCH_SIZE}, or {GENERATION_BATCH_SIZE} to write "
-        "text).",
+        f"Texts taken at once (default: {ENCODER_BATCH_SIZE}, {NARROW_BATCH_SIZE} for a small "
+        f"model, or {GENERATION_BATCH_SIZE} to write text).",
         None,
         minimum=1,
     )

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import orjson
 
 from beam_pipelines.core.base.console import say
-from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.normalizers.normalizer import NormalizerSettings, Profile
 from beam_pipelines.errors import UserError
+from trainer.exchange.importing import TWEET_MODEL_NOTE
+from trainer.exchange.opening import open_pretrained
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
@@ -50,10 +52,13 @@ def load_folder(
     normalized_by: NormalizerSettings | None = None,
 ) -> LoadedModel:
     """Loads a model. `normalized_by` is what its texts will already have been through."""
-    # It loads ml_dtypes, which is slow, and the page imports this module as it starts.
-    from trainer.exchange.opening import open_pretrained
-
     source = open_pretrained(folder)
+    if options.profile:
+        source = _with_profile(source, options.profile)
+    elif TWEET_MODEL_NOTE in source.notes:
+        say(f"{TWEET_MODEL_NOTE} --profile=none leaves posts as they are.")
+    elif normalized_by and normalized_by.profile != "none":
+        source = source.with_light_profile()  # That is the profile of a published model's dataset.
     if normalized_by:
         source = for_normalized_texts(source, normalized_by)
     return load_source(source, options, on_text)
@@ -81,13 +86,24 @@ def load_source(
     return LoadedModel(predictor(source, options, on_text))
 
 
+def _with_profile(source: Pretrained, profile: Profile) -> Pretrained:
+    """Gives a published model this profile. One that was trained here must keep its own."""
+    settings = source.preprocessing.settings
+    if profile != settings.profile and (source.state.step or settings.splits_hashtags):
+        raise UserError(
+            f"{source.name} was trained with the {settings.profile} profile, and would misread "
+            "other text. --profile is for published models: remove it.",
+            flag="profile",
+        )
+    settings = replace(settings, profile=profile)
+    return replace(source, preprocessing=replace(source.preprocessing, settings=settings))
+
+
 def for_normalized_texts(source: Pretrained, applied: NormalizerSettings) -> Pretrained:
     """Fits a model to a dataset's corpus, which keeps only normalized texts, or refuses it.
 
     Texts that have been through the model's own profile are not normalized again.
     """
-    if applied.profile != "none":  # A dataset for a published model has the light profile.
-        source = source.with_light_profile()
     preprocessing = source.preprocessing
     own = preprocessing.settings
     has_lost_case = applied.lowercase and not own.lowercase and preprocessing.tokenizer.keeps_case

@@ -6,6 +6,7 @@ whichever others are with it, even in a precision that rounds coarsely.
 """
 
 import functools
+import math
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -28,7 +29,10 @@ Outputs = Iterator[tuple[np.ndarray, np.ndarray]]  # Some texts' indices, and wh
 FORMAT_VERSION = 1
 OPERATIONS, WEIGHTS, MANIFEST = "graph.xml", "graph.bin", "graph.json"
 
-_BATCH_TOKENS = 1024
+MAX_NARROW_WIDTH = 256
+MIN_WIDTH_FOR_BFLOAT16 = 128  # A narrower model spends its time outside the matrix products.
+
+_BATCH_TOKENS = 1024  # A full batch has from this many to twice as many.
 
 
 def import_openvino() -> Any:
@@ -57,7 +61,7 @@ class Manifest:
     """What is known of a stored graph. It is written after the graph's files."""
 
     checksums: dict[str, str]  # By file name.
-    gains_from_bfloat16: bool
+    width: int  # The size of a token's state.
     # In bfloat16, a class that leads by fewer logits than this might not lead in float32.
     close_margin: float
 
@@ -82,42 +86,65 @@ def read_graph(folder: Folder) -> Any:
     return openvino_core().read_model(folder.read(OPERATIONS), folder.read(WEIGHTS))
 
 
-def batches_by_length(ids: Sequences, special: SpecialIds, max_tokens: int) -> Outputs:
+def batches_by_length(
+    ids: Sequences, special: SpecialIds, max_tokens: int, is_narrow: bool = False
+) -> Outputs:
     """Yields the indices of some texts, and their ids between start and end tokens.
 
     A text is cut at `max_tokens`, which counts those two. The longest texts come first, so that
-    the cores finish together.
+    the cores finish together. A narrow model takes longer to prepare for a new shape than to run
+    it, so its batches are filled up to a power of two with copies of their rows.
     """
     lengths = np.minimum(ids.lengths + 2, max_tokens)
     for length in np.unique(lengths)[::-1].tolist():
         of_length = np.flatnonzero(lengths == length)
-        batch_count = min(-(-len(of_length) * length // _BATCH_TOKENS), len(of_length))
-        for indices in np.array_split(of_length, batch_count):
+        batch_rows = _power_of_two(math.ceil(_BATCH_TOKENS / length))
+        for indices in np.split(of_length, range(batch_rows, len(of_length), batch_rows)):
             rows = np.empty((len(indices), length), np.int32)
             rows[:, 0], rows[:, -1] = special.start, special.end
             rows[:, 1:-1] = ids.values[ids.offsets[indices, None] + np.arange(length - 2)]
-            yield indices, rows
+            yield (
+                indices,
+                np.resize(rows, (_power_of_two(len(rows)), length)) if is_narrow else rows,
+            )
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
 
 
 class GraphRunner:
     """Runs one graph in one precision, with a batch on each of `threads` cores, or on all."""
 
     def __init__(
-        self, graph: Any, special: SpecialIds, in_bfloat16: bool, threads: int | None = None
+        self,
+        graph: Any,
+        special: SpecialIds,
+        in_bfloat16: bool,
+        threads: int | None = None,
+        is_narrow: bool = False,
     ) -> None:
         self._graph, self._special, self._threads = graph, special, threads or usable_cores()
-        self._settings = {
-            "INFERENCE_PRECISION_HINT": "bf16" if in_bfloat16 else "f32",
-            "NUM_STREAMS": str(self._threads),
-            "INFERENCE_NUM_THREADS": self._threads,
-            "ENABLE_CPU_PINNING": False,  # Pinned, several processes would share the first cores.
-            # Scales that are taken from a batch would make an answer depend on its neighbours.
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
-        }
+        self._in_bfloat16, self._is_narrow = in_bfloat16, is_narrow
+        self._compiled: dict[int, Any] = {}  # By the number of batches that it runs side by side.
 
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        return openvino_core().compile_model(self._graph, "CPU", self._settings)
+    def _compiled_for(self, length: int) -> Any:
+        """Returns the graph as this processor runs it, for texts of `length` tokens.
+
+        A long text's masks take memory by the square of its length, so all cores share one such.
+        """
+        streams = 1 if length > _BATCH_TOKENS else self._threads
+        if streams not in self._compiled:
+            settings = {
+                "INFERENCE_PRECISION_HINT": "bf16" if self._in_bfloat16 else "f32",
+                "NUM_STREAMS": str(streams),
+                "INFERENCE_NUM_THREADS": self._threads,
+                "ENABLE_CPU_PINNING": False,  # Pinned, all processes would share the first cores.
+                # Scales that are taken from a batch would make an answer depend on its neighbours.
+                "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+            }
+            self._compiled[streams] = openvino_core().compile_model(self._graph, "CPU", settings)
+        return self._compiled[streams]
 
     def outputs(self, ids: Sequences, max_tokens: int) -> Outputs:
         """Yields, batch by batch, the indices of its texts and the graph's output for them."""
@@ -126,10 +153,10 @@ class GraphRunner:
         def oldest() -> tuple[np.ndarray, np.ndarray]:
             indices, request = running.popleft()
             request.wait()
-            return indices, request.get_output_tensor().data.copy()
+            return indices, request.get_output_tensor().data[: len(indices)].copy()
 
-        for indices, rows in batches_by_length(ids, self._special, max_tokens):
-            request = self._compiled.create_infer_request()
+        for indices, rows in batches_by_length(ids, self._special, max_tokens, self._is_narrow):
+            request = self._compiled_for(rows.shape[1]).create_infer_request()
             request.start_async(rows)
             running.append((indices, request))
             if len(running) > 2 * self._threads:
@@ -156,14 +183,16 @@ class CompiledRunner:
         manifest, graph = Manifest.read(folder), read_graph(folder)
         self._answers, self._close_margin = None, manifest.close_margin
         if precision == "auto":
-            precision = "bfloat16" if manifest.gains_from_bfloat16 and has_bfloat16() else "float32"
+            gains = manifest.width >= MIN_WIDTH_FOR_BFLOAT16 and has_bfloat16()
+            precision = "bfloat16" if gains else "float32"
             self._answers = answers if precision == "bfloat16" else None
         elif precision == "bfloat16" and not has_bfloat16():
             raise UserError("This processor has no bfloat16. Leave out --precision.")
         self.description = precision + (", and close calls in float32" if self._answers else "")
         in_bfloat16 = precision != "float32" and has_bfloat16()  # An int8 graph has floats too.
-        self._runner = GraphRunner(graph, special, in_bfloat16, threads)
-        self._exact_runner = GraphRunner(graph, special, False, threads)
+        is_narrow = manifest.width <= MAX_NARROW_WIDTH
+        self._runner = GraphRunner(graph, special, in_bfloat16, threads, is_narrow)
+        self._exact_runner = GraphRunner(graph, special, False, threads, is_narrow)
 
     def slot_outputs(self, ids: Sequences, max_tokens: int) -> Outputs:
         """Yields the indices of some texts and their logits, [texts, classes], until all are done.

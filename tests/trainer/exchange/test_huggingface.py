@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from scipy.special import softmax
 
 from beam_pipelines.core.records.packing import PackedTexts
 from beam_pipelines.errors import UserError
+from tests.trainer import toys
 from trainer.convert import ConvertOptions, convert
 from trainer.exchange.export import exported_files
 from trainer.exchange.opening import open_pretrained
 from trainer.model_folder.folder import ModelFolder
 from trainer.models.layers import Dropout
 from trainer.models.model import load_model
+from trainer.predict import load
 from trainer.prediction.options import ModelOptions
 from trainer.workflows.predicting import load_source
 
@@ -113,3 +116,36 @@ def test_an_embedding_through_a_further_layer_is_refused(exported, tmp_path):
     files = {"1_Pooling/config.json": {}, "modules.json": [{"type": "models.Dense"}]}
     with pytest.raises(UserError, match="mean and a dense layer, which is not supported"):
         answer(variant(exported, tmp_path, files), embed=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "card", "profile"),
+    [
+        ("model", {}, "See https://example.org, or write to @user.", "none"),
+        ("twitter-roberta-base-irony", {}, "", "light"),
+        ("model", {"_name_or_path": "cardiffnlp/tweet-topic-21-multi"}, "", "light"),
+        ("model", {}, "---\nbase_model:\n- cardiffnlp/twitter-xlm-roberta-base\n---", "light"),
+        ("model", {}, "t = '@user' if t.startswith('@') else 'http' if is_link else t", "light"),
+    ],
+)
+def test_a_published_tweet_classifier_gets_the_light_profile_unless_a_flag_chooses(
+    exported, tmp_path, capsys, name, changes, card, profile
+):
+    folder = Path(variant(exported, tmp_path, **changes)).rename(tmp_path / name)
+    shutil.rmtree(folder / "preprocessing")
+    (folder / "tokenizer.json").write_bytes(toys.TOKENIZER.files["tokenizer.json"])
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "README.md").write_text(card)
+
+    def reads_masks(**flags):
+        raw, masked = load(folder, **flags)(["gol @a_b https://t.co/x1", "gol @user http"])
+        return raw.probabilities == masked.probabilities
+
+    assert reads_masks() == (profile == "light")
+    assert ("light profile" in capsys.readouterr().err) == (profile == "light")
+    assert reads_masks(profile="light") and not reads_masks(profile="none")
+
+
+def test_a_model_that_was_trained_here_keeps_its_profile(classifier):
+    with pytest.raises(UserError, match="trained with the social profile"):
+        load(classifier.model_dir, profile="light")

@@ -21,6 +21,7 @@ from beam_pipelines.errors import UserError
 from tests.trainer import toy_families, toys
 from tests.trainer.prediction.support import label
 from trainer import predict as command
+from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.pretrained import Pretrained
 from trainer.predict import load
 from trainer.prediction import compiling, predictor
@@ -225,3 +226,27 @@ def test_nothing_is_reported_or_written_for_that_and_a_second_run_needs_no_tenso
     expected = (".cache/rondine/graphs/", ".keras/keras.json", ".cache/matplotlib/fontlist")
     assert all(name.startswith(expected) for name in Folder(str(tmp_path)).files_below())
     assert Folder(classifier.model_dir).files_below() == model_files
+
+
+_LONG_RUN = """
+import resource, sys
+from trainer.predict import load
+
+model = load(sys.argv[1])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+results = model([f"{word} [MASK] " + "gol " * 5000 for word in ("pasta", "sole", "mare")])
+assert not any(result.skipped or result.truncated for result in results)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6)
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("labels", [LABELS, ()])
+def test_very_long_texts_never_hold_all_their_attention_scores(labels, tmp_path):
+    """Those of one text would be 1.2 GB."""
+    sizes = {"context": 8192, "heads": 12, "width": 48}
+    source = at_rest(toy_families.random_model("modernbert", labels=labels, **sizes))
+    ModelFolder.at(str(tmp_path)).fill(source.as_files())
+    compiling.compiled_graph(source, "logits" if labels else "states")
+    arguments = [sys.executable, "-c", _LONG_RUN, tmp_path]
+    assert float(subprocess.check_output(arguments, cwd=toys.ROOT)) < 0.8

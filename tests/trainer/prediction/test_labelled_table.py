@@ -75,7 +75,9 @@ def test_every_row_and_column_stays_as_it_was(model, tmp_path, capsys, source, o
     assert answers == [("gol", None), (None, "no_text"), ("pasta", None)]
     expected = model([ROWS[2]["text"]])[0].probabilities["pasta"]
     assert rows[2]["probability_pasta"] == pytest.approx(expected, abs=1e-6)
-    assert "1 have no answer: 1 no text.\nlabel:\n   50.0%  gol (1)" in capsys.readouterr().err
+    summary = capsys.readouterr().err
+    assert "1 no text.\nlabel, by the model's count:\n   50.0%  gol (1)" in summary
+    assert summary.endswith("run rondine-estimate.\n")
 
 
 def test_a_formula_stays_text_in_a_csv_file(model, tmp_path, bucket):
