@@ -1,13 +1,16 @@
-"""Labelling: roberta-base against transformers, one post at a time, and a whole corpus.
+"""Labelling: a race with the best CPU runtimes, one post at a time, and a whole corpus.
 
-speed    The same distinct posts, from raw text to probabilities, after each side has warmed up.
+speed    A fine-tuned base model labels its task's test file, from raw text to a Parquet table in
+         memory. Each side has warmed up on the dev file, and gives its rate and its macro F1.
 calls    A loaded bert-tiny classifier answers one post a call.
 corpus   rondine-predict labels every post into Parquet, with a classifier of one narrow layer.
 
-The heads are random, which changes no time. `make bench-labelling` downloads and runs all three.
+Without --classifier, speed fine-tunes one, or finds it in the --work of benchmarks.finetune.
 """
 
+import csv
 import json
+import multiprocessing
 import os
 import random
 import tempfile
@@ -17,37 +20,96 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
+from sklearn.metrics import f1_score
 
 from benchmarks import harness
-from trainer.models.backend import load_tensorflow
+from benchmarks.finetune import TASKS, Task, finetune
+from trainer.models.backend import cpu_has_bfloat16, load_tensorflow
 from trainer.predict import load
 
-BASE, TINY = "FacebookAI/roberta-base", "google/bert_uncased_L-2_H-128_A-2"
-_WARM_UP = 110  # Enough posts for every size of batch.
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+ONNX_INT8 = "ONNX Runtime, int8"
+
+_WARM_UP = 200
+_PEER_BATCH = 32
 
 
-def speed(texts: list[str], work: Path, count: int, peer_batch: int) -> None:
-    chosen = random.Random(0).sample(sorted(set(texts)), _WARM_UP + count)
-    warm_up, chosen = chosen[:_WARM_UP], chosen[_WARM_UP:]
-    (work / "texts.json").write_text(json.dumps([warm_up, chosen]))
-    harness.peer("transformers_labelling", "make", BASE, work / "base")
-    theirs = harness.peer(
-        "transformers_labelling", "label", work / "base", work / "texts.json", peer_batch
-    )
-    model = load(work / "base")
+def race(task: Task, classifier: Path, student: Path | None, work: Path, count: int | None) -> None:
+    """Prints a line for each side. Of several label columns, the first is scored."""
+    rows = {}
+    for split in ("dev", "test"):
+        with task.file(split).open(newline="", encoding="utf-8") as file:
+            rows[split] = list(csv.DictReader(file))
+    warm_up, texts = ([row["text"] for row in rows[split]] for split in ("dev", "test"))
+    warm_up, texts = warm_up[:_WARM_UP], texts[:count]
+    truth = [row[task.columns[0]] for row in rows["test"]][:count]
+    (work / "texts.json").write_text(json.dumps([warm_up, texts]))
+    flags = [f"--input={classifier}", f"--output={work / 'exported'}", "--to=huggingface"]
+    harness.measure(harness.python("trainer.convert", *flags), log=work / "log")
+    exported = work / "exported" / (task.columns[0] if len(task.columns) > 1 else "")
+
+    def ours(model: Path, cores: int | None = None, **flags: object) -> dict:
+        with multiprocessing.get_context("spawn").Pool(1) as process:
+            return process.apply(_rondine, (model, flags, cores, warm_up, texts))
+
+    def peer(job: str, *arguments: str) -> dict:
+        files = (exported, work / "texts.json", _PEER_BATCH)
+        return harness.peer("transformers_labelling", job, *files, *arguments)
+
+    fastest = "bfloat16" if cpu_has_bfloat16() else "float32"
+    sides = {
+        "Rondine, float32": lambda: ours(classifier, precision="float32"),
+        ONNX_INT8: lambda: peer("in_onnx_runtime"),
+        f"transformers, {fastest}": lambda: peer("in_transformers", fastest),
+        "stock OpenVINO": lambda: peer("in_openvino"),
+        "Rondine": lambda: ours(classifier),
+        "Rondine, on one core": lambda: ours(classifier, cores=1),
+        "Rondine, int8": lambda: ours(classifier, precision="int8"),
+    }
+    if student:
+        together = {"teacher": str(classifier)}
+        sides["student and teacher"] = lambda: ours(student, **together)
+        sides["the same, int8"] = lambda: ours(student, precision="int8", **together)
+
+    print(f"{len(texts):,} posts{'':14}a second  a CPU second  macro F1  float32's labels")
+    done = {}
+    for name, run in sides.items():
+        done[name] = each = run()
+        same = np.mean(np.equal(each["labels"], done["Rondine, float32"]["labels"]))
+        print(
+            f"{name:24}{len(texts) / each['wall']:9.1f}{len(texts) / each['cpu']:14.1f}"
+            f"{100 * f1_score(truth, each['labels'], average='macro'):10.1f}{same:18.1%}",
+            flush=True,
+        )
+    for name in list(sides)[4:]:
+        by_wall, by_cpu = (done[ONNX_INT8][clock] / done[name][clock] for clock in ("wall", "cpu"))
+        print(f"{name}: {by_wall:.2f} times {ONNX_INT8}, and {by_cpu:.2f} by CPU time.")
+    scaling = done["Rondine, on one core"]["wall"] / done["Rondine"]["wall"]
+    print(f"All cores give {scaling:.2f} times one.")
+
+
+def _rondine(
+    folder: Path, flags: dict, cores: int | None, warm_up: list[str], texts: list[str]
+) -> dict:
+    """Times one side. It needs a process of its own, so that no thread has other cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    model = load(folder, **flags)
     model(warm_up)
     wall, cpu = time.monotonic(), time.process_time()
-    answers = [list(result.probabilities.values()) for result in model(chosen)]
-    ours = {"wall": time.monotonic() - wall, "cpu": time.process_time() - cpu}
-    for name, each in {"transformers": theirs, "Rondine": ours}.items():
-        by_wall, by_cpu = count / each["wall"], count / each["cpu"]
-        print(f"{name:14}{by_wall:7.1f} posts a second, {by_cpu:.1f} a CPU second")
-    difference = np.abs(np.subtract(answers, theirs["answers"])).max()
-    print(
-        f"{theirs['wall'] / ours['wall']:.2f} times as fast, {theirs['cpu'] / ours['cpu']:.2f} by "
-        f"CPU time. Probabilities differ by {difference:.0e}."
-    )
+    columns = model.predictor.columns(model.predict(texts))
+    table = pa.table([texts, *columns], ["text", *model.predictor.schema.names])
+    pq.write_table(table, pa.BufferOutputStream())
+    times = {"wall": time.monotonic() - wall, "cpu": time.process_time() - cpu}
+    return times | {"labels": columns[0].fill_null("").to_pylist()}
+
+
+def teacher_for(task: Task, work: Path) -> Path:
+    """Fine-tunes the task's base model with the default flags, unless `work` has that already."""
+    work.mkdir(parents=True, exist_ok=True)
+    flags = [f"--test_file={task.file('test')}", "--random_seed=12345"]
+    return finetune(work.resolve(), task, task.model, *flags)[0]
 
 
 def calls(texts: list[str], work: Path, count: int) -> None:
@@ -97,20 +159,24 @@ def _classifier(work: Path, **sizes: int) -> Path:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("part", choices=["speed", "calls", "corpus"])
-    parser.add_argument("--count", type=int, help="of posts (default: 600), or calls (10,000)")
-    parser.add_argument("--peer_batch", type=int, default=16)
+    parser.add_argument("--count", type=int, help="of posts (default: all), or calls (10,000)")
+    parser.add_argument("--task", choices=TASKS, default="emotion")
+    parser.add_argument("--classifier", type=Path, help="one that was fine-tuned on the task")
+    parser.add_argument("--student", type=Path, help="one that was distilled from it")
+    parser.add_argument("--work", type=Path, default=harness.ROOT / "out" / "finetune")
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     print(harness.machine())
     with tempfile.TemporaryDirectory() as work:
-        if arguments.part == "corpus":
-            corpus(arguments.input, Path(work))
-            return
-        posts = harness.read_posts(arguments.input, arguments.every)
-        texts = [post["text"] for post in posts if post["text"].strip()]
         if arguments.part == "speed":
-            speed(texts, Path(work), arguments.count or 600, arguments.peer_batch)
+            task = TASKS[arguments.task]
+            classifier = arguments.classifier or teacher_for(task, arguments.work)
+            race(task, classifier.resolve(), arguments.student, Path(work), arguments.count)
+        elif arguments.part == "corpus":
+            corpus(arguments.input, Path(work))
         else:
+            posts = harness.read_posts(arguments.input, arguments.every)
+            texts = [post["text"] for post in posts if post["text"].strip()]
             calls(texts, Path(work), arguments.count or 10_000)
 
 

@@ -51,7 +51,7 @@ class ClassifierPredictor(PackedPredictor):
 
     def logits(self, ids: Sequences) -> np.ndarray:
         """Returns float64 [texts, classes] for texts that are already tokenized."""
-        logits = self._blank_values(len(ids))
+        logits = np.zeros((len(ids), self.pretrained.config.num_classes))
         for indices, batch_logits in self._batcher.slot_outputs(ids, self.max_tokens):
             logits[indices] = batch_logits
         return logits

@@ -26,6 +26,7 @@ from trainer.prediction.labelling_input import (
 from trainer.prediction.loaded_model import LoadedModel, PredictionCache
 from trainer.prediction.predictor import Predictions, Predictor
 from trainer.prediction.results import printable_line
+from trainer.prediction.student import LABELLED_BY
 
 _MAX_LABELS_IN_SUMMARY = 20
 
@@ -163,6 +164,7 @@ class _Summary:
         self._predictor = predictor
         self._rows = 0
         self._truncated = 0
+        self._handed_on: int | None = None
         self._skipped: Counter[str] = Counter()
         self._labels: dict[str, Counter[str]] = defaultdict(Counter)
 
@@ -171,6 +173,8 @@ class _Summary:
         self._truncated += int(predictions.truncated.sum())
         self._skipped.update(predictions.skipped[predictions.is_skipped])
         for name, column in zip(self._predictor.schema.names, answers, strict=True):
+            if name == LABELLED_BY:
+                self._handed_on = (self._handed_on or 0) + column.to_pylist().count("teacher")
             if name in self._predictor.label_names and column.null_count < len(column):
                 self._labels[name].update(column.drop_null().to_pylist())
 
@@ -185,6 +189,8 @@ class _Summary:
         if self._truncated:
             limit = self._predictor.max_tokens
             yield f"{self._truncated:,} were cut at {limit} tokens, and are marked truncated."
+        if self._handed_on is not None:
+            yield f"The student handed {self._handed_on:,} on to its teacher."
         for name, counts in self._labels.items():
             yield printable_line(f"{name}, by the model's count:")
             for label, count in counts.most_common(_MAX_LABELS_IN_SUMMARY):

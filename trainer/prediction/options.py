@@ -20,6 +20,11 @@ class ModelOptions(Options):
     """The flags that say how a model is run, which `trainer.predict.load` takes too."""
 
     embed: bool = option("Give a vector of length 1 for each text instead.", False)
+    teacher: str | None = option(
+        "For a student from rondine-distill: its teacher, which labels the posts that it is unsure "
+        "of.",
+        None,
+    )
     profile: Literal["light", "none"] | None = option(
         "For a published model: light writes @user and http for handles and links, and none leaves "
         "the text as it is (default: light for a tweet classifier that asks for it).",
@@ -66,6 +71,10 @@ class ModelOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.teacher and (self.embed or self.cross_fitted):
+            raise UserError(
+                "--teacher goes with neither --embed nor --cross_fitted.", flag="teacher"
+            )
         if self.precision == "int8" and self.device == "gpu":
             raise UserError("--precision=int8 runs on a CPU. Leave out --device=gpu.")
 

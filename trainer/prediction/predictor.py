@@ -206,7 +206,10 @@ def runs_on_gpu(device: str) -> bool:
     if device == "cpu" or (device == "auto" and not backend.has_visible_gpu()):
         return False
     backend.load_tensorflow()
-    return backend.use_gpu(device)
+    import tensorflow as tf
+
+    # Training in this process may have hidden the GPU already.
+    return backend.use_gpu(device) and bool(tf.config.get_visible_devices("GPU"))
 
 
 def _quote_cell(cell: str) -> str:

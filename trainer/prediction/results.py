@@ -18,6 +18,7 @@ class Result:
     id: str | None = field(default=None, kw_only=True)  # The post's, if it came from a file.
     truncated: bool = field(default=False, kw_only=True)  # The model read only its start.
     skipped: str | None = field(default=None, kw_only=True)  # The reason for no answer.
+    labelled_by: str | None = field(default=None, kw_only=True)  # With --teacher, which model.
 
     @property
     def why(self) -> str:

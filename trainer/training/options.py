@@ -344,7 +344,7 @@ class _DistillingOptions(Options):
     )
     max_posts: int = option(
         "Learn from this many posts. The teacher must label each.",
-        20_000,
+        50_000,
         minimum=20,
     )
     eval_file: str | None = option("A table of texts and labels, to score both models on.", None)

@@ -30,6 +30,7 @@ from trainer.prediction.mask_filler import FillMaskPredictor
 from trainer.prediction.options import ModelOptions, PredictOptions
 from trainer.prediction.predictor import OnText, Predictor
 from trainer.prediction.results import Result, printable_line, printable_text
+from trainer.prediction.student import StudentWithTeacher
 
 _LANGUAGE_MODEL_PREDICTORS: dict[ModelKind, type[Predictor]] = {
     ENCODER: FillMaskPredictor,
@@ -70,6 +71,8 @@ def load_source(
     """Loads a model that is already open, with the predictor that it and the options call for."""
     flags = {kind: predictor.flags for kind, predictor in _LANGUAGE_MODEL_PREDICTORS.items()}
     check_flags_apply(options, flags, source.config)
+    if options.teacher:
+        return LoadedModel(StudentWithTeacher(source, options, on_text))
     if options.cross_fitted:
         if options.embed:
             raise UserError("--cross_fitted gives labels, and not embeddings. Leave out --embed.")

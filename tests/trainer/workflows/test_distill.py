@@ -16,6 +16,7 @@ from sklearn.metrics import f1_score
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.classifier.answers import Answers, LabelColumn
 from beam_pipelines.core.cleaning import fingerprints_of
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.normalizers.lexicon import Lexicon
@@ -25,6 +26,7 @@ from beam_pipelines.core.tokenizers.building import from_wordpiece
 from beam_pipelines.errors import UserError
 from tests.trainer import toys
 from tests.trainer.corpora import SOCIAL, add_posts, write_posts
+from tests.trainer.prediction.support import label
 from trainer.convert import ConvertOptions, convert
 from trainer.distill import DistillOptions, distill
 from trainer.labels.history import Fingerprints, TrainingHistory
@@ -34,8 +36,8 @@ from trainer.model_folder.pretrained import Pretrained
 from trainer.predict import PredictOptions, load, predict
 from trainer.tasks.distillation import SoftTargets, student_embeddings
 from trainer.training.devices import Devices, mirrored
-from trainer.workflows import evaluation
 from trainer.workflows.distilling import sample
+from trainer.workflows.distilling.comparison import choose_threshold
 from trainer.workflows.distilling.teacher import LogitCache, Teacher
 
 NO_HASHES = np.array([], np.uint64)
@@ -49,12 +51,6 @@ def choose(folder, most, answered=NO_HASHES, taught=None, scored=None, learnt=No
     prints = {name: x and Fingerprints(fingerprints_of(SOCIAL, x)) for name, x in texts.items()}
     dataset = Dataset.read(Folder.at(str(folder)))
     return sample.choose_posts(dataset, most, SOCIAL, cached_keys=answered, **prints)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_timing():
-    with mock.patch.object(evaluation, "_SECONDS_TO_TIME", 0):
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +93,8 @@ def asked(monkeypatch):
     return counts
 
 
-def labels(folder, texts):
-    return np.array([list(result.label.values()) for result in load(folder)(texts)])
+def labels(folder, texts, **flags):
+    return np.array([list(result.label.values()) for result in load(folder, **flags)(texts)])
 
 
 def test_the_student_learns_and_its_figures_are_those_of_its_predictions(options, outcome):
@@ -118,10 +114,13 @@ def test_the_student_learns_and_its_figures_are_those_of_its_predictions(options
     fresh = ~prints.has_copy_in(TrainingHistory.read(teacher).trained)
     assert stored["test"]["rows"] == fresh.sum() < len(TEST), "what it has learnt is not scored"
     truth = np.array([[row["topic"], str(row["food"])] for row in TEST])[fresh]
-    for guesses, name in [(ours, "test_macro_f1"), (theirs, "teacher_test_macro_f1")]:
+    assert stored["test"]["columns"]["topic"]["baseline"]["macro_f1"] > 0.5
+    both = labels(options.model_dir, texts, teacher=options.teacher)
+    assert stored["teacher"]["held_out"]["agreement_together"] == (both == theirs)[:count].mean()
+    for guesses, model in [(ours, ""), (theirs, "teacher_"), (both, "together_")]:
         columns = zip(truth.T, guesses[count:][fresh].T, strict=True)
         expected = np.mean([f1_score(*each, average="macro") for each in columns])
-        assert outcome.metrics[name] == pytest.approx(expected)
+        assert outcome.metrics[f"{model}test_macro_f1"] == pytest.approx(expected)
 
 
 @pytest.mark.extended
@@ -174,6 +173,74 @@ def test_a_finished_run_asks_nothing_more_even_after_an_append(options, outcome,
     stored = json.loads((moved["model_dir"] / "scores.json").read_text())
     assert stored["test"]["macro_f1"] == outcome.metrics["test_macro_f1"]
     assert stored["teacher"]["test"]["macro_f1"] == outcome.metrics["teacher_test_macro_f1"]
+
+
+def test_with_its_teacher_a_student_hands_on_just_the_posts_below_its_threshold(
+    options, outcome, classifier, tmp_path, capsys
+):
+    student = shutil.copytree(options.model_dir, tmp_path / "student")
+    mixed = [" ".join(pair) for pair in zip(toys.posts(80, 1), toys.posts(80, 2), strict=True)]
+    texts = [*mixed, *TRAIN[:20]]
+    alone, teachers = load(student)(texts), load(options.teacher)(texts)
+
+    def margin(result):
+        leads = []
+        for column in ModelFolder.at(options.teacher).config.label_columns:
+            probs = list(result.probabilities[column.name].values())
+            leads.append(
+                np.diff(np.sort(np.log(np.multiply(probs, column.label_weights or 1))))[-1]
+            )
+        return min(leads)
+
+    scores = json.loads((student / "scores.json").read_text())
+    scores["teacher"]["hand_on_below"] = threshold = np.median(list(map(margin, alone)))
+    (student / "scores.json").write_text(json.dumps(scores))
+    expected = [
+        replace(theirs, labelled_by="teacher")
+        if margin(own) < threshold
+        else replace(own, labelled_by="student")
+        for own, theirs in zip(alone, teachers, strict=True)
+    ]
+    together = load(student, teacher=options.teacher)(texts)
+    assert [(x.labelled_by, x.label) for x in together] == [
+        (x.labelled_by, x.label) for x in expected
+    ]
+    for found, wanted in zip(together, expected, strict=True):
+        assert found.probabilities["topic"] == pytest.approx(
+            wanted.probabilities["topic"], abs=1e-5
+        )
+
+    posts = toys.write_table(tmp_path / "posts.csv", [{"text": x} for x in [*texts, "\u200b"]])
+    flags = {"source": posts, "output": tmp_path / "out.parquet"}
+    rows = label(**flags, model_dir=student, teacher=options.teacher)
+    assert "handed 50 on" in capsys.readouterr().err
+    assert [row["labelled_by"] for row in rows] == [*(x.labelled_by for x in expected), None]
+    by_model = {"student": label(**flags, model_dir=student)}
+    by_model["teacher"] = label(**flags, model_dir=options.teacher)
+    for index, row in enumerate(rows[:-1]):
+        other = by_model[row["labelled_by"]][index]
+        assert (row["label_topic"], row["trained_on"]) == (
+            other["label_topic"],
+            other["trained_on"],
+        )
+
+    (student / "scores.json").unlink()
+    for model, teacher, message in [
+        (student, options.teacher, "no threshold yet"),
+        (options.teacher, options.teacher, "that rondine-distill wrote"),
+        (options.model_dir, classifier.init_checkpoint, "is not the teacher of"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            load(model, teacher=teacher)
+
+
+def test_the_threshold_is_the_lowest_that_keeps_every_class():
+    answers = Answers([LabelColumn("label", ("common", "rare"))])
+    students = np.column_stack([np.arange(1.0, 1001), np.zeros(1000)])  # It never says rare.
+    teachers = students.copy()
+    assert choose_threshold(answers, students, teachers) == 0
+    teachers[100:300:20] *= -1  # So it agrees 99% of the time, and has lost a class.
+    assert 261 < choose_threshold(answers, students, teachers) < 281
 
 
 def test_the_folder_holds_no_post(options, outcome):

@@ -33,9 +33,10 @@ from trainer.training.outcome import Outcome
 from trainer.training.plan import plan_distilling
 from trainer.training.schedule import check_divisible
 from trainer.training.start import Start, StartFinder, check_normalizer
+from trainer.workflows.distilling.comparison import Taught, score_student
 from trainer.workflows.distilling.sample import PostSample, SampledPosts, choose_posts
 from trainer.workflows.distilling.teacher import LogitCache, Teacher
-from trainer.workflows.evaluation import score_student, store_scores
+from trainer.workflows.evaluation import store_scores
 
 _DROPOUT = 0.1
 # An epoch has each of the teacher's own training posts this many times, since few other posts show
@@ -84,17 +85,21 @@ class _DistillingRun:
             held_out = self._ask_teacher(sample.held_out, cache, "held-out posts")
             task = None if options.eval_only else self._make_task(sample, cache, held_out)
 
+        self._teacher.release()
         outcome = self._train(task, sample) if task else None
         if outcome and outcome.stopped_by:
             return outcome
         if not self._devices.is_chief:
             return Outcome(0, {})
 
-        outcome = self._score(sample.held_out.texts, held_out)
+        outcome = self._score(sample, cache)
         if may_write:
             store_scores(folder, outcome.details["scores"])
-            name = shlex.quote(options.model_dir)
-            say(f"\nNext: rondine-predict --model_dir={name} --input=posts/ --output=labelled.csv")
+            student, teacher = map(shlex.quote, (options.model_dir, options.teacher))
+            say(
+                f"\nNext: rondine-predict --model_dir={student} --teacher={teacher} "
+                "--input=posts/ --output=labelled.csv"
+            )
         return outcome
 
     def _read_eval_files(self) -> dict[str, LabelledTable]:
@@ -237,14 +242,22 @@ class _DistillingRun:
         )
         return history.after(self._teacher_history) if self._teacher_history else history
 
-    def _score(self, texts: list[str], held_out: SoftTargets) -> Outcome:
+    def _score(self, sample: PostSample, cache: LogitCache) -> Outcome:
         start = self._start
         splitter = Splitter(None, self._eval_files, start.config.label_columns, start.preprocessing)
         split = splitter.for_trained(start.folder, only_scoring=True)
         for note in splitter.notes:
             say(note)
         student = Pretrained.from_folder(start.folder)
-        return score_student(student, self._teacher.source, texts, held_out.logits, split)
+        train, held_out = (_taught(posts, cache) for posts in (sample.train, sample.held_out))
+        return score_student(student, self._teacher.source, train, held_out, split)
+
+
+def _taught(posts: SampledPosts, cache: LogitCache) -> Taught:
+    """Returns the posts that the teacher has labelled. With --eval_only, that may not be all."""
+    keys = text_hashes(posts.texts)
+    rows = np.flatnonzero(np.isin(keys, cache.keys))
+    return Taught([posts.texts[row] for row in rows], cache[keys[rows]])
 
 
 def _token_table_name(weights: Arrays) -> str:

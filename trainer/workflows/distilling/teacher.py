@@ -6,8 +6,7 @@ import time
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +16,8 @@ import xxhash
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.classifier.answers import Answers
+from beam_pipelines.core.classifier.graph import CompiledRunner, Precision
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.records.packing import PackedTexts
 from beam_pipelines.errors import UserError
@@ -25,6 +26,8 @@ from trainer.models import cpu
 from trainer.models.layers import Dropout, Tensor
 from trainer.models.model import load_model
 from trainer.prediction.batching import Batcher, Runner, training_length
+from trainer.prediction.compiling import compiled_graph
+from trainer.prediction.options import ENCODER_BATCH_SIZE
 from trainer.training.devices import Devices
 
 _BATCH_TOKENS_ON_A_REPLICA = {"CPU": 2048, "GPU": 8192, "TPU": 8192}
@@ -35,10 +38,10 @@ _SECONDS_BETWEEN_SAVES = 30
 
 
 class Teacher:
-    """A classifier that runs on the devices, and in the precision, of the student's training."""
+    """A classifier that runs on the devices of the student's training: compiled, on one CPU."""
 
     def __init__(self, source: Pretrained, devices: Devices) -> None:
-        self.source = replace(source, read_weights=cache(source.read_weights))
+        self.source = source
         self._devices = devices
 
     @classmethod
@@ -50,6 +53,11 @@ class Teacher:
         if not source.config.is_classifier:
             raise UserError(
                 f"--teacher={source.name} is not a classifier. Make one with rondine-finetune."
+            )
+        if other := [column for column in source.config.label_columns if column.kind != "class"]:
+            raise UserError(
+                f"--teacher={source.name} gives {other[0].name} as a score or as several labels. "
+                "Only a model that picks one class in each column can be distilled."
             )
         for candidate in (source, source.with_light_profile()):
             if _normalize_alike(candidate.preprocessing, applied):
@@ -79,16 +87,26 @@ class Teacher:
         """Yields, batch by batch, the indices of some texts and their float32 [texts, classes]."""
         source = self.source
         max_tokens = min(training_length(ids, source.config.max_length), source.max_tokens)
-        for indices, logits in self._batcher.slot_outputs(ids, max_tokens):
-            if not np.isfinite(logits).all():
-                raise UserError(f"The answers of {source.name} are not numbers: it is damaged.")
-            yield indices, logits
+        # A runner sorts its texts by length, so parts keep the progress even.
+        for part in np.array_split(np.arange(len(ids)), len(ids) // ENCODER_BATCH_SIZE + 1):
+            for indices, logits in self._batcher.slot_outputs(ids.take(part), max_tokens):
+                if not np.isfinite(logits).all():
+                    raise UserError(f"The answers of {source.name} are not numbers: it is damaged.")
+                yield part[indices], logits
+
+    def release(self) -> None:
+        """Frees its runner's memory, which is made again if it is needed."""
+        vars(self).pop("_batcher", None)
 
     @cached_property
-    def _batcher(self) -> Batcher:
-        source = self.source
-        runner = _DistributedRunner(source, self._devices)
-        return Batcher(runner, source.preprocessing.tokenizer.special, source.config.max_length)
+    def _batcher(self) -> Batcher | CompiledRunner:
+        source, devices = self.source, self._devices
+        special = source.preprocessing.tokenizer.special
+        if devices.kind == "CPU" and devices.replicas == 1:
+            precision: Precision = "float32" if devices.precision == "float32" else "auto"
+            answers = Answers(source.config.label_columns)
+            return CompiledRunner(compiled_graph(source, "logits"), special, precision, answers)
+        return Batcher(_DistributedRunner(source, devices), special, source.config.max_length)
 
 
 class _DistributedRunner(Runner):
