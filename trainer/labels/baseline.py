@@ -1,6 +1,7 @@
 """The scores to beat: linear models on character TF-IDF, and on a model's embeddings."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ _MOST_CHARACTERS_IN_ALL_FITS = 100_000_000  # Each class or label takes a fit of
 _MOST_FEATURES = 200_000
 _MOST_CLASSES_TO_FIT = 50  # With more, a text gets the class whose mean is nearest.
 _INVERSE_PENALTY = 3
+_SURE_LOGIT = 5.0  # It is for a class that all the rows have, or none.
 
 Embed: TypeAlias = Callable[[Sequence[str]], np.ndarray]  # It returns [texts, width].
 _Predict: TypeAlias = Callable[[Any], np.ndarray]  # It takes features, [texts, features].
@@ -69,25 +71,32 @@ def _has_many_classes(column: LabelColumn) -> bool:
     return column.kind == "class" and column.size > _MOST_CLASSES_TO_FIT
 
 
-def _fit(column: LabelColumn, features: Any, targets: np.ndarray) -> _Predict:
+def linear_probe(
+    column: LabelColumn, features: Any, targets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fits the logits of balanced classes, or a score. Returns [features, logits] and [logits]."""
     from sklearn.linear_model import Ridge
-    from sklearn.preprocessing import normalize
 
     if not len(targets):  # The sample, or the fold, has no label in this column.
-        return lambda new: np.zeros((new.shape[0], *targets.shape[1:]), targets.dtype)
+        return np.zeros((features.shape[1], column.size)), np.zeros(column.size)
     if column.kind == "score":
-        return Ridge().fit(features, targets).predict
-    truths = as_matrix(column, targets)  # [texts, classes]
-    if _has_many_classes(column):
-        means = normalize(csr_array(truths.T) @ features)
-        return lambda new: np.asarray((new @ means.T).argmax(axis=1)).ravel()
-
-    each_class = with_progress(truths.T, lambda _: 1, column.size, "classes of the baseline")
+        model = Ridge().fit(features, targets)
+        return model.coef_.reshape(-1, 1), np.array([model.intercept_])
+    each_class = with_progress(as_matrix(column, targets).T, lambda _: 1, column.size, "classes")
     fitted = [_logistic_regression(features, has_it) for has_it in each_class]
-    kernel, bias = (np.array(part) for part in zip(*fitted, strict=True))
-    if column.kind == "labels":
-        return lambda new: (new @ kernel.T + bias > 0).astype(np.int32)
-    return lambda new: (new @ kernel.T + bias).argmax(axis=1)
+    weights, biases = zip(*fitted, strict=True)
+    return np.column_stack(weights), np.array(biases)
+
+
+def _fit(column: LabelColumn, features: Any, targets: np.ndarray) -> _Predict:
+    from sklearn.preprocessing import normalize
+
+    if _has_many_classes(column) and len(targets):
+        means = normalize(csr_array(as_matrix(column, targets).T) @ features)
+        return lambda new: np.asarray((new @ means.T).argmax(axis=1)).ravel()
+    kernel, bias = linear_probe(column, features, targets)
+    unweighted = replace(column, label_weights=())
+    return lambda new: unweighted.predicted(column.probabilities(new @ kernel + bias))
 
 
 def _logistic_regression(features: Any, truths: np.ndarray) -> tuple[np.ndarray, float]:
@@ -95,7 +104,7 @@ def _logistic_regression(features: Any, truths: np.ndarray) -> tuple[np.ndarray,
     from sklearn.linear_model import LogisticRegression
 
     if truths.min() == truths.max():
-        return np.zeros(features.shape[1]), np.inf if truths[0] else -np.inf
+        return np.zeros(features.shape[1]), _SURE_LOGIT if truths[0] else -_SURE_LOGIT
     model = LogisticRegression(
         C=_INVERSE_PENALTY, class_weight="balanced", solver="liblinear", random_state=0
     )

@@ -22,7 +22,7 @@ _POOLER_GAIN = 0.5  # It keeps the pooler's tanh nearly linear.
 def with_mean_pooling(source: Pretrained) -> Pretrained:
     """Returns a classifier with the added layer, or as it is if it does not embed by the mean."""
     config = source.config
-    if source.state.details.pooling != "mean" or not isinstance(config, BertConfig):
+    if not (_embeds_by_mean(source) and isinstance(config, BertConfig)):
         return source
     layer = f"bert.layers.{config.num_hidden_layers}."
     config = replace(config, num_hidden_layers=config.num_hidden_layers + 1)
@@ -43,3 +43,19 @@ def with_mean_pooling(source: Pretrained) -> Pretrained:
 
     notes = (*source.notes, "It gains a last layer, which takes the mean of a text's tokens.")
     return replace(source, config=config, read_weights=read_weights, notes=notes)
+
+
+def head_inputs(source: Pretrained, embeddings: np.ndarray) -> np.ndarray | None:
+    """Returns what the head's one layer first reads for these embeddings, [texts, width].
+
+    It is None unless `with_mean_pooling` has given the model its added layer and its pooler.
+    """
+    config = source.config
+    if not (_embeds_by_mean(source) and isinstance(config, BertConfig) and config.has_pooler):
+        return None
+    centred = embeddings - embeddings.mean(axis=1, keepdims=True)
+    return np.tanh(_POOLER_GAIN * centred / centred.std(axis=1, keepdims=True))
+
+
+def _embeds_by_mean(source: Pretrained) -> bool:
+    return source.state.details.pooling == "mean"

@@ -1,7 +1,6 @@
 """Fine-tunes a model on a labelled table, and scores it: the body of rondine-finetune."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from trainer.exchange.opening import is_model_folder, open_pretrained
+from trainer.exchange.opening import is_model_folder
 from trainer.families.options import DROPOUT_KEYS, check_flags_apply
 from trainer.labels.baseline import Embed
 from trainer.labels.calibration import Calibrator
@@ -23,7 +22,6 @@ from trainer.model_folder.checkpoints import Details
 from trainer.model_folder.folder import ModelFolder
 from trainer.model_folder.mean_pooling import with_mean_pooling
 from trainer.model_folder.pretrained import Pretrained
-from trainer.prediction.embedder import EmbeddingPredictor
 from trainer.tasks import FINETUNING_TASKS, finetuning_task
 from trainer.tasks.classification import Classification
 from trainer.tasks.scoring import ClassifierScorer
@@ -36,9 +34,7 @@ from trainer.training.plan import plan_finetuning
 from trainer.training.start import Start, StartFinder
 from trainer.workflows.calibrating import calibrate, cross_validate
 from trainer.workflows.evaluation import report_scores, store_scores
-
-# The embedding baseline is fitted only if it is cheap: up to 5,000 texts at a width of 384.
-_MOST_EMBEDDING_WORK = 5000 * 384**2
+from trainer.workflows.starting_model import open_origin, starting_embeddings, with_fitted_head
 
 # These flags make another model of the same table, where the others only make a longer run.
 _RECIPE_FLAGS = (
@@ -92,12 +88,20 @@ def run(options: FinetuneOptions) -> Outcome:
         devices.say(note)
 
     if not options.eval_only:
-        assert split.history
         _check_folds(options, start, split)
+        for eval_set in split.eval_sets.values():  # A test file's mistake must not wait.
+            task_class.check_labels(eval_set.table, start.config, start.preprocessing)
+    embed = None
+    if labels.columns and split.train is not None:
+        texts = [text for table in labels.tables.values() for text in table.texts]
+        embed = starting_embeddings(start, texts)
+
+    if not options.eval_only:
+        assert split.history
         split = replace(split, history=splitter.with_eval_file(split.history))
-        outcome = _train(options, devices, start, task_class, split)
+        outcome = _train(options, devices, start, task_class, split, embed)
         if not (outcome and outcome.stopped_by):
-            outcome = _train_folds(options, devices, start, split) or outcome
+            outcome = _train_folds(options, devices, start, split, embed) or outcome
         if outcome and (outcome.stopped_by or not devices.is_chief):
             return outcome
     if not devices.is_chief:
@@ -105,7 +109,7 @@ def run(options: FinetuneOptions) -> Outcome:
     if not options.eval_only:  # The eval rows have now chosen a checkpoint, which a score must say.
         split = splitter.for_trained(start.folder, only_scoring=True)
 
-    outcome = _score(options, start, task_class, split)
+    outcome = _score(options, start, task_class, split, embed)
     if not options.eval_only:
         store_scores(start.folder, outcome.details["scores"])
         folder = shlex.quote(options.model_dir)
@@ -165,7 +169,7 @@ def _check_folds(options: FinetuneOptions, start: Start, split: Split) -> None:
 
 
 def _train_folds(
-    options: FinetuneOptions, devices: Devices, start: Start, split: Split
+    options: FinetuneOptions, devices: Devices, start: Start, split: Split, embed: Embed | None
 ) -> Outcome | None:
     """Trains a model without each fold, as the run has on all. Returns an outcome if it is stopped.
 
@@ -179,22 +183,14 @@ def _train_folds(
         if fold_start.resumed:
             fold_start = replace(fold_start, pretrained=None)
         elif not start.pretrained:
-            source = _open_origin(start)
+            source = open_origin(start)
             fold_start = replace(fold_start, pretrained=source and with_mean_pooling(source))
         train = split.train.take(np.flatnonzero(split.history.folds != fold))
         fold_split = Split(train, {}, split.history.without_fold(fold))
-        outcome = _train(options, devices, fold_start, Classification, fold_split)
+        outcome = _train(options, devices, fold_start, Classification, fold_split, embed)
         if outcome and outcome.stopped_by:
             return outcome
     return None
-
-
-def _open_origin(start: Start) -> Pretrained | None:
-    """Opens the --init_checkpoint that the run began with, if it had one."""
-    if not start.origin:
-        return None
-    source = open_pretrained(start.origin).with_labels(start.config.label_columns)
-    return source.with_preprocessing(start.preprocessing)
 
 
 def _train(
@@ -203,13 +199,12 @@ def _train(
     start: Start,
     task_class: type[FinetuningTask],
     split: Split,
+    embed: Embed | None,
 ) -> Outcome | None:
     """Makes the task and the plan, and fits. Returns None if the run is already finished."""
     assert split.train is not None and split.history
     train, files = split.train, split.history.files
     held_out = split.eval_sets["eval"].table if "eval" in split.eval_sets else None
-    for eval_set in split.eval_sets.values():  # A test file's mistake must not wait for the end.
-        task_class.check_labels(eval_set.table, start.config, start.preprocessing)
     if start.pretrained and not options.preprocessing:
         start.pretrained.check_unknown_tokens(train.texts)
 
@@ -219,7 +214,10 @@ def _train(
         first = Calibrator(columns, train.targets(columns), options.class_weights).first
         files |= {CALIBRATION: first.content}
         if start.pretrained:  # A head that is kept gives calibrated logits, and training wants raw.
-            start = replace(start, pretrained=start.pretrained.with_calibration(first.inverse))
+            source = start.pretrained.with_calibration(first.inverse)
+            if embed:
+                source = with_fitted_head(source, train, embed, options.class_weights)
+            start = replace(start, pretrained=source)
 
     task = task_class.from_options(options, train, held_out, start.config, start.preprocessing)
     plan = plan_finetuning(options, devices, start, rows=task.train.rows, texts=len(train))
@@ -251,17 +249,19 @@ def _train(
 
 
 def _score(
-    options: FinetuneOptions, start: Start, task_class: type[FinetuningTask], split: Split
+    options: FinetuneOptions,
+    start: Start,
+    task_class: type[FinetuningTask],
+    split: Split,
+    embed: Embed | None,
 ) -> Outcome:
     """Calibrates a classifier that has just been trained, and scores the model as users get it."""
     folder, columns, train = start.folder, start.config.label_columns, split.train
     folds = split.history.folds if split.history else None
-    scored, embed = {}, None
+    scored = {}
     if columns and train is None:
         say("There is no baseline without the run's --train_file.")
     elif columns and train is not None:
-        tables = [train, *(eval_set.table for eval_set in split.eval_sets.values())]
-        embed = _embeddings(start, [text for table in tables for text in table.texts])
         recipe = folder.best_checkpoint().state.details.recipe or {}
         weights = recipe.get("class_weights", options.class_weights)
         if folds is not None and "eval" not in split.eval_sets:
@@ -290,26 +290,6 @@ def _score(
         write_predictions(options.predictions_file, best.config.label_columns, rows)
         say(f"\nWrote the scored rows to {options.predictions_file}, surest mistakes first.")
     return outcome
-
-
-def _embeddings(start: Start, texts: list[str]) -> Embed | None:
-    """Embeds the texts with the starting model, if there is one and that is cheap."""
-    if len(texts) * start.config.width**2 > _MOST_EMBEDDING_WORK:
-        return None
-    try:
-        source = _open_origin(start)
-        if not source:
-            return None
-        vectors = EmbeddingPredictor(source.with_labels(())).predict(texts).values
-    except UserError as error:  # It may have been moved since the run began.
-        say(f"There is no embedding baseline. {error}")
-        return None
-    vector_of = dict(zip(texts, vectors, strict=True))
-
-    def embed(texts: Sequence[str]) -> np.ndarray:
-        return np.array([vector_of[text] for text in texts])
-
-    return embed
 
 
 def _check_same_recipe(options: FinetuneOptions, recipe: dict[str, object]) -> None:
