@@ -107,6 +107,13 @@ class TrainingHistory:
         trained_rows, trained = self.trained_rows[rows], self.trained.take(rows)
         return replace(self, trained_rows=trained_rows, trained=trained, folds=None)
 
+    def keys_only(self) -> "TrainingHistory":
+        """Returns just one hash for each text, in no telling order, for a folder that is shared."""
+        parts = filter(None, (self.trained, self.choosing, self.inherited))
+        keys = Fingerprints(pa.table({"key": np.unique(np.concatenate([x.keys for x in parts]))}))
+        no_rows = np.zeros(0, np.int64)
+        return TrainingHistory("", "", no_rows, no_rows, keys, keys.take(no_rows))
+
     def after(self, earlier: "TrainingHistory") -> Self:
         """Adds the history of the model whose weights, or answers, this run starts from."""
         seen = earlier.trained + earlier.inherited if earlier.inherited else earlier.trained

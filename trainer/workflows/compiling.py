@@ -13,6 +13,8 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.classifier.compiled import Description, write_classifier
 from beam_pipelines.errors import UserError
 from trainer.exchange.opening import open_pretrained
+from trainer.labels.history import TrainingHistory
+from trainer.model_folder.folder import ModelFolder
 from trainer.prediction.compiling import compiled_graph, model_digest
 
 
@@ -31,6 +33,10 @@ def write_compiled(model: str, folder: Folder) -> None:
         label_columns=source.config.label_columns,
         max_tokens=source.max_tokens,
     )
+    # By these, rondine-estimate tells which of a dataset's posts are no fair sample.
+    history = TrainingHistory.read(ModelFolder.at(source.name)) if source.state.step else None
+    for name, content in history.keys_only().files.items() if history else ():
+        folder.write(name, content)
     write_classifier(folder, description, compiled_graph(source, "logits"), preprocessing)
 
 

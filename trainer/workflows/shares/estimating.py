@@ -91,6 +91,8 @@ def run(options: EstimateOptions) -> Estimate:
     with open_posts(options, sheet_files) as posts:
         notes = list(posts.notes)
         sheets, votes = _join(sheet_files, posts, options, notes)
+        texts = [rows[0].text or posts.masked_text(at) for at, rows in votes.items()]
+        posts = posts.with_trained(list(votes), texts)
         classes, population = _population(posts, votes, notes)
     estimator = Estimator(population, sheets)
     notes += _describe_labels(population, sheets)
@@ -149,7 +151,7 @@ def _join(
     """Returns each sheet's posts, and for each labelled post the rows that label it."""
     finder, sheets, votes = PostFinder(posts), [], defaultdict(list)
     for file in sheet_files:
-        sheet = read_sheet(file, options.label_field)
+        sheet = read_sheet(file, options.label_field, say)
         rows = finder.rows_of(sheet)
         is_found = rows != NOT_FOUND
         if not any(row.label for row in sheet):

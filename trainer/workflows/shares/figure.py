@@ -58,7 +58,7 @@ def draw_figure(
             figure, caption = _by_group(classes, groups, by or "")
         if any(np.isnan(group.low).all() for group in groups.values()):
             caption += " A hollow point has too few labels for an interval."
-        counts = f"{whole[1].posts:,} posts, of which {whole[1].labels:,} were drawn at random and labelled."
+        counts = f"{whole[1].posts:,} posts, with a random sample of {whole[1].labels:,} labels."
         figure.supxlabel(f"{caption}\n{counts}", x=0.01, ha="left", fontsize=7, color="#444444")
         content = io.BytesIO()
         figure.savefig(content, format=format, dpi=300, metadata={"Creator": creator})

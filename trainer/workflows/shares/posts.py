@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from beam_pipelines.core.base.console import say
 from beam_pipelines.core.base.hashing import text_hashes
+from beam_pipelines.core.dataset.commits import CLASSIFIER
 from beam_pipelines.core.dataset.dataset import Dataset
 from beam_pipelines.core.dataset.post_files import COPY_REASONS
 from beam_pipelines.core.dataset.rebuilding import Drops, load_cleaner
@@ -23,6 +24,7 @@ from beam_pipelines.core.dataset.removal.bans import Bans
 from beam_pipelines.core.dataset.removal.search import find_due
 from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
+from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.core.reading.columns import CLASH_PREFIX, index_of
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.open_table import Table, open_table
@@ -30,6 +32,7 @@ from beam_pipelines.core.reading.posts import NO_FIELD, Fields, FormatError, Rea
 from beam_pipelines.core.reading.raw_blocks import post_ids, to_blocks
 from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unreadable
 from beam_pipelines.errors import UserError
+from trainer.labels.history import SeenTexts, TrainingHistory
 from trainer.prediction.deletions import deleted_by_notices
 from trainer.prediction.labelling_input import dataset_at
 from trainer.workflows.shares.options import EstimateOptions, PostsOptions
@@ -59,6 +62,7 @@ class Posts:
     notes: tuple[str, ...]  # What was counted, and what was not.
     spool: IO[bytes]  # The texts, end to end.
     spans: np.ndarray  # int64 [posts, 2]: where each text starts in the spool, and its length.
+    seen: SeenTexts | None = None  # A dataset has this in place of a column `trained_on`.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -70,6 +74,16 @@ class Posts:
 
     def with_note(self, note: str) -> "Posts":
         return replace(self, notes=(*self.notes, note))
+
+    def with_trained(self, rows: Sequence[int], texts: Sequence[str]) -> "Posts":
+        """Marks the posts whose text in a sheet a dataset's model has learnt, and their copies.
+
+        The dataset's own texts cannot show that, since they are normalized in its way.
+        """
+        if not self.seen:
+            return self
+        learnt = self.text_keys[rows][self.seen.trained_on(texts)]
+        return replace(self, is_trained=np.isin(self.text_keys, learnt))
 
     def masked_text(self, row: int) -> str:
         """Returns a post's text as a sheet shows it."""
@@ -118,6 +132,9 @@ def _read_dataset(dataset: Dataset, options: PostsOptions, spool: IO[bytes]) -> 
     names = BlockFiles("", ()).read_corpus(dataset.folder, dataset.settings).column_names
     columns = _find_columns(names, options, " A dataset has only the columns of --keep_fields.")
     posts = _collect(_dataset_blocks(dataset, columns), columns, options, spool)
+    if history := TrainingHistory.read(dataset.folder / CLASSIFIER):
+        seen = SeenTexts(history, Preprocessing.read(dataset.folder / CLASSIFIER))
+        posts = replace(posts, seen=seen)
     copies = sum(shard.rows for shard in dataset.shards("copies"))
     # A dataset of an earlier release has dropped its copies for good.
     others = sum(dataset.counts.dropped.values()) - copies

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.reading.cells import as_id, as_text
 from beam_pipelines.core.reading.columns import indexes_named
 from beam_pipelines.core.reading.input_file import InputFile
-from beam_pipelines.core.reading.open_table import open_table
+from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, ReadSettings, position_id
 from beam_pipelines.errors import UserError
 from trainer.labels.classes import clean_label, is_missing
@@ -55,30 +56,44 @@ def has_columns(path: str, schema: pa.Schema) -> bool:
         return False
 
 
-def read_sheet(file: InputFile, label_field: str | None = None) -> list[SheetRow]:
-    """Returns every row of a sheet, or of any other table of labels, whose posts were picked."""
-    try:
-        return list(_read_rows(file, label_field, "utf-8"))
-    except UserError as error:
-        if error.flag != "encoding":
-            raise
-        # Rondine wrote it as UTF-8, and this is what Excel makes of it by default.
-        return list(_read_rows(file, label_field, "cp1252"))
+def read_sheet(
+    file: InputFile, label_field: str | None = None, tell: Callable[[str], object] = lambda _: None
+) -> list[SheetRow]:
+    """Returns every row of a sheet, or of any other table of labels, whose posts were picked.
 
-
-def _read_rows(file: InputFile, label_field: str | None, encoding: str) -> Iterator[SheetRow]:
-    table = open_table(
-        [file], ReadSettings(Fields(None, NO_FIELD, NO_FIELD), encoding), typed_as=file.name
-    )
+    `tell` is given a sentence on how the file was read.
+    """
+    settings = ReadSettings(Fields(None, NO_FIELD, NO_FIELD))
+    table = open_table([file], settings, typed_as=file.name)
     header = table.header("id", "chance")
     if not header.has_text and header.has("id"):
         table = table.with_text_column("id")
+    label = next((name for name in (label_field, "label") if name and header.has(name)), None)
+    try:
+        rows = list(_rows(table, file, label, header.has_text))
+    except UserError as error:
+        if error.flag != "encoding":
+            raise
+        # Only its ids and labels matter, and a garbled label would show as another class.
+        tell(
+            f"{file.name} is no longer UTF-8, so it is read as Excel saves it in western Europe "
+            f"and America. To name another encoding, write {file.name}::encoding=cp1250."
+        )
+        table = replace(table, settings=replace(table.settings, encoding="cp1252"))
+        rows = list(_rows(table, file, label, header.has_text))
+    if label and header.has_text:
+        tell(table.describe(label=label))
+    return rows
+
+
+def _rows(
+    table: Table, file: InputFile, label_column: str | None, has_text: bool
+) -> Iterator[SheetRow]:
     for batch in table.batches():
-        wanted = (["id"], ["chance"], [label_field or "label", "label"])
-        cells = zip(*(_column(batch.cells, names) for names in wanted), strict=True)
+        cells = zip(*(_column(batch.cells, x) for x in ("id", "chance", label_column)), strict=True)
         for row, (id, chance, label) in zip(batch.rows.to_pylist(), cells, strict=True):
             place, label = position_id(file.name, row["position"]), clean_label(label)
-            text = row["text"] if header.has_text and not row["reason"] else ""
+            text = row["text"] if has_text and not row["reason"] else ""
             # The cell itself is needed only where the reader gave up on it, as on a rounded id.
             if row["id"] != place:
                 id = row["id"]
@@ -87,9 +102,9 @@ def _read_rows(file: InputFile, label_field: str | None, encoding: str) -> Itera
                 yield SheetRow(id.strip(), text, _chance(chance, place), label, place)
 
 
-def _column(cells: pa.Table, names: Sequence[str]) -> list[str]:
-    """Returns the first of these columns that there is, as text, or else empty cells."""
-    found = [index for name in names for index in indexes_named(cells.column_names, name)]
+def _column(cells: pa.Table, name: str | None) -> list[str]:
+    """Returns a column as text, or empty cells if there is no such column."""
+    found = indexes_named(cells.column_names, name) if name else []
     return list(map(as_text, cells.column(found[0]).to_pylist())) if found else [""] * len(cells)
 
 

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_pipelines.core.base.files import Folder
+from beam_pipelines.core.dataset.commits import CLASSIFIER
 from beam_pipelines.core.options.classifier import read_classifier
 from beam_pipelines.core.reading.posts import Fields, Reject
 from tests.beam_pipelines import tiny_classifier
@@ -14,6 +15,7 @@ from tests.trainer import toys
 from tests.trainer.workflows.shares.pile import read_csv, write_csv
 from trainer.estimate import EstimateOptions, estimate
 from trainer.sample import SampleOptions, sample
+from trainer.workflows.compiling import write_compiled
 
 ORIGINALS = [support.post(number, fields=("old",)) for number in range(40)]
 COPIES = [support.post(number, text=support.text(0), fields=("new",)) for number in range(40, 60)]
@@ -49,6 +51,25 @@ def test_copies_are_drawn_and_counted_with_their_own_labels(labelled, tmp_path, 
     }
     assert result.classes == ("calm", "loud") and "20 copies" in result.notes[1]
     assert any("correct the model's count" in note for note in result.notes)
+
+
+@pytest.mark.extended
+def test_the_posts_that_trained_a_datasets_model_are_no_random_sample(classifier, tmp_path):
+    write_compiled(str(classifier.model_dir), Folder(str(tmp_path / "model" / CLASSIFIER)))
+    learnt = read_csv(classifier.train_file[0])[:20]
+    texts = [row["text"] for row in learnt] + [support.text(number) for number in range(40)]
+    posts = [support.post(number, text=text) for number, text in enumerate(texts)]
+    model = read_classifier(str(tmp_path / "model"))
+    support.start(Folder(str(tmp_path / "data")), posts, model=model, dedup="none")
+    label = learnt[0]["topic"]
+    sheet = [{"id": x.id, "text": x.text, "chance": 0.75, "label": label} for x in posts[:45]]
+    write_csv(tmp_path / "sheet.csv", sheet)
+    flags = {"labels": tmp_path / "sheet.csv", "label_field": "topic"}
+    result = estimate(EstimateOptions(input=tmp_path / "data", **flags))
+    assert result.groups["all"].labels == 25
+    assert any("20 labelled posts trained the model" in note for note in result.notes)
+    stored = (tmp_path / "data" / CLASSIFIER / "training_data.npz").read_bytes()
+    assert "train.csv".encode("utf-32-le") not in stored and len(stored) < 8000
 
 
 def test_a_post_or_a_copy_whose_removal_is_due_is_not_drawn(tmp_path):
