@@ -76,20 +76,28 @@ IN_TWO_FILES = ["a.csv:2", "a.csv:3", "deeper/b.csv:2", "deeper/b.csv:3"]
 def test_every_command_reads_the_same_posts_under_the_same_ids(inputs, source, ids, capfd):
     expected = dict(zip(ids, TEXTS, strict=True))
 
+    def check_names_the_text_column():
+        assert ": text from 'text'" in "".join(capfd.readouterr())
+
     prepare(PrepareOptions(input=[source], output="data", preprocessing=CLASSIFIER))
     corpus = pq.read_table("data/corpus").to_pylist()
     assert {post["id"]: post["text"] for post in corpus} == expected
+    check_names_the_text_column()
 
     results = predict(PredictOptions(model_dir=CLASSIFIER, input=source))
     assert {result.id: result.text for result in results} == expected
     predict(PredictOptions(model_dir=CLASSIFIER, input=source, output="labelled.csv"))
     with open("labelled.csv", encoding="utf-8-sig") as labelled:
         assert {row["id"]: row["text"] for row in csv.DictReader(labelled)} == expected
+    check_names_the_text_column()
+    again = predict(PredictOptions(model_dir=CLASSIFIER, input="labelled.csv"))
+    assert {result.id: result.text for result in again} == expected
+    capfd.readouterr()
 
     outcome = finetune(FinetuneOptions(model_dir=CLASSIFIER, test_file=source, eval_only=True))
     assert outcome.details["scores"]["test"]["rows"] == len(TEXTS)
+    check_names_the_text_column()
 
-    capfd.readouterr()
     assert toys.run(normalize, f"--input={source}", "--profile=none") == 0
     sys.stdout.flush()
     assert capfd.readouterr().out.splitlines() == TEXTS

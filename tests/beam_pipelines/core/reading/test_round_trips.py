@@ -145,3 +145,8 @@ def test_guards_come_off_a_table_whose_other_columns_were_deleted():
 @pytest.mark.parametrize("posts", [["'@ada' ha detto"], ["'@ada' ha detto", "@bea sì"] * 3])
 def test_another_tables_apostrophes_are_its_own(posts):
     assert texts("id,text\n" + "".join(f"1,{post}\n" for post in posts), "a.csv") == posts
+
+
+def test_the_last_releases_table_has_post_text_only_where_the_text_was_cut():
+    table = "text,post_text,label,truncated,skipped\nuno…,uno due,a,false,\n'@ada tre,,b,false,\n"
+    assert texts(table, "a.csv") == ["uno due", "@ada tre"]
