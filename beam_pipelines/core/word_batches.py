@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from string import ascii_lowercase
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from beam_pipelines.core.normalizers.light import LightNormalizer
 from beam_pipelines.core.normalizers.normalizer import NormalizeBatch, NormalizerSettings
 
 Rewrite = Callable[[pa.Array], pa.Array]  # It returns one string for each that it is given.
+Texts = TypeVar("Texts", bound=Sequence[str])
 
 TEXT = pa.large_string()
 _SMALLEST_BATCH = 100  # Arrow takes milliseconds to compile the patterns.
@@ -72,7 +74,7 @@ def social_in_batches(settings: NormalizerSettings, lexicon: Lexicon) -> Normali
     return partial(in_arrow, rewrite, social)
 
 
-def in_arrow(rewrite: Rewrite, plainly: NormalizeBatch, texts: Sequence[str]) -> list[str]:
+def in_arrow(rewrite: Rewrite, plainly: Callable[[Texts], list[str]], texts: Texts) -> list[str]:
     """Rewrites the texts as an Arrow array, or `plainly` if they are few or do not fit one."""
     if len(texts) >= _SMALLEST_BATCH:
         with contextlib.suppress(UnicodeEncodeError):  # Arrow cannot hold half an emoji.

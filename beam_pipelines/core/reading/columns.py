@@ -265,12 +265,13 @@ def is_own_table(names: Sequence[str]) -> bool:
 
 
 def added_columns(names: Sequence[str]) -> tuple[int | None, int | None]:
-    """Returns the text column and the id column that a labelled table has gained, if any."""
-    if "skipped" not in names or not is_own_table(names):
+    """Returns the text column and the id column that one of Rondine's tables has gained, if any."""
+    marks = [names.index(name) for name in ("skipped", "chance") if name in names]
+    if not (marks and is_own_table(names)):
         return None, None
     last = {re.sub(f"^({CLASH_PREFIX})+", "", name): index for index, name in enumerate(names)}
-    # The input's own columns come before the answers, and its `post_id` may be another post's.
-    ids = [last[name] for name in ("id", ADDED_ID) if last.get(name, 0) > names.index("skipped")]
+    # The input's own columns come first, and its `post_id` may be another post's.
+    ids = [last[name] for name in ("id", ADDED_ID) if last.get(name, 0) > marks[0]]
     return last.get(ADDED_TEXT), max(ids, default=None)
 
 

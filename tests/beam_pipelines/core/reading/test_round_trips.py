@@ -150,3 +150,11 @@ def test_another_tables_apostrophes_are_its_own(posts):
 def test_the_last_releases_table_has_post_text_only_where_the_text_was_cut():
     table = "text,post_text,label,truncated,skipped\nuno…,uno due,a,false,\n'@ada tre,,b,false,\n"
     assert texts(table, "a.csv") == ["uno due", "@ada tre"]
+
+
+def test_a_sheet_that_repeats_its_ids_leaves_the_first_bare(tmp_path):
+    row = {"id": LONG_ID, "text": "ciao", "chance": 0.5, "label": "", "post_id": LONG_ID}
+    sheet = pa.Table.from_pylist([row])
+    write_table(str(output := tmp_path / "a.csv"), sheet.schema, [sheet])
+    assert cells_in(output)[1] == [LONG_ID, "ciao", "0.5", "", f"'{LONG_ID}"]
+    check_reads_back(output, [(LONG_ID, "ciao")])

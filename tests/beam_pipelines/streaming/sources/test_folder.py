@@ -133,9 +133,10 @@ def test_an_unreadable_file_is_one_reject_until_the_flags_are_mended(site, capsy
 def test_a_read_that_fails_half_way_is_resumed(site, monkeypatch):
     read_posts, failures = reading.read_posts, [OSError("the disk hiccups")]
 
-    def failing_once(*arguments):
-        for record in read_posts(*arguments):
-            if record.id == "2" and failures:
+    def failing_once(file, name, settings, *others):
+        for record in read_posts(file, name, settings, *others):
+            # The look at a new file's columns is not yet its reading.
+            if record.id == "2" and failures and not settings.on_columns:
                 raise failures.pop()
             yield record
 
