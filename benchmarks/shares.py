@@ -5,8 +5,8 @@ folds     The same when one sheet both trains the model and corrects it.
 peer      The distance from ppi_py's estimates.
 million   The cost of sampling and estimating a million labelled posts.
 
-The good model is logistic regression on TF-IDF, with balanced classes, so its count is off. The
-bad one has seen 60 labels.
+Widths are over that of the labels' plain normal interval. The good model is logistic regression on
+TF-IDF, with balanced classes, so its count is off. The bad one has seen 60 labels.
 """
 
 import argparse
@@ -20,8 +20,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
+from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
 
 from beam_pipelines.core.reading.write_table import write_table
 from benchmarks import harness
@@ -44,7 +46,7 @@ Design = Callable[[np.random.Generator], list[Selection]]
 class LabelledSet:
     """All the parts of one public set. Its groups are by length, and differ in their shares."""
 
-    features: csr_array
+    features: csr_array | np.ndarray
     class_ids: np.ndarray
     groups: np.ndarray
 
@@ -156,6 +158,8 @@ def coverage(name: str, samples: int) -> None:
     print(
         f"{name}: {len(good):,} posts; shares {shares}; accuracy {right[0]:.0%} and {right[1]:.0%}"
     )
+    correlations = np.diag(np.corrcoef(good.probs.T, good.labels.T), k=good.probs.shape[1])
+    print(f"  The good model allows widths of {np.sqrt(1 - correlations**2).round(2)} at best.")
     settings = {
         "400 labels": (good, [(400, False)], True),
         "50 labels": (good, [(50, False)], False),
@@ -171,6 +175,9 @@ def coverage(name: str, samples: int) -> None:
 
 def cross_fitting(name: str, samples: int) -> None:
     posts, rng = LabelledSet.read(name), np.random.default_rng(0)
+    # A model is trained five times for each sample, and fewer features make that quick.
+    features = normalize(TruncatedSVD(300, random_state=0).fit_transform(posts.features))
+    posts = replace(posts, features=features)
     draw, rows = design(posts.groups, (500, False)), np.arange(len(posts.groups))
     print(f"{name}: one sheet of 500 labels trains the model and corrects it")
 
