@@ -1,7 +1,6 @@
 """What rondine-estimate does: joins sheets to the posts, and reports the shares."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from beam_pipelines.core.reading.write_table import check_table_output, write_ta
 from beam_pipelines.errors import UserError
 from trainer.labels.agreement import Agreement
 from trainer.labels.classes import canonical_form, clean_label, look_alike
+from trainer.labels.label_lists import find_separator, labels_in
 from trainer.labels.sampling import Selection
 from trainer.labels.shares import FEWEST_LABELS, Estimator, GroupShares, Population
 from trainer.prediction.results import printable_line
@@ -88,7 +88,7 @@ def run(options: EstimateOptions) -> Estimate:
     sheet_files = find_sheets(options.labels, "--labels")
     if options.output:
         _check_outputs(options.output)
-    with open_posts(options, sheet_files) as posts:
+    with open_posts(options) as posts:
         notes = list(posts.notes)
         sheets, votes = _join(sheet_files, posts, options, notes)
         texts = [rows[0].text or posts.masked_text(at) for at, rows in votes.items()]
@@ -160,7 +160,8 @@ def _join(
         if finder.has_other_texts(sheet, rows) or (is_drawn and not is_found.any()):
             raise UserError(
                 f"The ids of {file.name} do not name its posts in {options.input}. Give the posts "
-                "that it was drawn from, or a labelled table of those.",
+                "that it was drawn from, or a labelled table of those. If a spreadsheet has "
+                "changed the ids, copy them again from the sheet as it was written.",
                 flag="labels",
             )
         if lost := [row.place for row, found in zip(sheet, is_found, strict=True) if not found]:
@@ -185,8 +186,19 @@ def _population(
     """Returns the classes, and the posts with their labels. Coders' ties are split evenly."""
     are_exclusive = posts.are_exclusive
 
+    known, separator = set(map(_form, posts.classes)), None
+    if not are_exclusive:
+        cells = {row.label.casefold() for rows in votes.values() for row in rows}
+        separator = find_separator(cells, "--labels", {name.casefold() for name in posts.classes})
+
     def parts(row: SheetRow) -> list[str]:
-        return [row.label] if are_exclusive else _split_labels(row.label, posts.classes)
+        if are_exclusive or _form(row.label) in known:
+            return [row.label]
+        return (
+            []
+            if _form(row.label) == "none"
+            else list(filter(None, labels_in(row.label, separator)))
+        )
 
     spellings = [
         (part, row.place) for rows in votes.values() for row in rows for part in parts(row)
@@ -228,15 +240,6 @@ def _copy_keys(posts: Posts) -> np.ndarray:
 
 def _form(label: str) -> object:
     return canonical_form(clean_label(label))
-
-
-def _split_labels(cell: str, classes: Sequence[str]) -> list[str]:
-    """Returns the labels in a cell such as `joy, fear`. `[]` and `none` hold no label."""
-    known = set(map(_form, classes))
-    if _form(cell) in known:
-        return [cell]
-    parts = (part.strip("[]\"' ") for part in re.split("[,;|#]", cell))
-    return [part for part in parts if _form(part) in known or _form(part) not in ("", "none")]
 
 
 def _classes(
@@ -292,7 +295,7 @@ def _describe_labels(population: Population, sheets: Sequence[Selection]) -> Ite
             "--cross_fitted."
         )
     if count := np.count_nonzero(is_labelled & ~is_trained & ~is_drawn):
-        yield f"{count:,} labelled posts were picked, not drawn, so they are no random sample."
+        yield f"{count:,} labelled posts have no chance, like picked ones, so they are no sample."
     if count := np.count_nonzero(is_drawn & ~is_trained & ~is_labelled):
         yield (
             f"{count:,} drawn posts have no label. The intervals hold if they were left for a "

@@ -25,8 +25,10 @@ from beam_pipelines.core.dataset.removal.search import find_due
 from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.preprocessing import Preprocessing
-from beam_pipelines.core.reading.columns import CLASH_PREFIX, index_of
+from beam_pipelines.core.reading.columns import CLASH_PREFIX, index_of, is_own_table
+from beam_pipelines.core.reading.find_files import describe_skipped
 from beam_pipelines.core.reading.input_file import InputFile
+from beam_pipelines.core.reading.listing import SkippedFile
 from beam_pipelines.core.reading.open_table import Table, open_table
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, FormatError, ReadSettings
 from beam_pipelines.core.reading.raw_blocks import post_ids, to_blocks
@@ -34,7 +36,7 @@ from beam_pipelines.core.reading.read_posts import UNREADABLE_REASONS, check_unr
 from beam_pipelines.errors import UserError
 from trainer.labels.history import SeenTexts, TrainingHistory
 from trainer.prediction.deletions import deleted_by_notices
-from trainer.prediction.labelling_input import dataset_at
+from trainer.prediction.labelling_input import SKIPPED_COLUMN, dataset_at
 from trainer.workflows.shares.options import EstimateOptions, PostsOptions
 
 PERIODS = ("day", "week", "month")
@@ -118,14 +120,14 @@ def word_keys(texts: Sequence[str]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def open_posts(options: PostsOptions, sheets: Iterable[InputFile]) -> Iterator[Posts]:
-    """Reads --input. Any of `sheets` that lies among its files is passed over."""
+def open_posts(options: PostsOptions) -> Iterator[Posts]:
+    """Reads --input. The posts' texts can be had until the block ends."""
     dataset = dataset_at(re.sub(r"/(labels|copies)/?$", "/corpus", options.input))
     with tempfile.TemporaryFile() as spool:
         if dataset:
             yield dataset.read_consistently(lambda now: _read_dataset(now, options, spool))
         else:
-            yield _read_files(options, sheets, spool)
+            yield _read_files(options, spool)
 
 
 def _read_dataset(dataset: Dataset, options: PostsOptions, spool: IO[bytes]) -> Posts:
@@ -143,11 +145,9 @@ def _read_dataset(dataset: Dataset, options: PostsOptions, spool: IO[bytes]) -> 
     )
 
 
-def _read_files(options: PostsOptions, sheets: Iterable[InputFile], spool: IO[bytes]) -> Posts:
+def _read_files(options: PostsOptions, spool: IO[bytes]) -> Posts:
     table = open_table(options.input, ReadSettings(Fields(options.text_field), options.encoding))
-    paths = {sheet.path for sheet in sheets}
-    others = tuple(file for file in table.files if file.path not in paths)
-    table = replace(table, files=others or table.files)
+    table = _without_own_tables(table)
     header, text = table.header(), options.text_field
     names, columns = header.names, _find_columns(header.names, options)
     if not (header.has_text or text) and isinstance(options, EstimateOptions):
@@ -169,10 +169,21 @@ def _read_files(options: PostsOptions, sheets: Iterable[InputFile], spool: IO[by
     return replace(posts, files=table.files)
 
 
+def _without_own_tables(table: Table) -> Table:
+    """Passes over sheets and labelled tables that lie among the posts, which they would repeat."""
+    columns = {file: replace(table, files=(file,)).columns for file in table.files}
+    kept = [file for file, names in columns.items() if not is_own_table(names)]
+    kept = kept or [file for file, names in columns.items() if "chance" not in names] or [*columns]
+    if skipped := [SkippedFile(file.name, "written by Rondine") for file in columns.keys() - kept]:
+        say(describe_skipped(sorted(skipped)))
+    return replace(table, files=tuple(kept))
+
+
 def _find_columns(names: Sequence[str], options: PostsOptions, hint: str = "") -> _Columns:
-    # If a table was labelled twice, the later answers have the longer prefix.
-    by_length = sorted(names, key=lambda name: name.count(CLASH_PREFIX))
-    added = {re.sub(f"^({CLASH_PREFIX})+", "", name): name for name in by_length}
+    # A table may have been labelled twice. Each model's answers end with a column `skipped`.
+    plain = [re.sub(f"^({CLASH_PREFIX})+", "", name) for name in names]
+    ends = [0, 0, *(index for index, name in enumerate(plain) if name == SKIPPED_COLUMN)]
+    added = dict(zip(plain[ends[-2] :], names[ends[-2] :], strict=True))
     label_columns = [
         name.removeprefix("label_")
         for name in added

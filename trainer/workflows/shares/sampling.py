@@ -37,7 +37,7 @@ def run(options: SampleOptions) -> Sheet:
     earlier = find_sheets(options.exclude, "--exclude")
     check_table_output(options.output, ())
     _check_not_replacing(options.output, [file.stored_path for file in earlier])
-    with open_posts(options, earlier) as posts:
+    with open_posts(options) as posts:
         check_table_output(options.output, posts.files)
         notes = list(posts.notes)
         is_free, finder = ~posts.is_trained, PostFinder(posts)

@@ -130,7 +130,7 @@ def value_keys(values: pa.Array | pa.ChunkedArray) -> list[str]:
 
 
 def _count_by_value(columns: pa.Table, days: pa.ChunkedArray) -> dict[str, int]:
-    counts = {}
+    counts: dict[str, int] = {}
     for name, column in zip(columns.column_names, columns.columns, strict=True):
         column = column.fill_null("")
         values = column.unique()

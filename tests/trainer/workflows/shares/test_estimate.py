@@ -141,7 +141,7 @@ def test_picked_and_learnt_posts_are_never_a_random_sample(run, sheet):
         for r in others
     ]
     assert run(picked, sheet).groups["all"].shares == pytest.approx(run(sheet).groups["all"].shares)
-    with pytest.raises(UserError, match=r"were picked.*No label is left"):
+    with pytest.raises(UserError, match=r"picked ones.*No label is left"):
         run(picked)
     with pytest.raises(UserError, match=r"150 labelled posts trained the model.*--cross_fitted"):
         run(sheet, rows=[row | {"trained_on": row["id"] in drawn} for row in ROWS])
@@ -170,6 +170,23 @@ def test_one_of_several_label_columns(run, sheet):
     with pytest.raises(UserError, match="--label_field: mood, irony"):
         run(sheet, rows=rows)
     assert run(sheet, rows=rows, label_field="mood").table == run(sheet).table
+
+
+def test_of_a_table_that_was_labelled_twice_the_later_answers_count(run, sheet):
+    earlier = {
+        "label": "no",
+        "probability_no": 1,
+        "trained_on": "true",
+        "truncated": 0,
+        "skipped": "",
+    }
+    rows = [
+        {"id": row["id"], "text": row["text"]}
+        | earlier
+        | {f"predicted_{k}" if k in earlier else k: row[k] for k in list(row)[5:]}
+        for row in ROWS
+    ]
+    assert run(sheet, rows=rows).table == run(sheet).table
 
 
 def test_several_labels_for_a_post(run, sheet):

@@ -73,7 +73,9 @@ def test_an_id_counts_once_unless_files_number_their_own_rows(draw, tmp_path):
     (tmp_path / "in").mkdir()
     for name in "ab":
         write_csv(tmp_path / f"in/{name}.csv", [{"id": n, "text": f"{name} {n}"} for n in range(5)])
-    assert len(draw(input=tmp_path / "in")) == 10
+    assert len(draw("in/sheet.csv", input=tmp_path / "in", size=4)) == 4
+    write_csv(tmp_path / "in/labelled.csv", ROWS)
+    assert len(draw(input=tmp_path / "in")) == 10  # Rondine's own tables are passed over.
 
 
 def test_only_a_sheet_with_no_label_is_replaced(draw, tmp_path):
