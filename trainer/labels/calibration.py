@@ -80,7 +80,9 @@ class Calibrator:
         """It undoes the class weights as theory has it, and gives scores their units back."""
         scale = [np.full(each.column.size, each.std) for each in self._labels]
         shift = [each.mean - np.log(each.weights) for each in self._labels]
-        weights = [each.weights.tolist() if each.column.classes else [] for each in self._labels]
+        weights: list[list[float]] = [
+            each.weights.tolist() if each.column.classes else [] for each in self._labels
+        ]
         return Calibration(np.hstack(scale).tolist(), np.hstack(shift).tolist(), weights)
 
     def fit(self, logits: np.ndarray, targets: Sequence[np.ndarray]) -> Calibration:

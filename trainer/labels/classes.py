@@ -15,6 +15,7 @@ _BETWEEN_LABELS = "\n"
 
 _MOST_CLASSES = 1000
 _MOST_GRADES = 11  # A scale with fractions and more steps than this is a score.
+_END_OF_A_SLIDER = 100
 # A few labels of one row each may be typing errors, if some other class is well established. Many
 # such labels are a long tail of real classes.
 _MOST_TYPING_ERRORS = 5
@@ -81,9 +82,13 @@ def are_scores(labels: Collection[str]) -> bool:
     numbers = {value for value in values if isinstance(value, Decimal)}
     if any(number != number.to_integral_value() for number in numbers):
         return len(numbers) > max(_MOST_GRADES, len(values) / 2)
+    if not numbers or not all(isinstance(value, Decimal) for value in values):
+        return False
+    # Classes are numbered from 0 or 1, and seldom end at just 100, as a slider does.
+    is_slider = min(numbers) < -1 or (min(numbers) <= 0 and max(numbers) == _END_OF_A_SLIDER)
+    most_classes = _MOST_GRADES if is_slider else _most_classes(len(labels))
     # Whole numbers that are all different are more likely the rows' ids.
-    is_numeric = all(isinstance(value, Decimal) for value in values)
-    return is_numeric and _most_classes(len(labels)) < len(numbers) < sum(map(bool, labels))
+    return most_classes < len(numbers) < sum(map(bool, labels))
 
 
 def _most_classes(rows: int) -> int:

@@ -47,7 +47,7 @@ class CrossFittedPredictor(ClassifierPredictor):
     def predict(self, texts: Sequence[str]) -> Predictions:
         assert self._seen_texts
         folds, predictions = self._seen_texts.folds(texts), self.blank_predictions(len(texts))
-        for fold in np.unique(folds):
+        for fold in set(folds.tolist()):
             rows = np.flatnonzero(folds == fold)
             predictions.put(rows, self._folds[fold].predict([texts[row] for row in rows]))
         return predictions

@@ -281,7 +281,7 @@ class _FinetuningOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneOptions(RunOptions, _FinetuningOptions):
-    """Trains a classifier on labelled texts, and keeps the epoch with the best macro F1.
+    """Trains a model to give a text one class, several labels or a score, and scores it.
 
     rondine-finetune --init_checkpoint=model --train_file=train.csv --test_file=test.csv \\
         --label_field=mood --model_dir=classifier

@@ -283,6 +283,19 @@ def test_whole_numbers_are_scores_where_they_cannot_be_classes_and_are_no_ids(re
         read(with_cells(range(40)))
 
 
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (range(101), "score"),
+        (range(-10, 11), "score"),
+        (range(100), "class"),
+        (range(-3, 4), "class"),
+    ],
+)
+def test_a_slider_is_a_score_however_many_rows_it_has(read, values, kind):
+    assert read(with_cells([*values] * 4)).columns(["label"])[0].kind == kind
+
+
 def test_a_file_to_score_on_is_read_as_the_training_file_is(tmp_path):
     tasks = [task(TEXTS[n], annotation(topic=x)) for n, x in enumerate(["1", "2", "1,2,3", "3"])]
     paths = {
