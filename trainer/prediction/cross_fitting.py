@@ -48,6 +48,6 @@ class CrossFittedPredictor(ClassifierPredictor):
         assert self._seen_texts
         folds, predictions = self._seen_texts.folds(texts), self.blank_predictions(len(texts))
         for fold in set(folds.tolist()):
-            rows = np.flatnonzero(folds == fold)
+            rows = np.flatnonzero(folds == fold).tolist()
             predictions.put(rows, self._folds[fold].predict([texts[row] for row in rows]))
         return predictions
