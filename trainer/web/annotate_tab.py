@@ -40,7 +40,7 @@ def build_annotate_tab(tab: TabContext) -> None:
     with gr.Row(elem_classes="sides"):
         with gr.Column(scale=4, min_width=300, elem_classes=["card", "fields"]):
             info = "Each label is saved into this file at once."
-            pickers.sheet_picker(tab, form, "sheet", info=info)
+            pickers.sheet_picker(tab, form, "sheet", info=info, elem_id="sheet")
             info = "With commas between them. Press Enter to begin."
             classes_field = form.add(
                 "classes", gr.Textbox, max_lines=1, info=info, elem_id="classes"

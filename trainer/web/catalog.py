@@ -21,6 +21,7 @@ from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import parse_config
 from trainer.families.family import DECODER
+from trainer.model_folder.checkpoints import Details
 from trainer.model_folder.folder import ModelFolder
 from trainer.web.folders import PAGE_FOLDERS, AllowedFolders, is_valid_argument
 from trainer.web.sheets import sheet_delimiter
@@ -128,10 +129,10 @@ class Catalog:
 
     def can_label(self, model: str) -> bool:
         """True for a classifier, and for a BART that has learnt to write labels."""
-        if self.is_classifier(model):
-            return True
-        checkpoint = ModelFolder(str(self.folders.resolve(model))).checkpoints.best().checkpoint
-        return bool(checkpoint and checkpoint.state.details.train_file)
+        return self.is_classifier(model) or bool(self._details(model).train_file)
+
+    def is_student(self, model: str) -> bool:
+        return bool(self._details(model).teacher)
 
     def can_finetune(self, model: str) -> bool:
         """False for a GPT, which cannot learn labels."""
@@ -149,6 +150,14 @@ class Catalog:
         if not file.is_file():
             raise UserError(f"{model} is not a model folder: it has no config.json.")
         return parse_config(file.read_bytes(), f"{model}/config.json")
+
+    def _details(self, model: str) -> Details:
+        """Returns how a local model was made, or no details if that cannot be read."""
+        try:
+            checkpoints, _ = ModelFolder(str(self.folders.resolve(model))).checkpoints.listed()
+        except (UserError, OSError):
+            return Details()
+        return checkpoints[-1].state.details if checkpoints else Details()
 
     def _walk(self, root: Path) -> Iterator[_Entry]:
         """Yields what lies below `root`, without going into datasets and models."""

@@ -37,6 +37,7 @@ _PACE_FLAGS = (
 _LOG_TAIL_BYTES = 200_000
 _PROGRESS = re.compile(
     r"^step [\d,]+(/|: eval)|^(Next|Report):|^(Labelling|Fold) |(\d s|already done|\d left)$"
+    r"|^[\d,]+ (steps of|texts to learn from)"
 )
 _CREATION_TIME_TOLERANCE = 2  # Seconds.
 
@@ -67,7 +68,7 @@ class Job(msgspec.Struct, forbid_unknown_fields=True):
 
     def flag(self, name: str) -> str | None:
         """Returns the first value of a flag in its first command, or None if that lacks it."""
-        words = (word.partition("=") for word in self.commands[0])
+        words = (word.partition("=") for command in self.commands[:1] for word in command)
         return next((value for flag, _, value in words if flag == f"--{name}"), None)
 
 

@@ -75,6 +75,16 @@ def build_label_tab(tab: TabContext) -> None:
         cross_fitted_field = form.add(
             "cross_fitted", gr.Checkbox, value=True, visible=False, info=info
         )
+        teacher_field = pickers.folder_picker(
+            tab,
+            form,
+            "teacher",
+            "model",
+            blank_label="None",
+            is_offered=app.catalog.is_classifier,
+            visible=False,
+            info="It labels the posts that the student is unsure of, which takes longer.",
+        )
         info = "A table, any other file of posts, or a dataset."
         pickers.file_picker(tab, form, "input", offered=Catalog.posts, info=info)
         formats = [(label, suffix) for suffix, label in TABLE_FORMATS.items()]
@@ -92,16 +102,26 @@ def build_label_tab(tab: TabContext) -> None:
         )
     panel.start_on_click(start_button, form, label_job, error_box)
 
-    def adapt_to_model(model: str | None, posts: str | None) -> tuple[Any, Any]:
-        """Offers cross-fitting if the model has folds, and the posts that its sheet came from."""
+    def adapt_to_model(model: str | None, posts: str | None) -> Updates:
+        """Shows the fields that apply to the model, and suggests the posts of its sheet."""
         jobs = [job for job in app.jobs.of_kind("finetune") if job.output == model]
         source = posts_of_sheets(app, [job.flag("train_file") or "" for job in jobs])
-        has_folds = app.catalog.has_folds(model or "")
-        return gr.update(visible=has_folds), source if source and not posts else gr.skip()
+        return {
+            cross_fitted_field: gr.update(visible=app.catalog.has_folds(model or "")),
+            teacher_field: gr.update(visible=app.catalog.is_student(model or "")),
+            posts_field: source if source and not posts else gr.skip(),
+        }
+
+    def suggest_teacher(model: str | None) -> str | None:
+        jobs = (job for job in app.jobs.of_kind("distill") if job.output == model)
+        return next((job.flag("teacher") for job in jobs), "")
 
     posts_field = form.fields["input"]
-    events, outputs = [model_field.change, *tab.open_events], [cross_fitted_field, posts_field]
-    listen(events, adapt_to_model, [model_field, posts_field], outputs)
+    outputs = [cross_fitted_field, teacher_field, posts_field]
+    listen(
+        [model_field.change, *tab.open_events], adapt_to_model, [model_field, posts_field], outputs
+    )
+    listen([model_field.change], suggest_teacher, model_field, teacher_field)
 
 
 def build_try_tab(tab: TabContext) -> None:

@@ -1,6 +1,7 @@
 """The Prepare tab turns files into a dataset, and previews their posts before it starts."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -15,7 +16,7 @@ from trainer.web.input_files import FILE_SETTINGS, SAMPLE_FILE
 from trainer.web.job_panel import JobPanel, NextStep
 from trainer.web.preview import preview
 from trainer.web.state import AppState, FormValues
-from trainer.web.submissions import prepare_job
+from trainer.web.submissions import is_for_distilling, prepare_job
 
 # A choice pairs a label with the flag's value. A blank value leaves the flag out.
 _LAYOUTS = [("Posts", "packed"), ("Running text", "continuous")]
@@ -74,7 +75,12 @@ def build_prepare_tab(tab: TabContext) -> None:
                 "prepare",
                 views.prepare_result,
                 placeholder="What was kept, and a link to the report, will appear here.",
-                next_steps=[NextStep("Train on it", "train.data")],
+                next_steps=[
+                    NextStep(
+                        "Train on it", "train.data", lambda data: not is_for_distilling(app, data)
+                    ),
+                    NextStep("Distil on it", "distill.data", partial(is_for_distilling, app)),
+                ],
             )
 
     def select_subtab(when_idle: str | None) -> Any:
@@ -93,7 +99,9 @@ def build_prepare_tab(tab: TabContext) -> None:
 
 
 def _add_fields(tab: TabContext, form: Form) -> None:
-    info = "A model to continue on these posts: yours, or any name on the Hugging Face hub."
+    info = (
+        "A model to continue or distil on these posts: yours, or any name on the Hugging Face hub."
+    )
     pickers.folder_picker(
         tab, form, "base_model", "model", hub_models=HUB_MODELS, blank_label="Nothing", info=info
     )

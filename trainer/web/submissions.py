@@ -47,7 +47,7 @@ def prepare_job(app: AppState, values: FormValues) -> Job:
         raise UserError("Choose one of the listed tokenizers.", flag="tokenizer")
     config = None
     if flags.get("base_model"):
-        flags["base_model"], config = _language_model(app, flags["base_model"])
+        flags["base_model"], config = _starting_model(app, flags["base_model"])
         if config.max_length < RecordSettings.max_seq_length and not flags.get("max_seq_length"):
             flags["max_seq_length"] = config.max_length
     is_running_text = flags.get("layout") == "continuous"
@@ -141,6 +141,8 @@ def label_job(app: AppState, values: FormValues) -> Job:
         )
     flags = with_file_flags(app.folders, values, "input")
     flags["cross_fitted"] = (values.get("cross_fitted") and app.catalog.has_folds(model)) or None
+    is_helped = values.get("teacher") and app.catalog.is_student(model)
+    flags["teacher"] = _trained_model(app, values["teacher"]) if is_helped else None
     table_format = flags.pop("format")
     if table_format not in TABLE_FORMATS:
         raise UserError("Choose one of the listed formats.")
@@ -223,6 +225,14 @@ def base_model_of(app: AppState, dataset: str) -> str | None:
         if job.output == dataset:
             return job.flag("base_model")
     return app.catalog.preprocessing(dataset).base_model
+
+
+def is_for_distilling(app: AppState, dataset: str) -> bool:
+    """True if the dataset was prepared for a classifier, which cannot be trained on it."""
+    try:
+        return app.catalog.config(base_model_of(app, dataset) or "").is_classifier
+    except (UserError, OSError):
+        return False
 
 
 def sheets_drawn_from(app: AppState, posts: str | None) -> list[str]:

@@ -158,9 +158,9 @@ def _remarks(app: AppState, job: Job, hidden: re.Pattern[str] | None = None) -> 
     text = app.jobs.remarks(job).replace(f"{app.folders.workdir}/", "")
     if hidden:
         text = hidden.sub("", text)
-    # A job that was resumed has said some things twice.
-    lines = list(dict.fromkeys(filter(str.strip, text.splitlines())))
-    return render("remarks", lines=lines)
+    # A job that was resumed has said some things twice. Indented lines belong to the one above.
+    remarks = dict.fromkeys(filter(str.strip, re.split(r"\n(?! )", text)))
+    return render("remarks", lines=[line for remark in remarks for line in remark.splitlines()])
 
 
 def download_link(app: AppState, path: str, caption: str = "") -> Markup:

@@ -13,6 +13,8 @@ from trainer.model_folder.checkpoints import WEIGHTS, Details, State
 from trainer.model_folder.folder import ModelFolder
 from trainer.web.jobs import Job
 
+CLASSIFIER = {"label_columns": [{"name": "label", "classes": ["no", "yes"]}]}
+
 
 def write(folder, files):
     for name, content in files.items():

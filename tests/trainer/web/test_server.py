@@ -121,8 +121,11 @@ def test_every_route_needs_the_token(app):
     assert client.get(credentials.url(7860)).status_code == 200
     assert client.get("http://127.0.0.1:7860/exports/a.zip").text == "an export"
     (app.folders.uploads / "sheet.csv").write_text("id,text,chance,label")
-    assert client.get("/sheet?path=uploads/sheet.csv").text == "id,text,chance,label"
-    assert client.get("/sheet?path=uploads/posts.csv").status_code == 404
+    assert (
+        client.get("http://127.0.0.1:7860/sheet?path=uploads/sheet.csv").text
+        == "id,text,chance,label"
+    )
+    assert client.get("http://127.0.0.1:7860/sheet?path=uploads/posts.csv").status_code == 404
 
 
 def test_the_work_folder_is_closed_to_other_accounts(tmp_path):

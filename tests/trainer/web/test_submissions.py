@@ -7,6 +7,7 @@ import pytest
 from beam_pipelines.errors import UserError
 from tests.beam_pipelines.core.reading.input_files import zip_of
 from tests.trainer.web import stand_ins
+from trainer.model_folder.checkpoints import Details
 from trainer.web import submissions
 from trainer.web.messages import page_message, with_field_labels
 from trainer.web.state import AppState, PageSettings
@@ -105,6 +106,27 @@ def test_a_sheet_and_the_table_of_its_posts_lead_to_each_other(app):
     assert submissions.sheets_drawn_from(app, "data/posts") == []
     posts = submissions.posts_of_sheets(app, [drawn.output])
     assert submissions.latest_table_of(app, posts) == "exports/posts-labelled.csv"
+
+
+def test_a_classifier_leads_through_a_dataset_to_a_student_that_asks_it(app):
+    models = app.folders.workdir / "models"
+    for name in ("teacher", "student"):
+        stand_ins.model(models / name, "bert-tiny", **stand_ins.CLASSIFIER)
+    stand_ins.checkpoint(models / "student", step=2, details=Details(teacher="teacher"))
+    assert lines(app, submissions.prepare_job, base_model="models/teacher")
+    values = {"teacher": "models/teacher", "data": "data/posts", "test_file": "uploads/posts.csv"}
+    assert " ".join(submissions.distill_job(app, values).commands[0]) == (
+        "rondine-distill --teacher=models/teacher --data=data/posts "
+        "--test_file=uploads/posts.csv --model_dir=models/teacher-student"
+    )
+    with pytest.raises(UserError, match="is no classifier"):
+        submissions.distill_job(app, values | {"teacher": "models/bert-tiny"})
+    hidden = {"teacher": "models/teacher", "cross_fitted": True}
+    [student] = lines(app, submissions.label_job, model_dir="models/student", **hidden)
+    [teacher] = lines(app, submissions.label_job, model_dir="models/teacher", **hidden)
+    assert "--teacher=models/teacher" in student
+    assert "--teacher" not in teacher
+    assert "cross_fitted" not in student + teacher
 
 
 def test_only_a_model_that_can_do_a_step_is_offered_for_it(app):

@@ -130,6 +130,20 @@ def test_scores_and_several_labels_have_their_own_measures(app):
     assert "Micro F10.400 ClassRowsPrecisionRecallF1 rain23 0.1000.2000.300 Training" in shown
 
 
+def test_a_student_stands_beside_its_teacher(app):
+    teacher = {"held_out": {"agreement": 0.8, "agreement_together": 0.95}}
+    teacher["test"] = {"macro_f1": 0.9, "together": {"macro_f1": 0.85}}
+    teacher["posts_a_second"] = {"student": 5000.2, "together": 400.0, "teacher": 100.0}
+    scores = {"step": 1, "test": {"macro_f1": 0.7}, "teacher": teacher}
+    files = {"metrics.jsonl": metrics([1], "train"), "scores.json": scores}
+    stand_ins.write(app.folders.workdir / "models/bert-tiny", files)
+    job = Job("distill", "a", "models/bert-tiny", [], state="done")
+    assert words_of(views.training_result(app, job)).startswith(
+        "StudentWith its teacherTeacher Macro F1 0.7000.8500.900 "
+        "The teacher's label 80.0%95.0%100.0% Posts a second 5,000400100"
+    )
+
+
 @pytest.mark.parametrize(
     ("result", "words"),
     [

@@ -46,11 +46,10 @@ element.addEventListener("click", (event) => {
 });
 
 addEventListener("keydown", (event) => {
-  if (!screen()?.offsetParent || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.key === "Enter" && event.target.closest("#classes")) {
-    // Leaving the field saves the classes, and frees the keys for labelling.
-    screen().focus();
+  if (event.key === "Enter" && event.target.closest("#sheet, #classes")) {
+    setTimeout(() => event.target.blur()); // That frees the keys for labelling.
   }
+  if (!screen()?.offsetParent || event.ctrlKey || event.metaKey || event.altKey) return;
   const key = event.key.toLowerCase();
   if (event.target.matches("input, textarea") || !/^(\w|arrow(left|right)|backspace|delete)$/.test(key)) return;
   event.preventDefault();
