@@ -286,6 +286,7 @@ def test_a_fault_of_the_machine_is_one_line(base, tmp_path, fault, workers):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     pipes = {"stderr": subprocess.PIPE, "text": True, "env": env, "start_new_session": True}
     with subprocess.Popen(arguments, preexec_fn=limit, **pipes) as process:
+        assert process.stderr.readline().startswith("in.txt: text from")
         if fault == "Ctrl-C":
             assert process.stderr.readline().startswith("Reading")
             os.killpg(process.pid, signal.SIGINT)

@@ -142,6 +142,7 @@ def test_ctrl_c_in_the_command(submit, dataflow, bucket):
     command = [sys.executable, "-m", "beam_pipelines.prepare", "--flagfile=dataflow", "--no_auth"]
     command += [*dataflow.flags, f"--input={bucket}/in", f"--output={bucket}/data"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert "text from" in process.stderr.readline()
         said = [process.stderr.readline() for _ in range(2)]
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()

@@ -130,6 +130,7 @@ def test_a_killed_process_leaves_no_other_behind_and_the_job_goes_on(
     flags = [f"--input={path}", f"--output={tmp_path}/data", "--direct_num_workers=2"]
     flags += [f"--preprocessing={sample_dataset.folder}"]
     with psutil.Popen([*PREPARE, *flags], stderr=subprocess.PIPE, text=True) as job:
+        assert job.stderr.readline().startswith("posts.txt: text from")
         assert job.stderr.readline().startswith("Reading")
         workers = job.children()
         os.kill(workers[0].pid if victim == "worker" else job.pid, signal.SIGKILL)
