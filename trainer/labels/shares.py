@@ -99,6 +99,11 @@ class Estimator:
     def by_group(self) -> list[GroupShares]:
         return [self._estimate(rows) for rows in members_of(self.population.groups)]
 
+    @cached_property
+    def _whole_correction(self) -> np.ndarray:
+        """What the labels add to the model's count of all the posts, as shares."""
+        return self._total(self._all)[0] / len(self.population) - _mean(self.population.probs)
+
     def _estimate(self, group: np.ndarray) -> GroupShares:
         population, size = self.population, len(group)
         count = sum(int(np.count_nonzero(draw.weights[group])) for draw in self.draws)
@@ -107,8 +112,7 @@ class Estimator:
             return GroupShares(shares, shares, shares, size, count)
         if count < FEWEST_LABELS:
             # Its own labels would say next to nothing, so it is corrected as the whole is.
-            shares = self._total(self._all)[0] / len(population)
-            shares += _mean(population.probs[group]) - _mean(population.probs)
+            shares = _mean(population.probs[group]) + self._whole_correction
             unknown = np.full(len(shares), np.nan)
             return GroupShares(self._feasible(shares), unknown, unknown, size, count)
 
@@ -183,7 +187,7 @@ class Estimator:
 
     def _unknown_fraction(self, group: np.ndarray) -> float:
         return sum(
-            say * max(draw.missing(group), draw.missing(self._all))
+            say * max(draw.missing(group), draw.missing(slice(None)))
             for draw, say in zip(self.draws, self._says(group), strict=True)
             if draw.is_lopsided
         )

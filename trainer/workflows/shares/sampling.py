@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from beam_pipelines.core.base import files
 from beam_pipelines.core.base.console import say
+from beam_pipelines.core.reading.columns import ADDED_ID
+from beam_pipelines.core.reading.spreadsheets import is_rewritten
 from beam_pipelines.core.reading.write_table import check_table_output, write_table
 from beam_pipelines.errors import UserError
 from trainer.labels import sampling
@@ -60,13 +62,7 @@ def run(options: SampleOptions) -> Sheet:
         else:
             ranked, how = _ranked(options, posts, is_free)
             chosen = sampling.pick(ranked, posts.groups, options.size, rng)
-        columns = [
-            posts.ids.take(chosen.rows),
-            [posts.masked_text(row) for row in chosen.rows],
-            pa.array(chosen.chances, mask=np.isnan(chosen.chances)),
-            pa.nulls(len(chosen.rows), pa.string()),
-        ]
-        write_table(options.output, SHEET_SCHEMA, [pa.table(columns, schema=SHEET_SCHEMA)])
+        _write_sheet(options.output, posts, chosen)
 
     evenly = f", evenly by {options.by}" if options.by else ""
     classes = f" with one of {', '.join(posts.classes)}" if posts.classes else ""
@@ -77,6 +73,20 @@ def run(options: SampleOptions) -> Sheet:
     )
     say("\n".join(map(printable_line, notes)))
     return Sheet(len(chosen.rows), posts.classes, tuple(notes))
+
+
+def _write_sheet(output: str, posts: Posts, chosen: sampling.Selection) -> None:
+    columns = [
+        posts.ids.take(chosen.rows),
+        [posts.masked_text(row) for row in chosen.rows],
+        pa.array(chosen.chances, mask=np.isnan(chosen.chances)),
+        pa.nulls(len(chosen.rows), pa.string()),
+    ]
+    sheet = pa.table(columns, schema=SHEET_SCHEMA)
+    # Programs get the ids bare. A spreadsheet would round those, so it gets a guarded copy.
+    if output.lower().endswith(".csv") and any(map(is_rewritten, sheet["id"].to_pylist())):
+        sheet = sheet.append_column(ADDED_ID, sheet["id"])
+    write_table(output, sheet.schema, [sheet])
 
 
 def _check_not_replacing(output: str, excluded: list[str]) -> None:

@@ -49,9 +49,9 @@ def find_sheets(patterns: Sequence[str], flag: str) -> list[InputFile]:
 
 
 def has_columns(path: str, schema: pa.Schema) -> bool:
-    """True if the file is a table with just these columns."""
+    """True if the file is a table that starts with these columns."""
     try:
-        return open_table(path).columns == schema.names
+        return open_table(path).columns[: len(schema)] == schema.names
     except UserError:
         return False
 

@@ -50,6 +50,7 @@ def read_csv(path):
 
 
 def filled(sheet, rows):
-    """Returns a sheet's rows with their true classes."""
+    """Returns a sheet's rows with their true classes, and without the guarded copy of the ids."""
     truth = {row["id"]: row["truth"] for row in rows}
-    return [row | {"label": truth[row["id"]]} for row in read_csv(sheet)]
+    names = ("id", "text", "chance")
+    return [{x: row[x] for x in names} | {"label": truth[row["id"]]} for row in read_csv(sheet)]

@@ -103,6 +103,9 @@ SAVINGS = {
         for index, row in enumerate(sheet)
     ],
     "ids rounded": lambda sheet, _: [row | {"id": f"{int(row['id']):.5E}"} for row in sheet],
+    "ids rounded, and texts lost": lambda sheet, _: [
+        row | {"id": "5.7E+17", "text": "??", "post_id": f"'{row['id']}"} for row in sheet
+    ],
     "chances as percentages": lambda sheet, _: [row | {"chance": "25%"} for row in sheet],
     "texts run as formulas": lambda sheet, _: (
         [row | {"text": "#NAME?"} for row in sheet[:5]] + sheet[5:]

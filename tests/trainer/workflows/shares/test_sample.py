@@ -21,9 +21,11 @@ def draw(tmp_path):
     return draw
 
 
-def test_a_sheet_has_masked_texts_and_chances_and_no_guess(draw):
+def test_a_sheet_has_masked_texts_and_chances_and_no_guess(draw, tmp_path):
     sheet = draw(size=60)
-    assert list(sheet[0]) == ["id", "text", "chance", "label"]
+    assert list(sheet[0]) == ["id", "text", "chance", "label", "post_id"]
+    line, id = (tmp_path / "sheet.csv").read_text().splitlines()[1], sheet[0]["id"]
+    assert line.startswith(f"{id},") and line.endswith(f",'{id}")
     assert len({row["id"] for row in sheet}) == 60
     for row in sheet:
         assert row["text"] == "@user" + BY_ID[row["id"]]["text"][len("@air_0") :]
