@@ -8,8 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from beam_pipelines.core.base.blocks import deserialize_table, serialize_table
 from beam_pipelines.core.base.files import Folder
@@ -53,6 +51,10 @@ class Fingerprints:
 
     def groups(self) -> np.ndarray:
         """Returns a number for each text, which its exact and near copies share, and theirs."""
+        # SciPy is slow to import, and predicting does without it.
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
         _, firsts, of_row = np.unique(self.keys, return_index=True, return_inverse=True)
         pairs = near_duplicate_pairs(self.table.take(firsts))
         graph = coo_array((np.ones(len(pairs[0])), pairs), shape=(len(firsts), len(firsts)))

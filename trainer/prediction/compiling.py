@@ -1,8 +1,8 @@
 """Compiles a model's traced graph for OpenVINO, and keeps the result in the user's cache.
 
 An entry of the cache is a folder, which appears whole and is named by a hash of all that it was
-made from. So it is never stale, and the model's own folder may be read-only or in a bucket. No post
-is read here: where a graph must be measured, it is given random tokens.
+made from. So it is never stale, and the model's own folder may be read-only or in a bucket. None of
+the user's posts is read here: a graph is measured on random tokens, and on invented posts.
 """
 
 import contextlib
@@ -38,6 +38,9 @@ _CACHE_BYTES = 8 * 2**30  # Beyond this, the graphs that were used longest ago a
 _PROBE_LENGTHS = (6, 14, 30, 46)
 _PROBES_OF_A_LENGTH = 8
 _CLOSE_MARGIN_IN_ERRORS = 2  # The two leading logits may each be off by the largest error seen.
+_CALIBRATION_POSTS = resources.files("configs") / "samples" / "calibration-posts.txt"
+# The share of an activation's outliers that is moved to the weights. NNCF's own doubles the error.
+_SMOOTH_QUANT_ALPHA = 0.6
 
 
 def compiled_graph(source: Pretrained, output: Output, in_int8: bool = False) -> Folder:
@@ -69,10 +72,10 @@ def forward_pass(model: Any, output: Output) -> Callable[[PackedTexts], Any]:
 
 @functools.cache
 def _code_digest() -> str:
-    """Returns a hash of OpenVINO's version, and of the code that a graph is traced from."""
+    """Returns a hash of OpenVINO's version, and of the files by which a graph is made."""
     digest = xxhash.xxh3_128(import_openvino().__version__.encode())
     models = Path(str(resources.files("trainer.models")))
-    for path in (*sorted(models.glob("*.py")), Path(__file__)):
+    for path in (*sorted(models.glob("*.py")), Path(__file__), _CALIBRATION_POSTS):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -178,16 +181,26 @@ def _quantize(source: Pretrained, whole: Folder, folder: Folder) -> None:
     say(f"Quantizing {source.name} to int8, which is done only once.")
     import_openvino()
     import nncf
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
     nncf.set_log_level(logging.ERROR)
-    special = source.preprocessing.tokenizer.special
-    batches = [x for _, x in graph.batches_by_length(_probes(source), special, source.max_tokens)]
+    # Random tokens alone give scales that change several times as many labels of real posts.
+    posts = _CALIBRATION_POSTS.read_text(encoding="utf-8").splitlines()
+    ids, special = source.preprocessing.encode(posts), source.preprocessing.tokenizer.special
+    batches = [rows for _, rows in graph.batches_by_length(ids, special, source.max_tokens)]
+    # The user's posts are other than these, so ranges are kept wide and no bias is fitted.
+    settings = nncf.AdvancedQuantizationParameters(
+        activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
+        disable_bias_correction=True,
+        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=_SMOOTH_QUANT_ALPHA),
+    )
     with contextlib.redirect_stdout(None):  # It draws progress bars there, among the answers.
         quantized = nncf.quantize(
             graph.read_graph(whole),
             nncf.Dataset(batches),
             model_type=nncf.ModelType.TRANSFORMER,
             subset_size=len(batches),
+            advanced_parameters=settings,
         )
     _save(quantized, folder)
     replace(Manifest.read(whole), checksums=_checksums(folder)).write(folder)

@@ -1,10 +1,13 @@
-"""Runs a trained model on some texts or on the rows of a table: the body of rondine-predict."""
+"""Runs a trained model on some texts or on the rows of a table: the body of rondine-predict.
+
+The readers of tables are imported only for --input, so that one --text is answered at once.
+"""
 
 import contextlib
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import orjson
 
@@ -19,18 +22,19 @@ from trainer.families.family import DECODER, ENCODER, ENCODER_DECODER, ModelKind
 from trainer.families.options import check_flags_apply
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models.backend import load_tensorflow, use_gpu
-from trainer.prediction import labelling
 from trainer.prediction.classifier import ClassifierPredictor
 from trainer.prediction.cross_fitting import CrossFittedPredictor
 from trainer.prediction.embedder import EmbeddingPredictor
 from trainer.prediction.generation.predictors import BartPredictor, GptPredictor
-from trainer.prediction.labelling_input import LabellingInput, open_input
 from trainer.prediction.loaded_model import LoadedModel
 from trainer.prediction.mask_filler import FillMaskPredictor
 from trainer.prediction.options import ModelOptions, PredictOptions
 from trainer.prediction.predictor import OnText, Predictor
 from trainer.prediction.results import Result, printable_line, printable_text
 from trainer.prediction.student import StudentWithTeacher
+
+if TYPE_CHECKING:
+    from trainer.prediction.labelling_input import LabellingInput
 
 _LANGUAGE_MODEL_PREDICTORS: dict[ModelKind, type[Predictor]] = {
     ENCODER: FillMaskPredictor,
@@ -188,7 +192,9 @@ def _answers(options: PredictOptions, on_text: OnText | None) -> Iterator[_Answe
         yield from _answers_for_rows(model, posts)
 
 
-def _answers_for_rows(model: LoadedModel, posts: LabellingInput) -> Iterator[_Answer]:
+def _answers_for_rows(model: LoadedModel, posts: "LabellingInput") -> Iterator[_Answer]:
+    from trainer.prediction import labelling
+
     for batch, predictions in labelling.predict_rows(model, posts):
         rows = batch.rows.to_pydict()
         results = model.predictor.results(rows["text"], predictions)
@@ -204,6 +210,8 @@ def _answers_for_rows(model: LoadedModel, posts: LabellingInput) -> Iterator[_An
 
 
 def _label_table(options: PredictOptions, output: str) -> None:
+    from trainer.prediction import labelling
+
     with _load_for_input(options, on_text=None) as (model, posts):
         labelling.write_labelled(model, posts, output, options.overwrite)
 
@@ -211,8 +219,11 @@ def _label_table(options: PredictOptions, output: str) -> None:
 @contextlib.contextmanager
 def _load_for_input(
     options: PredictOptions, on_text: OnText | None
-) -> Iterator[tuple[LoadedModel, LabellingInput]]:
+) -> Iterator[tuple[LoadedModel, "LabellingInput"]]:
     """Loads the model last, so that a bad --input or --output fails at once."""
+    from trainer.prediction import labelling
+    from trainer.prediction.labelling_input import open_input
+
     assert options.input is not None
     with open_input(options.input, options.text_field, options.encoding) as posts:
         if options.output is not None:

@@ -82,5 +82,9 @@ def test_each_text_gets_its_slots_vector_in_the_shape_asked_for(lengths, max_tok
 
 
 def test_batching_and_the_predictors_can_be_imported_without_tensorflow():
-    script = "import sys, trainer.workflows.predicting; sys.exit('tensorflow' in sys.modules)"
+    """Nor do they load the other libraries that would make one --text wait."""
+    script = (
+        "import sys, trainer.workflows.predicting; "
+        "sys.exit(bool({'tensorflow', 'scipy', 'ml_dtypes'} & set(sys.modules)))"
+    )
     assert subprocess.run([sys.executable, "-c", script], cwd=toys.ROOT).returncode == 0

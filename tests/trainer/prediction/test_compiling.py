@@ -18,7 +18,7 @@ from beam_pipelines.core.classifier.answers import LabelColumn
 from beam_pipelines.core.classifier.compiled import CompiledClassifier, compile_classifier
 from beam_pipelines.core.preprocessing import Preprocessing
 from beam_pipelines.errors import UserError
-from tests.trainer import toy_families, toys
+from tests.trainer import hub_models, toy_families, toys
 from tests.trainer.prediction.support import label
 from trainer import predict as command
 from trainer.model_folder.folder import ModelFolder
@@ -107,6 +107,17 @@ def test_an_answer_does_not_depend_on_its_neighbours(wide, precision):
     with ThreadPoolExecutor(3) as threads:
         assert all((each == together).all() for each in threads.map(model.logits, [IDS] * 3))
     assert model.logits(Sequences.from_lists([])).shape == (0, 3)
+
+
+@pytest.mark.extended
+def test_int8_keeps_a_published_models_embeddings_of_real_posts(real_posts):
+    folder = hub_models.downloaded(hub_models.TINY)
+    exact, rounded = (
+        load(folder, embed=True, precision=precision).predict(real_posts[:300])
+        for precision in ("float32", "int8")
+    )
+    cosines = (exact.values * rounded.values).sum(axis=1)[~exact.is_skipped]
+    assert 0.99 < cosines.mean() < 1 - 1e-6
 
 
 def test_the_cache_follows_the_weights_and_mends_itself(cache, monkeypatch):
