@@ -360,6 +360,8 @@ def test_the_classifier_refuses_to_resume_on_a_changed_training_file(old):
 def test_the_student_scores_as_it_did(old):
     stored = read_json("student/scores.json")
     del stored["teacher"]["posts_a_second"]
+    for column in stored["test"]["columns"].values():
+        assert column.pop("baseline") is None  # A student had none then.
     outcome = distill(DistillOptions(eval_only=True, **DISTILL_FLAGS))
     assert_matches(outcome.details["scores"], stored, "scores")
 

@@ -49,7 +49,7 @@ class StudentWithTeacher(ClassifierPredictor):
         values = np.column_stack([self._answers.probabilities(logits), is_unsure])
         predictions = self._whole_text_predictions(ids, values)
         if len(rows := np.flatnonzero(is_unsure)):
-            teachers = self._teacher.predict([texts[row] for row in rows])
+            teachers = self._teacher.predict([texts[row] for row in rows.tolist()])
             values = np.column_stack([teachers.values, is_unsure[rows]])
             predictions.put(rows, replace(teachers, values=values))
         return predictions
@@ -62,7 +62,9 @@ class StudentWithTeacher(ClassifierPredictor):
         """Asks the model that labelled each text."""
         has_seen = super().trained_on(texts, predictions).to_pylist()
         rows = np.flatnonzero(predictions.values[:, -1])
-        teachers = self._teacher.trained_on([texts[row] for row in rows], predictions.take(rows))
+        teachers = self._teacher.trained_on(
+            [texts[row] for row in rows.tolist()], predictions.take(rows)
+        )
         for row, answer in zip(rows, teachers.to_pylist(), strict=True):
             has_seen[row] = answer
         return pa.array(has_seen, pa.bool_())

@@ -48,7 +48,8 @@ def score_student(
     if split.eval_sets and train.texts:
         baseline = Baseline(train.texts, columns, _labels(answers, train.logits))
         say(f"The baseline learns from the teacher's labels of {baseline.rows:,} posts.")
-    alone, comparison = {}, {}
+    alone = {}
+    comparison: dict[str, dict[str, Any]] = {}
     for role, eval_set in split.eval_sets.items():
         table = eval_set.table
         texts = student.preprocessing.normalize.many(table.texts)
