@@ -1,7 +1,7 @@
 # The environments and downloads that the trainer's extended tests need.
 
 .PHONY: uv preinstall check-macos tpu-env tpu-compiler models test-tpu-env test-large bench-finetune bench-labelling \
-	bench-distill
+	bench-distill bench-shares bench-few-labels
 
 UV := .venv-uv/bin/uv
 # uv installs these large wheels in seconds, where pip takes minutes.
@@ -51,12 +51,12 @@ download = $(BIN)/python -c "import re, huggingface_hub as hub; [hub.hf_hub_down
 models: install
 	$(call download,$(MODELS))
 
-# A TPU VM writes no datasets, and lacks what their writer imports.
+# A TPU VM writes no datasets, and lacks what their writer imports, and the oracle for agreement.
 test-tpu-env: tpu-env
 	.venv-tpu/bin/pytest -q -m 'not extended' tests/trainer --ignore=tests/trainer/web \
 		--ignore=tests/trainer/training/test_changing_data.py \
 		--ignore=tests/trainer/prediction/test_changing_datasets.py \
-		--ignore=tests/trainer/labels/test_agreement.py
+		--ignore=tests/trainer/labels/test_agreement.py --ignore=tests/trainer/workflows/shares
 
 BASE_MODELS := google-bert/bert-base-uncased FacebookAI/roberta-base FacebookAI/xlm-roberta-base \
 	distilbert/distilbert-base-uncased answerdotai/ModernBERT-base
@@ -77,6 +77,13 @@ bench-finetune: install peers
 bench-labelling: install peers models
 	$(call download,FacebookAI/roberta-base)
 	for part in speed calls corpus; do $(BIN)/python -m benchmarks.labelling $$part $(FLAGS) || exit; done
+
+bench-shares: install peers
+	for part in coverage folds peer million; do $(BIN)/python -m benchmarks.shares $$part || exit; done
+
+bench-few-labels: install peers
+	$(call download,sentence-transformers/all-MiniLM-L6-v2)
+	$(BIN)/python -m benchmarks.few_labels $(FLAGS)
 
 # FLAGS=--task=emotion or sentipolc.
 bench-distill: install peers
