@@ -25,6 +25,9 @@ _BIAS_STD = 0.3
 
 # The label is the likeliest class, unless the class weights are worth this much macro F1.
 _LEAST_GAIN = 0.01
+# With fewer rows of the rarest class, that gain cannot be told. Weights this uneven are then kept.
+_ROWS_TO_TELL_A_GAIN = 10
+_UNEVEN_WEIGHTS = 1.5
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,9 @@ def _label_weights(labels: TrainingLabels, logits: np.ndarray) -> list[float]:
     column = labels.column
     if column.kind == "score":
         return []
+    if len(logits) * labels.frequencies.min() < _ROWS_TO_TELL_A_GAIN:
+        lightest = 1 if column.kind == "labels" else labels.weights.min()
+        return labels.weights.tolist() if labels.weights.max() > _UNEVEN_WEIGHTS * lightest else []
     probs = column.probabilities(logits)
 
     def expected_macro_f1(weights: np.ndarray) -> float:

@@ -49,6 +49,12 @@ def test_the_label_is_the_likeliest_class_unless_weights_gain_something(shares, 
     assert calibrated(CLASSES, ids, exact, class_weights).label_weights == [[]]
 
 
+@pytest.mark.parametrize(("counts", "has_weights"), [([16, 3, 1], True), ([8, 6, 6], False)])
+def test_rows_too_few_to_show_a_gain_keep_the_weights_of_skewed_classes(counts, has_weights):
+    ids = np.repeat(np.arange(3), counts)
+    assert bool(calibrated(CLASSES, ids, 9.0 * np.eye(3)[ids]).label_weights[0]) == has_weights
+
+
 def test_a_few_rows_that_are_all_right_do_not_make_a_model_certain():
     ids = np.arange(6) % 3
     raw = 2.0 * np.eye(3)[ids]
