@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.errors import UserError
@@ -20,7 +21,7 @@ def is_hub_name(name: str) -> bool:
 
 def download(name: str, patterns: Sequence[str]) -> Folder:
     """Returns a local folder with those of the model's files that match `patterns`."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import get_session, snapshot_download
     from huggingface_hub.utils import tqdm
 
     class DelayedBar(tqdm):
@@ -29,6 +30,9 @@ def download(name: str, patterns: Sequence[str]) -> Folder:
         def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, **options, delay=2)
 
+    hooks = get_session().event_hooks["request"]
+    if _limit_waiting not in hooks:
+        hooks.append(_limit_waiting)
     model, _, revision = name.partition("@")
     try:
         path = snapshot_download(
@@ -42,6 +46,14 @@ def download(name: str, patterns: Sequence[str]) -> Folder:
 def name_with_commit(name: str, downloaded: Folder) -> str:
     """Returns `name` with `@` and the commit that was downloaded, whose hash names the folder."""
     return f"{name.partition('@')[0]}@{os.path.basename(downloaded.path)}"
+
+
+def _limit_waiting(request: Any) -> None:
+    """The client lists a model's files with no time limit, so a silent hub would hang a command."""
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {name: limits[name] or HF_HUB_ETAG_TIMEOUT for name in limits}
 
 
 def _error_message(error: BaseException, name: str) -> str:

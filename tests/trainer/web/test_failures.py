@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -38,15 +39,19 @@ class Failing(BaseHTTPRequestHandler):
         self.send_error(500)
 
 
-@pytest.fixture
-def hub_port():
+@pytest.fixture(params=["fails", "hangs"])
+def hub_port(request):
+    if request.param == "hangs":
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            yield silent.getsockname()[1]
+        return
     with HTTPServer(("127.0.0.1", 0), Failing) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.server_port
         server.shutdown()
 
 
-def test_a_hub_that_fails_is_named_and_starts_no_job(app, tmp_path, hub_port):
+def test_a_hub_that_fails_or_hangs_is_named_and_starts_no_job(app, tmp_path, hub_port):
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{hub_port}", "no_proxy": "127.0.0.1"}
     hub |= {"HF_HUB_OFFLINE": "0"}
     hub |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_ETAG_TIMEOUT": "1"}
