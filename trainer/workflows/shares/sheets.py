@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -74,15 +73,12 @@ def read_sheet(
     except UserError as error:
         if error.flag != "encoding":
             raise
-        # Only its ids and labels matter, and a garbled label would show as another class.
-        tell(
-            f"{file.name} is no longer UTF-8, so it is read as Excel saves it in western Europe "
-            f"and America. To name another encoding, write {file.name}::encoding=cp1250."
-        )
-        table = replace(table, settings=replace(table.settings, encoding="cp1252"))
-        rows = list(_rows(table, file, label, header.has_text))
+        raise UserError(
+            f"{file.name} is not UTF-8. Save it as CSV UTF-8, or name its encoding after its path, "
+            f"as in {file.name}::encoding=cp1252."
+        ) from None
     if label and header.has_text:
-        tell(table.describe(label=label))
+        tell(table.describe(label=[label]))
     return rows
 
 

@@ -84,7 +84,8 @@ def test_a_labelled_table_needs_no_texts(run, sheet):
 
 def as_saved_in_europe(sheet, path):
     rows = [row | {"chance": row["chance"].replace(".", ",")} for row in sheet]
-    return write_csv(path.with_suffix(".csv"), rows, "cp1252", ";")
+    saved = write_csv(path.with_suffix(".csv"), rows, "cp1252", ";")
+    return f"{saved}::encoding=cp1252"
 
 
 def as_workbook(sheet, path):
@@ -114,6 +115,14 @@ SAVINGS = {
     "semicolons and Windows-1252": as_saved_in_europe,
     "a workbook": as_workbook,
 }
+
+
+def test_a_sheet_says_how_it_was_read_and_no_encoding_is_guessed(run, sheet, tmp_path, capsys):
+    run(sheet)
+    assert "id from 'id', label from 'label'." in capsys.readouterr().err
+    rows = [row | {"text": "perché"} for row in sheet]
+    with pytest.raises(UserError, match=r"saved.csv::encoding=cp1252"):
+        run(write_csv(tmp_path / "saved.csv", rows, "cp1252", ";"))
 
 
 @pytest.mark.parametrize("how", SAVINGS)
