@@ -1,5 +1,6 @@
 """Opens a Hugging Face model, from a folder or the hub, with its head or its way of embedding."""
 
+import contextlib
 import os
 import re
 from dataclasses import replace
@@ -59,8 +60,7 @@ _MIN_SEQ_LENGTH = 3  # One token, between the start token and the end token.
 def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     """Opens a folder, or a name on the hub. The weights are fetched only when they are read."""
     if on_hub:
-        small_files = (*SMALL_FILES, MODULES_FILE, POOLING_FILE, LENGTH_FILE, _CARD)
-        folder = hub.download(name, small_files)
+        folder = hub.download(name, (*SMALL_FILES, MODULES_FILE, POOLING_FILE, LENGTH_FILE))
         origin = hub.name_with_commit(name, folder)
     else:
         folder = Folder.at(name)
@@ -95,8 +95,12 @@ def open_huggingface(name: str, on_hub: bool = False) -> Pretrained:
     )
     if has_pairs:
         model = _from_multi_label(model, columns)
-    if config.is_classifier and not is_exported and _wants_masked_posts(name, folder, values):
-        model = replace(model.with_light_profile(), notes=(*model.notes, TWEET_MODEL_NOTE))
+    if config.is_classifier and not is_exported:
+        if on_hub:
+            with contextlib.suppress(UserError):  # Offline, the cache may lack only the card.
+                hub.download(origin, (_CARD,))
+        if _wants_masked_posts(name, folder, values):
+            model = replace(model.with_light_profile(), notes=(*model.notes, TWEET_MODEL_NOTE))
     max_seq_length = _embedding_length(folder)
     if max_seq_length is None and config.is_classifier and type(values.get(MAX_SEQ_LENGTH)) is int:
         max_seq_length = values[MAX_SEQ_LENGTH]
