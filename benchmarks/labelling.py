@@ -15,6 +15,7 @@ import os
 import random
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,8 +52,8 @@ def race(task: Task, classifier: Path, student: Path | None, work: Path, count: 
     exported = work / "exported" / (task.columns[0] if len(task.columns) > 1 else "")
 
     def ours(model: Path, cores: int | None = None, **flags: object) -> dict:
-        with multiprocessing.get_context("spawn").Pool(1) as process:
-            return process.apply(_rondine, (model, flags, cores, warm_up, texts))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(_rondine, model, flags, cores, warm_up, texts).result()
 
     def peer(job: str, *arguments: str) -> dict:
         files = (exported, work / "texts.json", _PEER_BATCH)
