@@ -158,8 +158,8 @@ def test_an_id_that_was_kept_from_rounding_is_its_digits(tmp_path, cell):
         (b"$FL2@(#) SPSS DATA FILE", "SPSS"),
         (b"<stata_dta><header>", "Stata"),
         (b"\x72\x02\x01\x00\x03\x00", "Stata"),
-        (gzip.compress(b"X\n\0\0\0\3\0\4"), "R data"),
-        (gzip.compress(b"RDX3\nX\n"), "R data"),
+        (gzip.compress(b"X\n\0\0\0\3\0\4", mtime=0), "R data"),
+        (gzip.compress(b"RDX3\nX\n", mtime=0), "R data"),
     ],
 )
 def test_a_statistics_programs_own_file_is_refused_by_name(start, name):
