@@ -141,7 +141,7 @@ def _read_dataset(dataset: Dataset, options: PostsOptions, spool: IO[bytes]) -> 
     # A dataset of an earlier release has dropped its copies for good.
     others = sum(dataset.counts.dropped.values()) - copies
     return posts.with_note(
-        f"They include its {copies:,} copies, and not the {others:,} other records that it dropped."
+        f"Its {copies:,} copies were read, but not the {others:,} other records that it dropped."
     )
 
 

@@ -72,13 +72,16 @@ def test_the_posts_that_trained_a_datasets_model_are_no_random_sample(classifier
     assert "train.csv".encode("utf-32-le") not in stored and len(stored) < 8000
 
 
-def test_a_post_or_a_copy_whose_removal_is_due_is_not_drawn(tmp_path):
+def test_a_post_or_a_copy_whose_removal_is_due_is_not_drawn(tmp_path, capsys):
     deleted = {ORIGINALS[3].id, COPIES[3].id}
     notices = [Reject(1, "delete_notice", "", id=id) for id in deleted]
     writer = support.empty(Folder(str(tmp_path / "data")), fields=Fields(keep=("age",)))
     support.stream(writer, ORIGINALS + COPIES, notices)
     drawn = {row["id"] for row in draw(tmp_path / "data", tmp_path / "sheet.csv")}
     assert drawn == {post.id for post in ORIGINALS + COPIES} - deleted
+    # Only 19 of the copies count, so the note must not say that the posts include 20.
+    said = capsys.readouterr().err
+    assert "has 58 posts" in said and "Its 20 copies were read" in said
 
 
 @pytest.mark.parametrize("release", ["format-1", "format-2"])
