@@ -35,6 +35,7 @@ _WORKER_PACKAGES = (
     "sentencepiece",
     "tokenizers",
     "tqdm",
+    "wordfreq",  # The image also runs `compact`, whose report leaves out everyday words.
     "xxhash",
 )
 

@@ -24,6 +24,9 @@ from trainer.training.start import Start
 _CONTINUED_EPOCHS = 3
 _MOST_CONTINUED_STEPS = 10_000
 _DISTILLING_EPOCHS = 2
+# A student learns its rare classes last, and may never name one after a few hundred updates.
+_ENOUGH_DISTILLING_STEPS = 1000
+_MOST_DISTILLING_EPOCHS = 7
 _FEWEST_EVALUATIONS = 10  # A model that is already trained may soon be past its best.
 _FEWEST_CLASSIFIER_STEPS = 200  # In a few dozen updates, a classifier learns only one class.
 _MOST_EPOCH_REPEATS = 5
@@ -162,7 +165,8 @@ def plan_distilling(options: RunOptions, devices: Devices, start: Start, rows: i
     """A student makes a few passes over its posts, or more if that would be too few updates."""
     defaults = start.config.training
     epoch_steps = rows / (options.train_batch_size or defaults.train_batch_size)
-    steps = math.ceil(max(_DISTILLING_EPOCHS * epoch_steps, _FEWEST_CLASSIFIER_STEPS))
+    enough = min(_ENOUGH_DISTILLING_STEPS, _MOST_DISTILLING_EPOCHS * epoch_steps)
+    steps = math.ceil(max(_DISTILLING_EPOCHS * epoch_steps, enough, _FEWEST_CLASSIFIER_STEPS))
     defaults = replace(defaults, num_train_steps=steps)
     schedule = Schedule.from_flags(options, defaults, rows, is_pretrained=bool(start.origin))
     period = options.save_checkpoints_steps or _frequent_evaluations(schedule)

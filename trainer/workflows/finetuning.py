@@ -112,8 +112,10 @@ def run(options: FinetuneOptions) -> Outcome:
     outcome = _score(options, start, task_class, split, embed)
     if not options.eval_only:
         store_scores(start.folder, outcome.details["scores"])
-        folder = shlex.quote(options.model_dir)
-        say(f"\nNext: rondine-predict --model_dir={folder} --input=posts.csv --output=labelled.csv")
+        flags = f"--model_dir={shlex.quote(options.model_dir)} --input=posts.csv"
+        if split.history and split.history.fold_count:  # Then the labels can correct a share too.
+            flags += " --cross_fitted"
+        say(f"\nNext: rondine-predict {flags} --output=labelled.csv")
     return outcome
 
 

@@ -11,7 +11,7 @@ from tests.trainer.training.plans import PLAIN, resumed_with, start_from
 from trainer.families.config import LabelColumn, TrainingDefaults
 from trainer.training.devices import Devices
 from trainer.training.options import FinetuneOptions, TrainOptions
-from trainer.training.plan import plan_finetuning, plan_pretraining
+from trainer.training.plan import plan_distilling, plan_finetuning, plan_pretraining
 from trainer.training.start import Start, read_config
 
 CPU = Devices(tf.distribute.OneDeviceStrategy("/CPU:0"))
@@ -42,6 +42,13 @@ def test_a_new_model_reads_its_corpus_up_to_a_budget(rows, devices, expected):
     plan = pretraining(Start(None, read_config("modernbert-mini", 100), PLAIN), rows, devices)
     assert rows_read(plan) == expected
     assert bool(plan.token_budget) == (expected < rows)
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(16, 200), (800, 350), (4000, 1000), (16_000, 2000)])
+def test_a_student_with_few_posts_makes_more_passes(rows, steps):
+    options = TrainOptions(data="d", model_dir="m", train_batch_size=16)
+    plan = plan_distilling(options, CPU, Start(None, toys.config(), PLAIN), rows)
+    assert plan.schedule.num_train_steps == steps
 
 
 def test_a_config_file_keeps_its_own_length():
