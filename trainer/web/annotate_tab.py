@@ -23,12 +23,13 @@ _NO_SHEET = "Choose a sheet to label, or draw one in the Sample tab."
 class Action(msgspec.Struct):
     """A key or a click, with what its window was showing. templates/annotator.js sends it."""
 
-    kind: Literal["label", "show", "next_unlabelled"]
+    kind: Literal["label", "show", "next_unlabelled", "classes"]
     sheet: str
     row: int  # The number of rows stands for the screen that follows the last post.
     post_id: str = ""
     label: str = ""  # A blank one takes the post's label away.
     seen_label: str = ""
+    classes: str = ""  # As they were typed, with commas between them.
 
 
 def build_annotate_tab(tab: TabContext) -> None:
@@ -62,8 +63,13 @@ def build_annotate_tab(tab: TabContext) -> None:
                 estimate_button = gr.Button("Estimate shares →", size="md")
     sheet_field, other_field = form.fields["sheet"], form.fields["other_sheet"]
 
-    def open_sheet(path: str | None) -> Updates:
+    opened = gr.State("")  # The sheet that this window shows.
+
+    def open_sheet(path: str | None, opened_path: str) -> Any:
+        if path and path == opened_path:  # Opening it again could move the post under a key.
+            return gr.skip()
         updates: Updates = {copy_link: show_notice(""), next_steps: gr.update(visible=False)}
+        updates[opened] = ""
         if not path:
             return updates | {annotator: views.notice(_NO_SHEET, "empty")}
         try:
@@ -75,19 +81,10 @@ def build_annotate_tab(tab: TabContext) -> None:
                 classes_field: ", ".join(app.sheets.classes_of(sheet)),
                 other_field: _other_copy(app, sheet),
                 next_steps: gr.update(visible=True),
+                opened: path,
             }
         except (UserError, OSError) as error:
             return updates | {annotator: views.error_notice(app, error)}
-
-    def set_classes(path: str | None, typed: str) -> Any:
-        if not path:
-            return gr.skip()
-        try:
-            sheet = app.sheets.open(path)
-            app.sheets.set_classes(sheet, typed.split(","))
-            return _render(app, sheet, sheet.row_to_resume_at())
-        except (UserError, OSError) as error:
-            return views.error_notice(app, error)
 
     def make_copy(path: str | None) -> Updates:
         if not path:
@@ -108,14 +105,8 @@ def build_annotate_tab(tab: TabContext) -> None:
             return show_notice(views.error_notice(app, error))
         return show_notice(views.render("agreement", agreement=agreement))
 
-    outputs = [annotator, sheet_field, classes_field, other_field, copy_link, next_steps]
-    listen([sheet_field.change, *tab.open_events], open_sheet, sheet_field, outputs)
-    listen(
-        [classes_field.submit, classes_field.blur],
-        set_classes,
-        [sheet_field, classes_field],
-        annotator,
-    )
+    outputs = [annotator, sheet_field, classes_field, other_field, copy_link, next_steps, opened]
+    listen([sheet_field.change, *tab.open_events], open_sheet, [sheet_field, opened], outputs)
     listen([copy_button.click], make_copy, sheet_field, [copy_link, other_field])
     changes = [sheet_field.change, other_field.change, annotator.input, *tab.open_events]
     listen(changes, compare, [sheet_field, other_field], agreement_box)
@@ -127,15 +118,16 @@ def perform(app: AppState, action: Action) -> Markup:
     """Carries out an action, and renders the post that its window is to show next."""
     try:
         sheet, row = app.sheets.open(action.sheet), action.row
-        if action.kind == "next_unlabelled":
-            row = sheet.next_unlabelled(row)
-        elif action.kind == "label":
-            try:
+        try:
+            if action.kind == "classes":
+                app.sheets.set_classes(sheet, action.classes.split(","))
+            elif action.kind == "label":
                 sheet = app.sheets.save_label(
                     action.sheet, row, action.post_id, action.label, action.seen_label
                 )
-            except (UserError, OSError) as error:
-                return _render(app, app.sheets.open(action.sheet), row, error)
+        except (UserError, OSError) as error:
+            return _render(app, app.sheets.open(action.sheet), row, error)
+        if action.kind in ("label", "next_unlabelled"):
             row = sheet.next_unlabelled(row)
         return _render(app, sheet, row)
     except (UserError, OSError) as error:

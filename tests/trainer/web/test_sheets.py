@@ -130,3 +130,10 @@ def test_a_sheet_outside_the_folders_is_refused(app, tmp_path):
 def test_classes_that_would_be_misread_are_refused(app, names, words):
     with pytest.raises(UserError, match=words):
         app.sheets.set_classes(app.sheets.open(SHEET), names)
+
+
+def test_new_classes_leave_the_same_post_on_the_screen(app):
+    screen = str(perform(app, Action("classes", SHEET, 2, classes="good, bad")))
+    assert 'data-row="2"' in screen and 'data-label="bad"' in screen
+    screen = str(perform(app, Action("classes", SHEET, 2, classes="good, Good")))
+    assert 'data-row="2"' in screen and "the same name" in screen and 'data-label="bad"' in screen

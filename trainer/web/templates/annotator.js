@@ -3,9 +3,10 @@
 
 const screen = () => element.querySelector(".annotator");
 let labelled = []; // Back retraces these, since a label jumps over the posts that have one.
-let queue = []; // Each entry finds the button for a key that is waiting its turn.
+let queue = []; // Each entry makes an action, once it is its turn, for the screen that is shown then.
 
 function actionFor(button) {
+  if (!button || button.disabled) return null;
   const { sheet, postId, seenLabel } = screen().dataset;
   const row = Number(screen().dataset.row);
   labelled = labelled.filter((entry) => entry.sheet === sheet && entry.row < row);
@@ -23,12 +24,11 @@ function actionFor(button) {
   }
 }
 
-async function press(findButton) {
-  if (queue.push(findButton) > 1) return;
+async function perform(makeAction) {
+  if (queue.push(makeAction) > 1) return;
   for (; queue.length; queue.shift()) {
-    const button = screen() && queue[0]();
-    if (!button || button.disabled) continue;
-    const action = actionFor(button);
+    const action = screen() && queue[0]();
+    if (!action) continue;
     const html = await server.act(action).catch(() => null);
     if (html) props.value = html;
     await new Promise(requestAnimationFrame); // The next key is for the screen that is drawn now.
@@ -36,13 +36,20 @@ async function press(findButton) {
     // After a failure, the waiting keys would land on the wrong posts.
     if (!html || element.querySelector(".refusal")) queue.length = 1;
   }
-  screen()?.focus({ preventScroll: true });
+  if (document.activeElement === document.body) screen()?.focus({ preventScroll: true });
   trigger("input");
 }
 
 element.addEventListener("click", (event) => {
   const button = event.target.closest("button");
-  if (button && !queue.length) press(() => button);
+  if (button && !queue.length) perform(() => actionFor(button));
+});
+
+// New classes take their turn with the keys, and leave the same post on the screen.
+addEventListener("change", (event) => {
+  if (!event.target.closest("#classes")) return;
+  const classes = event.target.value;
+  perform(() => ({ kind: "classes", sheet: screen().dataset.sheet, row: Number(screen().dataset.row), classes }));
 });
 
 addEventListener("keydown", (event) => {
@@ -54,7 +61,7 @@ addEventListener("keydown", (event) => {
   if (event.target.matches("input, textarea") || !/^(\w|arrow(left|right)|backspace|delete)$/.test(key)) return;
   event.preventDefault();
   // A key that is held down would label posts that nobody has read.
-  if (!event.repeat) press(() => element.querySelector(`[data-keys~="${key}"]`));
+  if (!event.repeat) perform(() => actionFor(element.querySelector(`[data-keys~="${key}"]`)));
 });
 
 // Each window reopens its own sheet after a reload, so that two coders never swap copies.
