@@ -15,6 +15,7 @@ from importlib import metadata
 import tensorflow as tf
 
 from beam_pipelines.core.base.console import say
+from beam_pipelines.core.base.processes import usable_cores
 from beam_pipelines.errors import UserError
 from trainer.families.config import ModelConfig
 from trainer.models import backend, cpu
@@ -116,7 +117,7 @@ def may_use_lanes(options: RunOptions) -> bool:
 def enable_lanes(options: RunOptions, config: ModelConfig) -> None:
     """Gives each operation one thread, if lanes suit the run. That lasts as long as the process."""
     batch_size = options.train_batch_size or config.training.train_batch_size
-    rows, cores = batch_size // options.gradient_accumulation_steps, _cores()
+    rows, cores = batch_size // options.gradient_accumulation_steps, usable_cores()
     divides_evenly = rows % cores == 0 and rows // cores >= _FEWEST_ROWS_IN_A_LANE
     if 1 < cores <= _MOST_LANES and divides_evenly and config.width in _WIDTHS_FOR_LANES:
         # It is too late if TensorFlow has started, as it must to read another tool's records.
@@ -135,11 +136,7 @@ def split_into_lanes(batch: Batch, lanes: int) -> list[Batch]:
 
 def _lane_count() -> int:
     are_enabled = tf.config.threading.get_intra_op_parallelism_threads() == 1
-    return min(_cores(), _MOST_LANES) if are_enabled else 1
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable_cores(), _MOST_LANES) if are_enabled else 1
 
 
 def _choose_kind(options: RunOptions) -> str:

@@ -14,7 +14,7 @@ ON_TWO_CORES = """
 from trainer import train
 train.load_tensorflow()
 from trainer.training import devices
-devices._cores = lambda: 2
+devices.usable_cores = lambda: 2
 train.main()
 """
 
@@ -43,7 +43,7 @@ def set_threads(monkeypatch):
 def test_operations_keep_their_threads_unless_every_core_gets_rows(
     model, cores, flags, is_claimed, set_threads, monkeypatch
 ):
-    monkeypatch.setattr(devices, "_cores", lambda: cores)
+    monkeypatch.setattr(devices, "usable_cores", lambda: cores)
     devices.enable_lanes(RunOptions(model_dir="unused", **flags), read_config(model, 100))
     assert set_threads.call_args_list == [mock.call(1)] * is_claimed
 
@@ -67,7 +67,7 @@ def test_the_command_takes_lanes_and_has_the_losses_of_a_call_that_does_not(
     output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, cwd=toys.ROOT)
     assert "2 lanes" in output
 
-    monkeypatch.setattr(devices, "_cores", lambda: 2)
+    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
     toys.train(tmp_path / "call", **flags)
     set_threads.assert_not_called()  # The caller's later work would be left with one.
     for split in ("train", "eval"):
