@@ -16,6 +16,7 @@ from typing import NamedTuple
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.columns import (
     COMPOUND,
+    ID_NAMES,
     METADATA_NAMES,
     USUAL,
     Columns,
@@ -338,9 +339,15 @@ def _with_row_names(header: Cells, sample: Sequence[Cells]) -> Cells:
         for shift in (0, 1)
     )
     # The row names are nearly always the rows' numbers.
-    is_numbered = len(longer) > 2 and all(values[0].isdecimal() for values in longer)
-    is_numbered = is_numbered and any(values[-1] for values in longer)
-    is_shifted = shifted > in_place or (shifted == in_place and is_numbered)
+    is_numbered = all(values[0].isdecimal() for values in longer)
+    if any(values[-1] for values in longer):
+        is_shifted = shifted > in_place or (shifted == in_place and is_numbered and len(longer) > 2)
+    else:
+        # Either the last column is empty, or each row ends in a separator. In that case the numbers
+        # are the table's own ids, or many posts stand under the text's name.
+        are_ids = plain_name(header.values[0]) in ID_NAMES and not is_wordless(longer[0][1])
+        has_posts_in_place = 4 * in_place >= len(longer)
+        is_shifted = shifted > in_place or (is_numbered and not (are_ids or has_posts_in_place))
     return Cells(header.position, ["", *header.values]) if is_shifted else header
 
 

@@ -45,7 +45,18 @@ def test_rs_header_has_no_name_for_the_row_names(header, row):
     assert texts(lines(header, row) * 2, "a.txt") == POSTS * 2
 
 
+@pytest.mark.parametrize("empty", ['""', ""])
+@pytest.mark.parametrize("start", ["", '"",'], ids=["write.table", "write.csv"])
+@pytest.mark.parametrize("ids", [("", ""), ('"id",', "10{n},")], ids=["no ids", "ids"])
+def test_rs_empty_text_column_makes_no_posts_of_names(start, ids, empty):
+    names = ["ada", "ugo"] * 5 + ["Ada de Prova"]
+    data = lines(f'{start}{ids[0]}"who","text"\n', f'"{{n}}",{ids[1]}"{{post}}",{empty}\n', names)
+    assert texts(data, "a.csv") == [""] * len(names)
+
+
 def test_a_cell_too_many_at_the_end_shifts_nothing():
+    assert texts("id,text\n1,ciao,\n2,bene,\n3,no,\n", "a.csv") == ["ciao", "bene", "no"]
+    assert texts(lines("n,text\n", "{n},{post},\n"), "a.csv") == POSTS
     assert texts(lines("id,text,user\n", "{n},{post},user_{n},\n"), "a.csv") == POSTS
     assert set(texts(lines("id,text\n", "{n},{post},a\n"), "a.csv")) == {"<unreadable>"}
 
