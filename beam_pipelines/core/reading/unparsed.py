@@ -12,14 +12,14 @@ _PRIVATE = re.compile(
     r'|"(?:protected|is_private|privateAccount)\\?"\s*:\s*t'
     r'|"(?:visibility|subreddit_type)\\?"\s*:\s*(?!\s|null|\\?"(?:public|unlisted|home))'
 )
-# These keys show a tweet, or a post of Mastodon or its kin. What says that such a post is private
-# may come after its text, in the part that is missing.
+# These keys show a tweet, or a post of Mastodon or its kin. Only reading such a post whole tells
+# whether it is private.
 _MAY_BE_PRIVATE = re.compile(
     r'"(?:id_str|author_id|edit_history_\w+|rest_id|rawContent|full_text|screen_name'
     r'|spoiler_text|in_reply_to_id|acct|attributedTo|@context|userId)\\?"'
 )
-_BLUESKY_POST = "app.bsky.feed.post"
-_BLUESKY_ADDRESS = re.compile(r'\A\s*\{\s*"uri"\s*:\s*"at://[^"]+"|"rkey"\s*:\s*"[^"]+"')
+# A string of JSON, which may lack its closing quote.
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
 def text_of_whole(raw: str) -> str:
@@ -28,7 +28,13 @@ def text_of_whole(raw: str) -> str:
 
 
 def text_of_broken(raw: str) -> str:
-    """Returns a damaged record, or "" if it may be private or a deletion could not find it."""
-    if _BLUESKY_POST in raw and not _BLUESKY_ADDRESS.search(raw):
-        return ""
-    return "" if _MAY_BE_PRIVATE.search(raw) else text_of_whole(raw)
+    """Returns a damaged record, or "" if it may be private."""
+    return "" if _is_cut_off_json(raw) or _MAY_BE_PRIVATE.search(raw) else text_of_whole(raw)
+
+
+def _is_cut_off_json(raw: str) -> bool:
+    """True if an object lacks its start or its end, where the keys that make it private may be.
+
+    The braces are also counted outside strings, since a text may hold some.
+    """
+    return any(text.count("{") != text.count("}") for text in (raw, _STRING.sub("", raw)))

@@ -162,7 +162,7 @@ def test_a_folder_gives_all_its_columns_and_keeps_what_is_no_post(model, tmp_pat
         '{"id": 1700000000000000001, "text": "gol", "n": 1, "big": 123456789012345678901234}',
         '{"delete": {"status": {"id_str": "7"}}}',
         '{"id": 3, "text": "sole", "n": 0.5, "late": [1]}',
-        '{"id": 4, "text": "cut o',
+        '{"id": 4, "text": "a" b}',
     ]
     (folder / "a.jsonl").write_text("\n".join(lines))
     (folder / "b.txt").write_text("pasta\n")
@@ -262,7 +262,7 @@ def test_a_dataset_gives_its_corpus(model, tmp_path, part):
 
 def test_a_damaged_record_that_a_notice_deletes_is_a_blank_row(model, tmp_path):
     lines = [json.dumps(tweet(number, "gol")) for number in range(10, 40)]
-    lines += ['{"id": 7, "text": "a secret that is cut o', '{"id": 8, "text": "another one, cut o']
+    lines += ['{"id": 7, "text": "a "secret" one"}', '{"id": 8, "text": "an "open" one"}']
     lines.append('{"delete": {"status": {"id_str": "7"}}}')
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
     rows = label(tmp_path / "a.jsonl", tmp_path / "b.jsonl")

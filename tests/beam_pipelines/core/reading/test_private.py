@@ -8,7 +8,7 @@ import pytest
 from beam_pipelines.core.reading.posts import Post, ReadSettings
 from beam_pipelines.core.reading.read_posts import read_message, read_posts
 from tests.beam_pipelines.core.reading.support import json_lines, parquet, read, texts
-from tests.beam_pipelines.core.reading.test_platforms import COMMIT, DID, KIND, RECORD
+from tests.beam_pipelines.core.reading.test_platforms import COMMIT, DID, RECORD
 
 SECRET = "segreto"
 MESSAGE_HEADERS = [
@@ -93,6 +93,8 @@ def test_discords_other_files():
         {"id": "1", "spoiler_text": "", "content": SECRET, "visibility": "direct"},
         {"event": "update", "payload": json.dumps({"visibility": "direct", "content": SECRET})},
         {"$type": "chat.bsky.convo.defs#messageView", "text": SECRET},
+        {"id": "1", "text": SECRET + " :}", "dm_conversation_id": "1-2"},
+        {"content": SECRET, "photos": [{"uri": "a"}], "sender_name": "Ada", "timestamp_ms": 1},
         {"participants": [], "messages": [{"sender_name": "Ada", "content": SECRET}]},
     ],
 )
@@ -111,11 +113,12 @@ def test_an_export_of_no_known_shape_that_holds_chats():
     assert (reject.reason, reject.text) == ("not_a_post", "")
 
 
-def test_a_broken_frame_keeps_its_text_only_if_a_deletion_can_find_it():
-    def cut(commit):
-        frame = json.dumps({"did": DID, "commit": commit})
-        (reject,) = read_message(frame[: frame.index("langs")].encode(), ReadSettings())
+def test_a_broken_message_keeps_its_text_only_if_it_is_whole():
+    def kept(message):
+        (reject,) = read_message(message.encode(), ReadSettings())
         return reject.text
 
-    assert "ciao" in cut(COMMIT | {"record": RECORD})
-    assert cut({"collection": KIND, "record": RECORD, "rkey": "k"}) == ""
+    frame = json.dumps({"did": DID, "commit": COMMIT | {"record": RECORD}})
+    assert kept(frame[: frame.index("langs")]) == kept(f'{SECRET}"}}') == ""
+    for whole in ('{"text": "un "bel" film"}', "{'text': 'ciao'}", "ciao"):
+        assert kept(whole) == whole

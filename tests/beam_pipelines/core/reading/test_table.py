@@ -153,12 +153,12 @@ def test_parquet_keeps_its_types_across_batches_and_beside_other_files(tmp_path)
 
 
 def test_what_is_no_post_keeps_its_row(tmp_path):
-    lines = '{"text": "b\'ciao\'"}\n{"delete": {"status": {"id_str": "7"}}}\n{"text": "cut o'
+    lines = '{"text": "b\'ciao\'"}\n{"delete": {"status": {"id_str": "7"}}}\n{"text": "a" b}'
     (batch,) = open_table(saved(tmp_path, "a.jsonl", lines)).batches()
     assert batch.rows["reason"].to_pylist() == [None, "delete_notice", "unreadable"]
     assert batch.rows["id"].to_pylist() == ["a.jsonl:1", "a.jsonl:2", "a.jsonl:3"]
     assert batch.cells["post_text"].to_pylist() == ["ciao", None, None]
-    assert batch.cells["raw_record"].to_pylist() == [None, "", '{"text": "cut o']
+    assert batch.cells["raw_record"].to_pylist() == [None, "", '{"text": "a" b}']
 
 
 def test_a_formula_stays_text_in_a_csv_file(tmp_path):
