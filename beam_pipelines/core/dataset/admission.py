@@ -4,11 +4,11 @@ They depend on what other writers have committed, so they cannot be made any ear
 """
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.files import Folder
@@ -19,12 +19,15 @@ from beam_pipelines.core.dataset.commits import Shard, read_shard
 from beam_pipelines.core.dataset.dataset import Dataset, Increment
 from beam_pipelines.core.dataset.log import Conflict
 from beam_pipelines.core.dataset.rebuilding import Drops
+from beam_pipelines.core.dataset.removal.bans import BanKind, Bans, version_times
 from beam_pipelines.core.dataset.sources import SourceEntry
 from beam_pipelines.core.dataset.stored_blocks import BlockFiles
 from beam_pipelines.core.dedup.index import FingerprintIndex
 from beam_pipelines.core.dedup.rule import Verdict
 from beam_pipelines.core.dedup.verdicts import find_duplicates
 from beam_pipelines.core.settings import Settings
+
+_KEYS = pa.schema({"author": pa.uint64(), "id": pa.uint64(), "version": pa.int64()})
 
 
 def check_sources(consumed: Sequence[SourceEntry], planned_on: Dataset, now: Dataset) -> None:
@@ -93,56 +96,77 @@ def find_copies(
 class AuthorLimit:
     """Enforces --max_posts_per_author.
 
-    Within an increment, an author's earliest posts stay, whatever order they came in.
+    Within an increment, an author's earliest posts stay, whatever order they came in. A stored post
+    that waits for its removal keeps its place, but gives it up to an edit, so that none is lost.
     """
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
         self._limit = settings.max_posts_per_author
-        self._stored_posts: Counter[str] = Counter()
-        self._counted_files: set[str] = set()
+        self._stored: dict[str, pa.Table] = {}  # The `_keys` of each corpus file, by its path.
 
-    def find_excess(self, shards: Iterable[Shard], stored: Sequence[Shard], drops: Drops) -> None:
+    def find_excess(
+        self, shards: Sequence[Shard], stored: Sequence[Shard], bans: Bans, drops: Drops
+    ) -> None:
         """Adds to `drops` the posts in `shards` that exceed the limit, given the `stored` ones."""
-        if not self._limit:
-            return
-        self._count_stored(stored)
         files = BlockFiles.among(shards)
-        tables = [
-            self._posts_with_authors(number, each, drops) for number, each in enumerate(files)
-        ]
-        if not tables:
+        if not (self._limit and files):
             return
-        order = [(name, "ascending") for name in ("author", "created_at", "hash", "id")]
-        posts = pa.concat_tables(tables).sort_by(order)  # Posts with no time come last.
-        authors = posts["author"].combine_chunks().dictionary_encode()
-        already_stored = np.array(
-            [self._stored_posts[author] for author in authors.dictionary.to_pylist()], np.int64
-        )
-        indices = authors.indices.to_numpy()
-        earlier_posts = (
-            np.arange(len(posts)) - np.searchsorted(indices, indices) + already_stored[indices]
-        )
+        bans = bans.with_files(self._folder, shards)
+        tables = [self._new_posts(number, each, bans, drops) for number, each in enumerate(files)]
+        posts = pa.concat_tables(tables)
+        old, authors = self._stored_keys(stored, posts["author"]), posts["author"].to_numpy()
+        holders = old["author"].to_numpy()
+        freed = _count(holders[~_stay(old, bans)], authors) * posts["is_edit"].to_numpy()
+        posts = posts.append_column("stored", [_count(holders, authors) - freed])
+        # An edit for which a place is freed comes first, and posts with no time come last.
+        order = ("author", "stored", "created_at", "hash", "id")
+        posts = posts.sort_by([(name, "ascending") for name in order])
+        authors = posts["author"].to_numpy()
+        earlier_posts = np.arange(len(posts)) - np.searchsorted(authors, authors)
+        earlier_posts += posts["stored"].to_numpy()
         excess = posts.filter(earlier_posts >= self._limit)
         for post in excess.select(["file", "row"]).to_pylist():
             verdicts = drops.verdicts.setdefault(files[post["file"]].stem, {})
             verdicts[post["row"]] = Verdict("author_limit", None)
 
-    def _posts_with_authors(self, number: int, files: BlockFiles, drops: Drops) -> pa.Table:
+    def _new_posts(self, number: int, files: BlockFiles, bans: Bans, drops: Drops) -> pa.Table:
         """Returns the sort keys, block number and row of the posts that have an author and stay."""
         corpus = files.read_corpus(self._folder, self._settings)
         rows = np.setdiff1d(np.flatnonzero(corpus["author"].is_valid()), [*drops.of(files.stem)])
         posts = corpus.take(rows)
-        columns = {name: posts[name] for name in ("author", "created_at", "id")}
-        hashes = text_hashes(posts["text"].to_pylist())
-        return pa.table(columns | {"hash": hashes, "file": np.full(len(rows), number), "row": rows})
+        keys, hashes = _keys(posts), text_hashes(posts["text"].to_pylist())
+        columns = {"author": keys["author"], "created_at": posts["created_at"], "id": posts["id"]}
+        columns |= {"hash": hashes, "file": np.full(len(rows), number), "row": rows}
+        columns["is_edit"] = posts["edited_at"].is_valid()
+        return pa.table(columns).filter(_stay(keys, bans))
 
-    def _count_stored(self, stored: Sequence[Shard]) -> None:
-        """Brings the number of stored posts of each author up to date."""
-        if not self._counted_files.issubset(shard.path for shard in stored):  # Some were rebuilt.
-            self._stored_posts, self._counted_files = Counter(), set()
+    def _stored_keys(self, stored: Sequence[Shard], authors: pa.ChunkedArray) -> pa.Table:
+        """Returns the `_keys` of the stored posts of these authors. No file is read twice."""
+        known, self._stored = self._stored, {}
         for shard in stored:
-            if shard.path not in self._counted_files:
-                authors = post_files.read_parquet(self._folder, shard, ["author"])["author"]
-                self._stored_posts.update(authors.drop_null().to_pylist())
-                self._counted_files.add(shard.path)
+            if shard.path not in known:
+                posts = post_files.read_parquet(self._folder, shard, ["author", "id", "edited_at"])
+                known[shard.path] = _keys(posts.filter(posts["author"].is_valid()))
+            self._stored[shard.path] = known[shard.path]
+        keys = pa.concat_tables([_KEYS.empty_table(), *self._stored.values()])
+        return keys.filter(pc.is_in(keys["author"], authors.combine_chunks()))
+
+
+def _count(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Returns how often each wanted value is among the values."""
+    values = np.sort(values)
+    return np.searchsorted(values, wanted, "right") - np.searchsorted(values, wanted)
+
+
+def _keys(posts: pa.Table) -> pa.Table:
+    """Returns the author, the id and the version of each post, as numbers."""
+    authors, ids = posts["author"].to_pylist(), posts["id"].to_pylist()
+    columns = post_files.author_keys(authors), post_files.id_keys(ids)
+    return pa.table([*columns, version_times(posts["edited_at"])], schema=_KEYS)
+
+
+def _stay(keys: pa.Table, bans: Bans) -> np.ndarray:
+    """True for each post of `_keys` that has been neither deleted nor edited."""
+    ids, versions = keys["id"].to_numpy(), keys["version"].to_numpy()
+    return ~(bans.contain(ids) | bans.supersede(BanKind.VERSION.of(ids), versions))

@@ -206,7 +206,8 @@ class Writer:
             admission.check_messages(folder, shards, newer)
             added = [shard for increment in newer for shard in increment.of_kind("fingerprints")]
             admission.find_copies(folder, self.cleaner, shards, added, search.drops)
-        self._author_limit.find_excess(shards, now.shards("corpus") if now else [], search.drops)
+        corpus = now.shards("corpus") if now else []
+        self._author_limit.find_excess(shards, corpus, bans, search.drops)
         drops, bans_to_add, restored = search.drops, search.new_bans, None
         if now and any(drops.orphans.values()):
             # Their originals may be stored yet, so the next removal looks at them again.

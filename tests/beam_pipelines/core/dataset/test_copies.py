@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 
@@ -241,6 +242,24 @@ def test_an_edit_replaces_its_post(folder, kind, order):
         : bool(edit.text)
     ]
     assert not any("zzsegreto" in content for content in support.everything_in(folder).values())
+    assert_sound(folder)
+
+
+@pytest.mark.parametrize("way", ["stream", "one batch", "append"])
+@pytest.mark.parametrize("kind", ["near", "far", "with a new id"])
+def test_an_edit_takes_its_posts_place_under_the_authors_limit(folder, kind, way):
+    first = [each._replace(author="ada", created_at=1) for each in (FIRST, post(7))]
+    edits = [EDITS[kind]._replace(edited_at=5), post(7, text=text(8), edited_at=6)]
+    edits = [each._replace(author="ada", created_at=1) for each in edits]
+    batches = [first, edits[:1], [post(9, author="ada", created_at=2), edits[1]]]
+    writer = support.empty(folder, max_posts_per_author=2)
+    if way == "append":
+        for batch in batches:
+            support.append(writer, batch)
+    else:
+        support.stream(writer, *(batches if way == "stream" else [[*chain(*batches)]]))
+    apply_due(writer)
+    assert {row["text"] for row in support.corpus(folder)} == {each.text for each in edits}
     assert_sound(folder)
 
 
