@@ -16,7 +16,13 @@ from trainer.labels.label_lists import list_items
 # These are plain names: in lower case, and with only their letters and digits.
 _CODER_NAME = re.compile(r"(annotator|coder|rater|worker|labell?er|judge)(id|name)?")
 _PRODIGY_SESSION = "_session_id"  # Its older versions name the coder only by this key.
-_ONE_CODERS_COLUMN = re.compile(r"(?i)(label[ _]?)?(annotator|coder|rater|judge)[ _.-]?(\d+|[a-z])")
+# A coder's column is numbered, as in coder1, or says whose labels it holds, as in label_coder_ann.
+# A name such as label_ann may as well be a question's, and coder_age holds no labels.
+_CODER = "(annotator|coder|rater|judge)[ _.-]?"
+_ONE_CODERS_COLUMN = re.compile(
+    rf"(?i)(label[ _.-]?)?({_CODER}(\d+|[a-z])|ann[ _.-]?\d+)([ _.-]?label)?"
+    rf"|label[ _.-]?{_CODER}\w+|{_CODER}\w+[ _.-]label"
+)
 # A column of this plain name says with one of these values that the row's label does not count.
 _LEFT_OUT = {
     "answer": {"reject": "rejected", "ignore": "ignored"},  # Prodigy

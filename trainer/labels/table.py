@@ -190,7 +190,11 @@ class LabelledFiles:
             except UserError as error:
                 if named or (error.code, error.flag) != (NO_SUCH_COLUMN, "label_field"):
                     raise
-                message = f"{error}\nGive the column of the labels as --label_field."
+                message = (
+                    f"{error}\nGive the column of the labels as --label_field, once for each "
+                    "question to learn. If each coder has a column instead, rename those to "
+                    "coder1, coder2 and so on, and their majority is learnt."
+                )
                 raise UserError(message, code=error.code, flag=error.flag) from None
             known = known or tables[role].columns(tables[role].names)
         return tables

@@ -22,6 +22,7 @@ from beam_pipelines.core.reading.columns import (
     Columns,
     Header,
     find_columns,
+    indexes_named,
     is_own_table,
     plain_name,
 )
@@ -216,6 +217,12 @@ class Table:
         """Says which columns `rows` takes. `others` are the caller's own, by their role."""
         roles = {"label": label_columns} if label_columns else {}
         roles |= {role: names for role, names in others.items() if names}
+        header = self.header(*label_columns).names if roles else ()
+
+        def as_in_header(name: str) -> str:
+            return next((header[index] for index in indexes_named(header, name)), name)
+
+        roles = {role: [*map(as_in_header, names)] for role, names in roles.items()}
         settings = self._settings_for(label_columns)
         return describe_columns(self.files, settings, roles, lambda file: self._paths[file.path])
 

@@ -424,3 +424,25 @@ def test_a_tools_export_is_also_a_file_of_posts(tmp_path):
     records = [task(TEXTS[0], annotation(), id=31), {"fields": {"text": TEXTS[1]}, "responses": {}}]
     rows = open_table(write(tmp_path / "t.json", records)).rows()
     assert [(row.id, row.text) for row in rows] == [("31", TEXTS[0]), ("t.json:2", TEXTS[1])]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("ann1", "ann2"), ("label_coder_ann", "label_coder_bo"), ("rater1_label", "rater2_label")],
+)
+def test_more_names_for_a_column_of_each_coder(read, names):
+    rows = [{"text": text} | dict.fromkeys(names, label) for text, label in TRUTH]
+    assert pairs(read(rows, name="t.csv")) == TRUTH
+
+
+@pytest.mark.parametrize("names", [("label_ann", "label_bo"), ("coder_age", "coder_name")])
+def test_columns_that_may_be_coders_or_questions_get_advice_for_both(read, names):
+    rows = [{"text": text} | dict.fromkeys(names, label) for text, label in TRUTH]
+    with pytest.raises(UserError, match=r"--label_field, once for each.* to coder1, coder2"):
+        read(rows, name="t.csv")
+
+
+@pytest.mark.parametrize("label_field", [(), ("label",)])
+def test_the_label_column_is_reported_as_the_file_spells_it(read, label_field):
+    rows = [{"text": text, "Label": label} for text, label in TRUTH]
+    assert "label from 'Label'" in said(read(rows, *label_field, name="t.csv"))
