@@ -57,7 +57,7 @@ _TIME_NAMES = (
     "creationdate publishedat published publishtime postedat timestamp "
     "timestampms timestamputc datetime datetimeutc dateutc dataora timeparsed takenat "
     "tweettime tweetdate posttime postdate date data fecha datum "
-    "完整日期 发布时间 评论时间 日期 时间 time"
+    "完整日期 发布时间 评论时间 日期 时间 time timeus indexedat"  # The last two are Bluesky's.
 )
 _AUTHOR_ID_NAMES = (
     "authoridstr authorid useridstr userid accountid authordid authorfullname authorchannelid "
@@ -174,6 +174,8 @@ class MetadataColumns(NamedTuple):
     is_twarc: bool = False
     is_takeout: bool = False
     is_discord: bool = False
+    # A labelled table has the columns of all its files, so these stand in where `time` is empty.
+    other_times: tuple[int, ...] = ()
 
     @property
     def may_be_private(self) -> bool:
@@ -195,7 +197,7 @@ class Columns(NamedTuple):
         """Returns the index of every column that must be read, in order."""
         metadata = self.metadata or MetadataColumns()
         keep, *others = metadata
-        others.extend(metadata.reddit or ())
+        others.extend((*(metadata.reddit or ()), *metadata.other_times))
         values = (self.text, self.short_text, self.id, self.language, *keep, *others)
         return sorted({value for value in values if type(value) is int})  # Which leaves out bools.
 
@@ -315,7 +317,13 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
     time_name = "" if time is None else plain[time]
     is_comment = comment_prefix or not {"parentid", "linkid", "commentid"}.isdisjoint(plain)
     is_twarc = {"conversationid", "authorid"} <= {*plain} or "twarcversion" in plain
-    is_date_only = time_name in ("date", "data", "fecha")
+    other_times = tuple(
+        plain.index(name)
+        for name in (_TIME_NAMES.split() if is_own and not fields.time_column else ())
+        if name in plain and name != time_name
+    )
+    time_names = {time_name, *(plain[index] for index in other_times)}
+    is_date_only = not time_names.isdisjoint(("date", "data", "fecha"))
     # Without a screen name beside it, `protected` is as likely to be a label.
     lock_names = (*_LOCK_NAMES, "protected") if "screenname" in plain else _LOCK_NAMES
     # An edit replaces the post with its id, so only a platform's table can tell of one. The ids of
@@ -358,6 +366,7 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
         is_twarc=is_twarc and not is_own,
         is_takeout="commentcreatetimestamp" in plain and not is_own,
         is_discord={"authorid", "content", "attachments", "reactions"} <= {*plain},
+        other_times=other_times,
     )
     return Columns(
         text,

@@ -86,6 +86,8 @@ def _with_metadata(
         text, repair = joined, "takeout_segments"
     if audience and text.startswith(("<p>", "<p ")):  # These are Mastodon's statuses.
         text = html_to_text(text)
+    if metadata.other_times and not is_filled(time):
+        time = next(filter(is_filled, (values[index] for index in metadata.other_times)), None)
     if (
         time_of_day
         and ":" in as_text(time_of_day)

@@ -121,6 +121,29 @@ def test_a_sheet_gives_its_posts(suffix, posts):
         check_reads_back(write_sheet(posts, Path(folder, f"sheet{suffix}")), posts)
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_labelled_table_of_unlike_files_gives_each_posts_time(tmp_path, suffix):
+    commit = {"operation": "create", "collection": "app.bsky.feed.post", "rkey": "k"}
+    event = {"did": "did:plc:ada", "time_us": 1_772_359_200_000_000, "kind": "commit"}
+    contents = {
+        "a.jsonl": json_lines({"id": "1", "text": "uno", "created_at": "2026-01-10T10:00:00Z"}),
+        "b.csv": "Date,Time,Tweet\n13/02/2026,17:30,due\n",
+        "c.csv": "timestamp,body\n1774000000,tre\n",
+        "d.jsonl": json_lines(event | {"commit": commit | {"record": {"text": "quattro"}}}),
+    }
+    (folder := tmp_path / "in").mkdir()
+    for name, content in contents.items():
+        (folder / name).write_text(content)
+
+    def times_in(path):
+        files = open_table(str(path)).files
+        return [post.created_at for file in files for post in file.posts(ReadSettings())]
+
+    times = times_in(folder)
+    assert len({*times} - {None}) == len(contents)
+    assert times_in(label(open_table(str(folder)), tmp_path / f"a{suffix}")) == times
+
+
 def test_programs_find_the_inputs_long_ids_as_they_were(tmp_path):
     (source := tmp_path / "in.csv").write_text(f"tweet_id,text\n{LONG_ID},ciao\n")
     assert cells_in(label(open_table(str(source)), tmp_path / "a.csv")) == [
