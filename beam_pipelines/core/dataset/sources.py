@@ -1,7 +1,7 @@
 """What a commit stores about each source that it has read from.
 
 The log carries these entries as JSON, so opening a dataset costs nothing for each of its input
-files. Only this module knows their keys. docs/log.md describes them.
+files. Only this module knows their keys.
 """
 
 from dataclasses import dataclass, field, fields, replace

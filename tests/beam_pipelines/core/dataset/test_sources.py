@@ -1,4 +1,4 @@
-"""Each kind of entry that docs/log.md describes has one type, and keeps its JSON."""
+"""Each kind of entry in a commit's `consumed` has one type, and keeps its JSON."""
 
 import pytest
 
