@@ -6,8 +6,10 @@ Every public name must therefore be a constant that `repr` can write, except for
 
 import warnings
 
-from ekphrasis.classes.exmanager import ExManager
-from ekphrasis.dicts.emoticons import emoticons
+# Python warns of ekphrasis' invalid escapes when it compiles them, which uv leaves to the import.
+with warnings.catch_warnings(action="ignore"):
+    from ekphrasis.classes.exmanager import ExManager
+    from ekphrasis.dicts.emoticons import emoticons
 
 
 def _without_backtracking(pattern: str) -> str:
@@ -38,7 +40,7 @@ RETWEET_PUNCTUATION = ':"“'  # These may stand between the mark and the handle
 
 def token_pattern() -> str:
     """Returns the pattern of ekphrasis' SocialTokenizer, which is slow to build."""
-    from ekphrasis.classes.tokenizer import SocialTokenizer
+    with warnings.catch_warnings(action="ignore"):  # It also has a stray `[[`.
+        from ekphrasis.classes.tokenizer import SocialTokenizer
 
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It has a stray `[[`.
         return _without_backtracking(SocialTokenizer().tok.pattern)
