@@ -17,6 +17,7 @@ from beam_pipelines.batch.plan import Plan
 from beam_pipelines.batch.workspace import Workspace
 from beam_pipelines.core.base import blocks
 from beam_pipelines.core.base.console import say, stage_progress
+from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.cleaning import Cleaner
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import Commit
@@ -34,6 +35,7 @@ from beam_pipelines.core.lexicons import build_lexicon, read_lexicon
 from beam_pipelines.core.options.settings import MAX_EVAL_POSTS
 from beam_pipelines.core.preprocessing import PREPROCESSING_FOLDER as PREPROCESSING
 from beam_pipelines.core.preprocessing import Preprocessing
+from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.settings import Settings
 from beam_pipelines.core.tokenizers.term_counts import MIN_POSTS, WordCounts
 from beam_pipelines.errors import UserError
@@ -46,6 +48,7 @@ from beam_pipelines.stages.read import RawBlock
 from beam_pipelines.stages.screening import Screen, ScreenBlocks
 
 _MOST_WARNINGS = 5
+_UNPACKED = "unpacked"
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,8 @@ def run_stages(
 
 def _read_files(workspace: Workspace, plan: Plan) -> _RawBlocks:
     """Reads the inputs and the test sets into raw blocks, and warns of unreadable records."""
-    post_tasks = read.plan_tasks(plan.inputs, "input")
+    unpacked = _unpack_files(workspace, plan)
+    post_tasks = read.plan_tasks(plan.inputs, "input", unpacked)
     test_tasks = read.plan_test_sets(plan.test_sets, plan.read_settings)
 
     def read_all() -> list[Any]:
@@ -146,6 +150,8 @@ def _read_files(workspace: Workspace, plan: Plan) -> _RawBlocks:
         return workspace.run_beam("read", tasks, read.ReadFiles(workspace.store))
 
     results = workspace.run_stage("read", "Reading", read_all)
+    if unpacked:
+        (workspace.store / _UNPACKED).delete_all()
     if workspace.launcher.is_dry_run:
         return _RawBlocks(posts=[], test_sets=[], consumed=[])
     posts, test_sets = read.summarize(post_tasks, results), read.summarize(test_tasks, results)
@@ -155,6 +161,20 @@ def _read_files(workspace: Workspace, plan: Plan) -> _RawBlocks:
     if len(warnings) > _MOST_WARNINGS:
         say(f"warning: {len(warnings) - _MOST_WARNINGS} more files have unreadable records.")
     return _RawBlocks(posts.blocks, test_sets.blocks, posts.consumed)
+
+
+def _unpack_files(workspace: Workspace, plan: Plan) -> dict[InputFile, tuple[Folder, list[int]]]:
+    """Unpacks the largest compressed files, and returns each one's folder and range bounds."""
+    store = workspace.store / _UNPACKED
+    files = {str(number): file for number, file in enumerate(read.files_to_unpack(plan.inputs))}
+    if not files:
+        return {}
+
+    def unpack() -> list[Any]:
+        return workspace.run_beam("unpack", files.items(), read.UnpackFiles(store))
+
+    results = workspace.run_stage("unpack", "Decompressing", unpack)
+    return {files[name]: (store / name, bounds) for name, bounds in results}
 
 
 def _detect_language(workspace: Workspace, plan: Plan, raw: _RawBlocks) -> str:

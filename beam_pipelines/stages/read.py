@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from itertools import compress, groupby, islice, pairwise
+from types import MappingProxyType
 from typing import Any, Self
 
 import apache_beam as beam
@@ -23,13 +24,17 @@ from beam_pipelines.core.reading import read_posts
 from beam_pipelines.core.reading.find_files import map_files
 from beam_pipelines.core.reading.input_file import InputFile
 from beam_pipelines.core.reading.posts import NO_FIELD, Fields, Post, ReadSettings, Reject
-from beam_pipelines.core.reading.raw_blocks import to_blocks
+from beam_pipelines.core.reading.raw_blocks import MAX_BLOCK_RECORDS, to_blocks
+from beam_pipelines.core.reading.read_posts import ByteRange
+from beam_pipelines.core.reading.streams import chunks_of
+from beam_pipelines.core.reading.unpacking import Unpacked, unpack
 from beam_pipelines.core.tokenizers.term_counts import MIN_POSTS
 from beam_pipelines.errors import UserError
 
 _TASK_BYTES = 8 << 20  # Fixed, so that blocks do not depend on the number of workers.
 _BYTES_TO_OPEN_A_FILE = 4096  # Opening a file is as much work as reading so many bytes.
 _COMPRESSION_RATIO = 3
+_SHARE_TO_UNPACK = 1 / 16  # Of the input. With smaller files, the others keep the workers busy.
 _RECORDS_TRIED = 100
 _COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz", ".parquet", ".xlsx")
 
@@ -40,7 +45,7 @@ class ReadTask:
 
     name: str
     readers: tuple[FileReader, ...]
-    byte_range: tuple[int, int] | None = None
+    byte_range: ByteRange | None = None
 
 
 @dataclass
@@ -113,20 +118,50 @@ class ReadFiles(beam.PTransform):
         return tasks | beam.Map(_run_task, self._store)
 
 
-def plan_tasks(readers: Sequence[FileReader], prefix: str) -> list[ReadTask]:
-    """Shares the files out among tasks of about equal size, keeping their order."""
+class UnpackFiles(beam.PTransform):
+    """Unpacks each (name, `InputFile`), and outputs that name with the bounds of its ranges."""
+
+    def __init__(self, store: Folder) -> None:
+        super().__init__()
+        self._store = store
+
+    def expand(self, files: beam.PCollection) -> beam.PCollection:
+        return files | beam.FlatMap(_unpack, self._store)
+
+
+def files_to_unpack(readers: Sequence[FileReader]) -> list[InputFile]:
+    """Returns the compressed files of lines that would each keep one worker busy after the rest."""
+    least = max(_TASK_BYTES, sum(each.file.size for each in readers) * _SHARE_TO_UNPACK)
+    large = (each for each in readers if each.file.size > least)
+    return [each.file for each in large if each.has_lines() and each.file.is_compressed()]
+
+
+def plan_tasks(
+    readers: Sequence[FileReader],
+    prefix: str,
+    unpacked: Mapping[InputFile, tuple[Folder, list[int]]] = MappingProxyType({}),
+) -> list[ReadTask]:
+    """Shares the files out among tasks of about equal size, keeping their order.
+
+    `unpacked` has the folder of each file that has been unpacked, and the bounds of its ranges.
+    """
     large = {each.file: each for each in readers if each.file.size - each.start > _TASK_BYTES}
-    answers = map_files(lambda file: large[file].is_splittable(), list(large))
-    splittable = {file for file, is_splittable in zip(large, answers, strict=True) if is_splittable}
-    planned: list[tuple[tuple[FileReader, ...], tuple[int, int] | None]] = []
+    answers = map_files(lambda x: large[x].has_lines() and not x.is_compressed(), list(large))
+    splittable = {*unpacked, *compress(large, answers)}
+    planned: list[tuple[tuple[FileReader, ...], ByteRange | None]] = []
     for is_split, group in groupby(readers, key=lambda reader: reader.file in splittable):
-        if is_split:
-            for reader in group:
-                starts = range(reader.start, reader.file.size, _TASK_BYTES)
-                planned += [((reader,), (start, start + _TASK_BYTES)) for start in starts]
-        else:
+        if not is_split:
             batches = constrained_batches(group, _TASK_BYTES, get_len=_work_in_bytes, strict=False)
             planned += [(batch, None) for batch in batches]
+            continue
+        for reader in group:
+            if reader.file in unpacked:
+                folder, bounds = unpacked[reader.file]
+                copy = Unpacked(folder, size=bounds[-1])
+                reader = replace(reader, file=replace(reader.file, unpacked=copy))
+            else:
+                bounds = [*range(reader.start, reader.file.size + _TASK_BYTES, _TASK_BYTES)]
+            planned += [((reader,), byte_range) for byte_range in pairwise(bounds)]
     return [
         ReadTask(f"{prefix}-{number:06}", task_readers, byte_range)
         for number, (task_readers, byte_range) in enumerate(planned)
@@ -228,6 +263,16 @@ def _join_parts(parts: Sequence[tuple[FileResult, int]]) -> FileResult:
         whole.unreadable += part.unreadable
         whole.first_fault = whole.first_fault or part.first_fault
     return replace(whole, entry=progress.to_entry())
+
+
+def _unpack(task: tuple[str, InputFile], store: Folder) -> Iterator[tuple[str, list[int]]]:
+    """Its ranges are whole blocks. A faulty file gives nothing, and is left for `_run_task`."""
+    name, file = task
+    with (
+        contextlib.suppress(UserError, PermissionError, FileNotFoundError),
+        file.open() as opened,
+    ):
+        yield name, unpack(chunks_of(opened), store / name, MAX_BLOCK_RECORDS, _TASK_BYTES)
 
 
 def _run_task(task: ReadTask, store: Folder) -> ReadResult:

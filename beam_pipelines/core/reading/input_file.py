@@ -18,6 +18,7 @@ from beam_pipelines.core.reading import content, read_posts, streams
 from beam_pipelines.core.reading.archives import MAX_NESTING, Archive, Budget, Member
 from beam_pipelines.core.reading.columns import Header
 from beam_pipelines.core.reading.posts import FormatError, InputError, Post, ReadSettings, Reject
+from beam_pipelines.core.reading.unpacking import PieceReader, Unpacked
 from beam_pipelines.errors import UserError
 
 
@@ -36,6 +37,7 @@ class InputFile:
     member: Member | None = None
     # Flags and their values that hold for this file alone, as `old.csv::encoding=cp1252` gives.
     own_flags: tuple[tuple[str, str], ...] = ()
+    unpacked: Unpacked | None = None  # A copy of its content, which is read in its place.
 
     @property
     def display_path(self) -> str:
@@ -76,6 +78,10 @@ class InputFile:
                 with opened_archive(self.archive).open(self.member) as file:
                     yield file
                 return
+            if self.unpacked:
+                pieces = PieceReader(self.unpacked)
+                yield io.BufferedReader(_Start(pieces, self.unpacked.size, self.path))
+                return
             with self._open_stored() as whole:
                 file = io.BufferedReader(_Start(whole, self.size, self.path), content.EDGE_BYTES)
                 if self.heads and content.head_digests(content.head_of(file)) != self.heads:
@@ -114,11 +120,19 @@ class InputFile:
         with self.open() as file:
             return read_posts.read_header(file, self.display_path, self.own_settings(settings))
 
-    def is_splittable(self, settings: ReadSettings) -> bool:
+    def has_lines(self, settings: ReadSettings) -> bool:
+        """True if byte ranges of its content can be read apart, once that is decompressed."""
         if self.archive:
             return False
         with self.open() as file:
-            return read_posts.is_splittable(file, self.display_path, self.own_settings(settings))
+            return read_posts.has_lines(file, self.display_path, self.own_settings(settings))
+
+    def is_compressed(self) -> bool:
+        with self.open() as file:
+            return bool(streams.compression_of(file))
+
+    def is_splittable(self, settings: ReadSettings) -> bool:
+        return self.has_lines(settings) and not self.is_compressed()
 
     def measure(self, opened: BinaryIO | None = None) -> content.Extent:
         """Returns the extent of all its content.
@@ -127,7 +141,7 @@ class InputFile:
         checksum.
         """
         with contextlib.nullcontext(opened) if opened else self.open() as file:
-            is_object = not (self.archive or files.is_local(self.path))
+            is_object = not (self.archive or self.unpacked or files.is_local(self.path))
             if is_object and self.size > content.EDGE_BYTES and not streams.compression_of(file):
                 return content.Extent(self.size, files.file_checksum(self.path))
             return next(content.extents(file))
@@ -185,7 +199,7 @@ def _replaced_error(path: str) -> OSError:
 class _Start(io.RawIOBase):
     """The first `size` bytes of a file, as a file of their own."""
 
-    def __init__(self, file: BinaryIO, size: int, path: str) -> None:
+    def __init__(self, file: BinaryIO | PieceReader, size: int, path: str) -> None:
         self._file, self._size, self._path, self._position = file, size, path, 0
 
     def readable(self) -> bool:

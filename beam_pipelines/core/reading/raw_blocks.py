@@ -31,7 +31,7 @@ RAW_SCHEMA = pa.schema(
         "language_hint": pa.string(),
     }
 )
-_MAX_BLOCK_RECORDS = 8192
+MAX_BLOCK_RECORDS = 8192
 _MAX_BLOCK_CHARACTERS = 4 << 20
 
 
@@ -44,7 +44,7 @@ def to_blocks(records: Iterable[tuple[str, Post | Reject]]) -> Iterator[pa.Table
         files.append(file)
         pending.append(record)
         characters += len(record.text)
-        if len(pending) == _MAX_BLOCK_RECORDS or characters > _MAX_BLOCK_CHARACTERS:
+        if len(pending) == MAX_BLOCK_RECORDS or characters > _MAX_BLOCK_CHARACTERS:
             yield _raw_block(files, pending)
             files, pending, characters = [], [], 0
     if pending:

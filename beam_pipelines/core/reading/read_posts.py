@@ -68,7 +68,7 @@ def read_posts(
     """
     with _errors_naming(name):
         detected = _DetectedFile.open(file, name, settings)
-        if byte_range and not detected.is_splittable():
+        if byte_range and (streams.compression_of(file) or not detected.has_lines()):
             if byte_range[0] > 0 or byte_range[1] <= 0:
                 return
             byte_range = None
@@ -113,10 +113,10 @@ def read_message(data: bytes, settings: ReadSettings) -> list[Post | Reject]:
     return [records[0], *others]
 
 
-def is_splittable(file: BinaryIO, name: str, settings: ReadSettings) -> bool:
-    """True if byte ranges of the file can be read apart."""
+def has_lines(file: BinaryIO, name: str, settings: ReadSettings) -> bool:
+    """True if byte ranges of the file can be read apart, once it is decompressed."""
     with _errors_naming(name):
-        return _DetectedFile.open(file, name, settings).is_splittable()
+        return _DetectedFile.open(file, name, settings).has_lines()
 
 
 def count_lines(file: BinaryIO, byte_range: ByteRange) -> int:
@@ -176,13 +176,12 @@ class _DetectedFile:
         fields = replace(settings.fields, text=settings.fields.text or trial._key_of_posts())
         return replace(detected, settings=replace(settings, fields=fields))
 
-    def is_splittable(self) -> bool:
+    def has_lines(self) -> bool:
         kind, settings = self.format.kind, self.settings
         return (
             (kind == "json_lines" or (kind == "text" and settings.by_line))
             and self.format.newline == "\n"
             and streams.decodes_from_any_line(settings.encoding)
-            and not streams.compression_of(self.file)
         )
 
     def reader(self, clock: TimeReader) -> PayloadReader:

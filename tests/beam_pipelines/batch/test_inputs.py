@@ -3,7 +3,9 @@
 import gzip
 
 import pytest
+from backports import zstd
 
+from beam_pipelines.core.reading import raw_blocks, unpacking
 from beam_pipelines.errors import UserError
 from beam_pipelines.stages import read
 from tests.beam_pipelines.core.reading.input_files import write, zip_of
@@ -12,6 +14,36 @@ from tests.posts import made_up
 
 def as_text(posts):
     return "".join(f"{post}\n" for post in posts)
+
+
+@pytest.mark.parametrize(
+    "compress", [gzip.compress, pytest.param(zstd.compress, marks=pytest.mark.extended)]
+)
+def test_a_large_compressed_file_is_read_in_ranges(run, tmp_path, monkeypatch, compress):
+    monkeypatch.setattr(raw_blocks, "MAX_BLOCK_RECORDS", 50)
+    posts, path = made_up(130, shortest=12), tmp_path / "posts.txt.z"
+    path.write_bytes(compress(as_text(posts[:120]).encode()))
+    whole = run(path, output="whole", dedup="none")
+
+    monkeypatch.setattr(read, "MAX_BLOCK_RECORDS", 50)
+    monkeypatch.setattr(read, "_TASK_BYTES", 500)
+    monkeypatch.setattr(unpacking, "_PIECE_BYTES", 777)
+    ranges, records = [], read.FileReader.records
+    monkeypatch.setattr(
+        read.FileReader, "records", lambda self, part: ranges.append(part) or records(self, part)
+    )
+    split = run(path, dedup="none")
+    assert len(set(ranges)) == 3
+    assert split.corpus == whole.corpus
+    assert len(split.paths("corpus")) == len(whole.paths("corpus"))
+    assert split.record_bytes == whole.record_bytes
+
+    path.write_bytes(compress(as_text(posts).encode()))
+    assert sorted(run(path, append=True).texts) == sorted(posts)
+
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UserError, match="cut off or damaged"):
+        run(path, output="cut")
 
 
 def test_a_split_file_goes_on_from_its_half_written_line(run, tmp_path, monkeypatch, capsys):

@@ -120,7 +120,7 @@ def test_an_interrupted_run_labels_only_the_blocks_that_are_left(
             raise OSError("The machine went down.")
         return real(block, *arguments)
 
-    monkeypatch.setattr("beam_pipelines.core.reading.raw_blocks._MAX_BLOCK_RECORDS", 30)
+    monkeypatch.setattr("beam_pipelines.core.reading.raw_blocks.MAX_BLOCK_RECORDS", 30)
     monkeypatch.setattr(labelling, "labels_of", fail_once)
     with pytest.raises(OSError, match="went down"):
         run(*paths, classifier=classifier)

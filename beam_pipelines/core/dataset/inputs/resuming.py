@@ -68,10 +68,10 @@ class FileReader:
         )
         return cls(file, settings, progress)
 
-    def is_splittable(self) -> bool:
-        """True if byte ranges can be read independently, with no old records to count and skip."""
+    def has_lines(self) -> bool:
+        """True if ranges of the content can be read apart, with no old records to skip."""
         must_count = self.progress.records or self.progress.other_encodings
-        return bool(self.start) or (not must_count and self.file.is_splittable(self.settings))
+        return bool(self.start) or (not must_count and self.file.has_lines(self.settings))
 
     def records(self, part: ByteRange | None = None) -> Generator[Post | Reject, None, None]:
         """Yields the new records of the file, or of one `part` of it.

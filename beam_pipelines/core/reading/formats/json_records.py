@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
+import msgspec
+
 from beam_pipelines.core.reading import streams
 from beam_pipelines.core.reading.cells import MISSING_TEXTS, as_id
 from beam_pipelines.core.reading.columns import Columns
@@ -42,16 +44,15 @@ def read_json_lines(
 ) -> Iterator[Post | Reject]:
     """Yields what `read_json` gives for each line, with a short cut for plain records."""
     plain_columns = lru_cache(maxsize=256)(reader.plain_columns)
-    parse = DECODER.scan_once  # type: ignore[attr-defined]  # It saves `raw_decode` a call.
+    parse = msgspec.json.Decoder().decode  # What it refuses is left to `DECODER`.
     last_names, columns = None, None  # The keys of the record before, and what they mean.
     text_key, id_key = "", None  # `id_key` is set only if the records hold no other metadata.
     for position, line in enumerate(lines, 1):
         try:
-            is_sound = len(line) <= MAX_RECORD_CHARACTERS and (line.isascii() or line.encode())
-            record, end = parse(line, 0) if is_sound else (None, 0)
-        except (StopIteration, *SHAPE_ERRORS):
+            record = parse(line) if len(line) <= MAX_RECORD_CHARACTERS else None
+        except (msgspec.DecodeError, *SHAPE_ERRORS):
             record = None
-        if type(record) is not dict or line[end:].strip():
+        if type(record) is not dict:
             yield from read_json(line, position, reader, encoding)
             continue
         if (names := tuple(record)) != last_names:
@@ -65,8 +66,6 @@ def read_json_lines(
         elif (  # The commonest record has an id and a text, with nothing to repair in either.
             id_key
             and (id := as_id(record[id_key]))
-            and id.isascii()
-            and (text.isascii() or is_decoded(text))
             # This is `may_have_escapes`, without the time that a call takes.
             and not ("<" in text or "\\" in text or "|" in text or text[0] == "b")
             and (len(text) > _LONGEST_MISSING_TEXT or text not in MISSING_TEXTS)
@@ -81,11 +80,9 @@ def _read_plain(
 ) -> list[Post | Reject]:
     """Returns the record of an object whose columns are known, quickly if nothing is amiss."""
     try:
-        post = row_to_post(position, [*record.values()], columns, reader.clock)
-        "".join([value for value in post if type(value) is str]).encode()  # Half an emoji fails.
+        return [row_to_post(position, [*record.values()], columns, reader.clock)]
     except SHAPE_ERRORS:
         return reader.read(record, position)
-    return [post]
 
 
 def read_json(raw: str, position: int, reader: PayloadReader, encoding: str) -> list[Post | Reject]:

@@ -12,7 +12,7 @@ from beam_pipelines.core.reading.file_names import is_data_file
 from beam_pipelines.core.reading.posts import MAX_RECORD_CHARACTERS, Post, ReadSettings
 from beam_pipelines.core.reading.read_posts import (
     check_unreadable,
-    is_splittable,
+    has_lines,
     read_posts,
 )
 from beam_pipelines.errors import UserError
@@ -167,12 +167,12 @@ def test_the_first_post_comes_before_the_file_is_read(start):
         (b"uno\ndue\n", {"keep_line_breaks": True}, False),
         (b"uno\rdue\r", {}, False),
         ("uno\ndue\n".encode("utf-16"), {"encoding": "utf-16"}, False),
-        (gzip.compress(b"uno\ndue\n", mtime=0), {}, False),
+        (gzip.compress(b"uno\ndue\n", mtime=0), {}, True),
         (b"id,text\n1,uno\n", {}, False),
     ],
 )
-def test_splittable(data, settings, expected):
-    assert is_splittable(io.BytesIO(data), "posts", ReadSettings(**settings)) is expected
+def test_has_lines(data, settings, expected):
+    assert has_lines(io.BytesIO(data), "posts", ReadSettings(**settings)) is expected
 
 
 def test_a_file_fails_past_both_ten_records_and_one_percent():
