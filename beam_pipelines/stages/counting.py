@@ -19,7 +19,7 @@ from beam_pipelines.core.tokenizers.term_counts import (
     count_words,
     most_common_terms,
 )
-from beam_pipelines.stages.ranking import MAX_TERMS
+from beam_pipelines.stages.ranking import MAX_CANDIDATES
 from beam_pipelines.stages.read import RawBlock
 from beam_pipelines.stages.screening import removed_rows
 from beam_pipelines.stages.shuffle import Scratch, Shuffle, map_tuple
@@ -59,13 +59,12 @@ class CountLexicon(beam.PTransform):
 
     def expand(self, raw_blocks: beam.PCollection) -> beam.PCollection:
         store = self.scratch.store
-        top_k = round(1.1 * MAX_TERMS / _PARTITIONS)  # The partitions are not quite even.
         return (
             raw_blocks
             | beam.FlatMap(
                 _count_lexicon_terms, store, self.share, self.seed, self.language, self.by_author
             )
-            | _SumCounts(self.scratch, top_k, shared_only=True)
+            | _SumCounts(self.scratch, MAX_CANDIDATES // _PARTITIONS, shared_only=True)
         )
 
 

@@ -8,6 +8,7 @@ import contextlib
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import IO, Self
 
 import orjson
@@ -15,6 +16,7 @@ import orjson
 from beam_pipelines.core.base.processes import start_module
 
 MAX_TERMS = 100_000
+MAX_CANDIDATES = 110_000  # They are the commonest of each partition, and those are not quite even.
 
 # tensorflow-transform would switch to Keras 2 anyway, after Keras 3 had been loaded for nothing.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "1"}
@@ -43,7 +45,7 @@ class TermRanker(contextlib.AbstractContextManager):
         self._counts_file = self._temporary_file()  # A write to a pipe would wait for the child.
         process = start_module(
             "beam_pipelines.stages.ranking_tft",
-            str(MAX_TERMS),
+            str(MAX_CANDIDATES),
             str(self._counts_file.fileno()),
             variables=_ENVIRONMENT,
             stdout=subprocess.PIPE,
@@ -66,15 +68,18 @@ class TermRanker(contextlib.AbstractContextManager):
         self._counts_file.write(orjson.dumps(counts))
         self._counts_file.seek(0)
         process.stdin.close()  # This tells the child that the counts are ready.
-        return self._read_terms(process)
+        return self._read_terms(process, dict(chain(*counts)))
 
-    def _read_terms(self, process: subprocess.Popen) -> Iterator[tuple[str, int]]:
+    def _read_terms(
+        self, process: subprocess.Popen, counts: dict[str, int]
+    ) -> Iterator[tuple[str, int]]:
         assert process.stdout
         terms = process.stdout.read()
         if process.wait() != 0:
             self._stderr_file.seek(0)
             raise RuntimeError(f"tensorflow-transform failed:\n{self._stderr_file.read().decode()}")
-        yield from orjson.loads(terms).items()
+        for term in map(bytes.decode, terms.splitlines()[:MAX_TERMS]):
+            yield term, counts[term]
 
     def _temporary_file(self) -> IO[bytes]:
         return self._cleanups.enter_context(tempfile.TemporaryFile())

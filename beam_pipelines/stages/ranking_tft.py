@@ -1,7 +1,7 @@
 """The program that ranking.py starts, in which tensorflow-transform ranks the lexicon's terms.
 
-Its arguments are the number of terms to keep, and the descriptor of an open file. Once its standard
-input is closed, that file holds the counts as JSON. It prints the terms and their counts as JSON.
+Its arguments are the most terms that may come, and the descriptor of an open file. Once its
+standard input is closed, that file holds the counts as JSON. It prints the ranked terms.
 """
 
 import gc
@@ -25,15 +25,15 @@ _VOCABULARY_NAME = "lexicon"
 _SCHEMA = pa.schema({"term": pa.large_list(pa.large_binary()), "count": pa.large_list(pa.int64())})
 
 
-def _top_terms(top_k: int, counts_descriptor: int, folder: Path) -> dict[str, int]:
-    """Returns the commonest terms in order. Of equal counts, the later in the alphabet leads."""
+def _ranked_terms(top_k: int, counts_descriptor: int, folder: Path) -> bytes:
+    """Returns the terms in order, one a line. Of equal counts, the later in the alphabet leads."""
 
     def analyze(features: dict[str, tf.SparseTensor]) -> dict[str, tf.SparseTensor]:
-        tft.vocabulary(
+        # With room for every term its sketch is exact, and far quicker than `tft.vocabulary`.
+        tft.experimental.approximate_vocabulary(
             features["term"].values,
+            top_k,
             weights=features["count"].values,
-            top_k=top_k,
-            store_frequency=True,
             vocab_filename=_VOCABULARY_NAME,
         )
         return features
@@ -52,9 +52,7 @@ def _top_terms(top_k: int, counts_descriptor: int, folder: Path) -> dict[str, in
         _ = transform | tft_beam.WriteTransformFn(str(folder))
     path = tft.TFTransformOutput(str(folder)).vocabulary_file_by_name(_VOCABULARY_NAME)
     assert path
-    lines = Path(path).read_bytes().splitlines()  # TensorFlow's own reader is slow to give lines.
-    rows = (line.decode().split(" ", 1) for line in lines)
-    return {term: round(float(count)) for count, term in rows}
+    return Path(path).read_bytes()
 
 
 def _read_counts(_impulse: bytes, descriptor: int) -> Iterator[pa.RecordBatch]:
@@ -71,8 +69,8 @@ def _main() -> None:
     top_k, counts_descriptor = map(int, sys.argv[1:])
     gc.disable()  # The process is short, and a collection walks through all of TensorFlow.
     with tempfile.TemporaryDirectory() as scratch:
-        terms = _top_terms(top_k, counts_descriptor, Path(scratch))
-    sys.stdout.buffer.write(orjson.dumps(terms))
+        terms = _ranked_terms(top_k, counts_descriptor, Path(scratch))
+    sys.stdout.buffer.write(terms)
     sys.stdout.flush()
     os._exit(0)  # Unloading TensorFlow takes a second.
 
