@@ -1,7 +1,9 @@
 """rondine-prepare: raw posts in, a dataset folder out."""
 
+import os
 from typing import TYPE_CHECKING
 
+from beam_pipelines.core.base.processes import SYSTEM_ALLOCATOR
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.flags import PrepareOptions
 from beam_pipelines.stages.ranking import TermRanker
@@ -24,6 +26,7 @@ def prepare(options: PrepareOptions) -> "Counts":
 
 
 def main() -> None:
+    os.environ.update(SYSTEM_ALLOCATOR)
     cli.run(PrepareOptions, prepare, rest="beam_args")
 
 

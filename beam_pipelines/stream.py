@@ -1,9 +1,10 @@
 """rondine-stream: posts keep arriving, and a growing dataset is always ready to train on."""
 
+import os
 import signal
 import threading
 
-from beam_pipelines.core.base.processes import handling_signals
+from beam_pipelines.core.base.processes import SYSTEM_ALLOCATOR, handling_signals
 from beam_pipelines.core.options import cli
 from beam_pipelines.core.options.flags import StreamOptions
 
@@ -30,6 +31,7 @@ def _until_signalled(options: StreamOptions) -> None:
 
 
 def main() -> None:
+    os.environ.update(SYSTEM_ALLOCATOR)
     cli.run(StreamOptions, _until_signalled, rest="beam_args")
 
 

@@ -14,7 +14,7 @@ from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
 from beam_pipelines.core.base.processes import cached_until_release
 from beam_pipelines.core.dedup import retweets, rule
-from beam_pipelines.core.dedup.fingerprint import fingerprint, keys_of
+from beam_pipelines.core.dedup.fingerprint import fingerprint, keys_and_openings
 from beam_pipelines.core.languages import languages_of
 from beam_pipelines.core.lexicons import read_lexicon
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
@@ -86,12 +86,12 @@ class Cleaner:
         return table.append_column("row", pa.array(np.flatnonzero(blocks.is_kept(block))))
 
     def copy_keys(self, block: pa.Table) -> pa.Table:
-        """Returns only `key` and `row` of `fingerprints`, which is all that the split needs."""
+        """Returns only `key`, `opening` and `row` of `fingerprints`, for the split and index."""
         rows = np.flatnonzero(blocks.is_kept(block))
         texts = block["text"].take(rows).combine_chunks()
         if not self.normalizer.placeholders:
             texts = comparable_texts(self.normalizer, texts.to_pylist())
-        return pa.table({"key": keys_of(texts), "row": rows})
+        return keys_and_openings(texts).append_column("row", pa.array(rows))
 
     def _normalize_kept(self, block: pa.Table) -> list[str]:
         """Returns a normalized text for each record, which is empty for the dropped ones."""

@@ -7,6 +7,7 @@ import json
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import chain
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.normalizers.lexicon import (
@@ -75,15 +76,17 @@ def _prior_counts(language: str) -> dict[str, int]:
     counts: dict[str, int] = {}
     if language == "none":
         return counts
-    for word, frequency in wordfreq.get_frequency_dict(language).items():
-        # Hashtags cannot hold an apostrophe, and are often typed without accents.
-        for form in dict.fromkeys([word, _without_accents(word).replace("'", "")]):
-            if form.isalpha() or (form.isalnum() and not form.isdigit()):
-                counts[form] = counts.get(form, 0) + max(1, round(frequency * PRIOR_TOTAL))
+    for rank, words in enumerate(wordfreq.get_frequency_list(language)):
+        count = max(1, round(wordfreq.cB_to_freq(-rank) * PRIOR_TOTAL))
+        for form in chain.from_iterable(map(_forms, words)):
+            counts[form] = counts.get(form, 0) + count
     return counts
 
 
-def _without_accents(word: str) -> str:
-    if word.isascii():
-        return word
-    return "".join(c for c in unicodedata.normalize("NFD", word) if not "\u0300" <= c <= "\u036f")
+def _forms(word: str) -> Iterable[str]:
+    """Returns how hashtags spell a word. They hold no apostrophe, and often no accents."""
+    if word.isascii() and word.isalpha():
+        return (word,)
+    bare = "".join(c for c in unicodedata.normalize("NFD", word) if not "\u0300" <= c <= "\u036f")
+    forms = dict.fromkeys([word, bare.replace("'", "")])
+    return [form for form in forms if form.isalpha() or (form.isalnum() and not form.isdigit())]

@@ -8,6 +8,7 @@ from typing import Self
 from beam_pipelines.core.base.files import Folder, checksum_of
 from beam_pipelines.core.base.json_files import read_versioned, to_json
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.batch_normalizers import in_batches
 from beam_pipelines.core.normalizers.lexicon import LEXICON_FILES, Lexicon
 from beam_pipelines.core.normalizers.normalizer import (
     MASK,
@@ -16,7 +17,6 @@ from beam_pipelines.core.normalizers.normalizer import (
 )
 from beam_pipelines.core.records.schema import SpecialIds
 from beam_pipelines.core.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
-from beam_pipelines.core.word_batches import BatchLightNormalizer, social_in_batches
 from beam_pipelines.errors import UserError
 
 FORMAT_VERSION = 2  # Version 1 had no checksums and no `light` profile.
@@ -110,17 +110,7 @@ class Preprocessing:
 
 def make_normalizer(settings: NormalizerSettings, lexicon: Lexicon) -> Normalizer:
     """Returns the normalizer for these settings, with the fastest code that there is for it."""
-    if settings.profile == "none":
-        return Normalizer(settings, lexicon)
-    if settings.profile == "light":
-        light = BatchLightNormalizer(settings.lowercase, settings.language)
-        return Normalizer(settings, lexicon, light)
-    if settings.profile == "social":
-        return Normalizer(settings, lexicon, social_in_batches(settings, lexicon))
-    # This compiles large patterns as it is imported.
-    from beam_pipelines.core.alberto_batches import BatchAlbertoNormalizer
-
-    return Normalizer(settings, lexicon, BatchAlbertoNormalizer(lexicon))
+    return Normalizer(settings, lexicon, in_batches(settings, lexicon))
 
 
 def may_hold_single_posts(folder: Folder) -> bool:

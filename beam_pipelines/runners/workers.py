@@ -34,7 +34,7 @@ class WorkerPool(environments.Environment):
         self._name = str(id(self)).encode()
         _pools[self._name] = self
         self._processes = [
-            processes.start_module(__name__, variables=processes.WORKER_VARIABLES)
+            processes.start_module(__name__, variables=processes.SYSTEM_ALLOCATOR)
             for _ in range(size)
         ]
         self._in_turn = itertools.cycle(self._processes)

@@ -16,8 +16,8 @@ ValueT = TypeVar("ValueT")
 # Python looks for cycles after every 700 new objects, which doubles the time of importing Beam.
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
-# Arrow's own allocator keeps what other threads have freed.
-WORKER_VARIABLES = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+# Arrow's own allocator keeps what other threads have freed, and is slower to clear fresh pages.
+SYSTEM_ALLOCATOR = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 _RUN_MODULE = (
     f"import gc, runpy, sys; gc.set_threshold({OBJECTS_BETWEEN_COLLECTIONS}); "

@@ -108,13 +108,9 @@ class IncrementWriter:
         corpus = corpus.take(order)
         label_columns = post_files.label_schema(settings).names
         shards = output.write_corpus(number, corpus.drop_columns(label_columns))
-        if settings.dedup == "none" or not len(corpus):
-            fingerprints = None
-        else:
-            if fingerprints is None:
-                fingerprints = self.cleaner.fingerprints(blocks.as_kept(corpus))
-            else:
-                fingerprints = fingerprints.take(order)
+        fingerprints = fingerprints.take(order) if fingerprints and len(corpus) else None
+        if settings.dedup != "none" and len(corpus):
+            fingerprints = fingerprints or self.cleaner.fingerprints(blocks.as_kept(corpus))
             shards.append(
                 output.write_table("fingerprints", number, fingerprint.to_store(fingerprints))
             )

@@ -1,6 +1,5 @@
 """The names and layouts of a dataset's data files: corpus, copies, labels and the rest."""
 
-import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import pyarrow.parquet as pq
 
 from beam_pipelines.core.base.files import Folder
 from beam_pipelines.core.base.hashing import text_hashes
+from beam_pipelines.core.batch_normalizers import mask_many
 from beam_pipelines.core.dataset.authors import AuthorKey
 from beam_pipelines.core.dataset.commits import (
     ADDED_IN,
@@ -108,7 +108,9 @@ class RunFiles:
         return self.write(kind, number, sink.getvalue().to_pybytes(), len(table))
 
     def write_corpus(self, number: int, corpus: pa.Table) -> list[Shard]:
-        splits = {name: corpus.filter(pc.field("split") == name) for name in ("train", "eval")}
+        splits = {
+            name: corpus.filter(pc.equal(corpus["split"], name)) for name in ("train", "eval")
+        }
         return [
             self.write_table(f"{name} posts", number, part)
             for name, part in splits.items()
@@ -272,9 +274,8 @@ def to_rejects(block: pa.Table, is_from_files: bool, key: AuthorKey | None) -> l
     """
     dropped = block.filter(block["reason"].is_valid())
     lines = reject_lines(dropped, ["position", "reason", "duplicate_of", "detail"])
-    mask = functools.cache(mask_identifiers)  # Retweets repeat the same text.
-    rejects = []
-    for reject, raw in zip(lines, dropped["raw"].to_pylist(), strict=True):
+    raws, rejects, to_mask = dropped["raw"].to_pylist(), [], []
+    for reject, raw in zip(lines, raws, strict=True):
         if reject["reason"] in _BLANKED_REASONS:
             reject = blanked(reject)
         elif reject["reason"] in UNPARSED_REASONS:
@@ -282,8 +283,10 @@ def to_rejects(block: pa.Table, is_from_files: bool, key: AuthorKey | None) -> l
             if reject["reason"] == "unreadable" and not is_from_files:
                 reject["text"] = raw
         else:
-            reject["text"] = mask(raw)
+            to_mask.append((reject, raw))
         rejects.append(reject)
+    for (reject, _), text in zip(to_mask, mask_many([raw for _, raw in to_mask]), strict=True):
+        reject["text"] = text
     return rejects
 
 

@@ -73,6 +73,15 @@ def keys_of(texts: Sequence[str]) -> np.ndarray:
     return _keys(column, words_and_emoji_of(column))
 
 
+def keys_and_openings(texts: Sequence[str]) -> pa.Table:
+    """Returns those two columns alone."""
+    column = pa.array(texts, pa.string())
+    terms = terms_of(column)
+    return pa.table(
+        {"key": _keys(column, terms.words_and_emoji), "opening": _openings(terms.words)}
+    )
+
+
 def openings_of(texts: Sequence[str]) -> np.ndarray:
     """Returns the `opening` column alone."""
     return _openings(terms_of(texts).words)

@@ -9,6 +9,6 @@ code that training ran, on a machine without Rondine. That sets three rules:
   when it gathers a model's code.
 - Only `patterns.py` imports ekphrasis. An export gets that module's values instead of its code.
 
-What needs more lies outside: `core/lexicons.py` builds a lexicon, and `core/word_batches.py`
+What needs more lies outside: `core/lexicons.py` builds a lexicon, and `core/batch_normalizers.py`
 speeds up the profiles with Arrow.
 """

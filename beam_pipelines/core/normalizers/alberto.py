@@ -7,12 +7,14 @@ pattern, and hashtags are split many at a time.
 import html
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 
 from .alberto_hashtags import HashtagSegmenter
 from .lexicon import Lexicon
 from .patterns import ENTITIES, PATTERNS, TAG_BY_EMOTICON, token_pattern
-from .words import MAX_CACHED_WORDS, WordCache
+from .words import BatchCache, WordCache
 
 _ENTITY = {name: re.compile(PATTERNS[name]) for name in ENTITIES}
 _HASHTAG = re.compile(f"({PATTERNS['hashtag']})")
@@ -40,42 +42,44 @@ class AlbertoNormalizer:
     """Normalizes texts in three steps: addresses, then numbers and hashtags, then tokens."""
 
     def __init__(self, lexicon: Lexicon) -> None:
-        self._segment = HashtagSegmenter(lexicon)
+        self._lexicon = lexicon
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # A stray `[[`.
             self._find_tokens = re.compile(token_pattern()).findall
-        self._unpacked_hashtags: dict[str, str] = {}
-        self._tokenized_words = WordCache(self._tokenize_and_clean)
+        self._unpacked_hashtags = BatchCache(self._unpack)
+        self.tokenized_words = WordCache(self._tokenize_and_clean)
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
-        return self._after_addresses(list(map(_replace_addresses, texts)))
+        return self.after_addresses(list(map(replace_addresses, texts)))
 
-    def _after_addresses(self, texts: list[str]) -> list[str]:
-        return list(map(self._tokenize, self._replace_numbers_and_hashtags(texts)))
+    @cached_property
+    def _segment(self) -> HashtagSegmenter:
+        return HashtagSegmenter(self._lexicon)
 
-    def _replace_numbers_and_hashtags(self, texts: Sequence[str]) -> list[str]:
+    def after_addresses(self, texts: Sequence[str]) -> list[str]:
+        return list(map(self.tokenize, self.replace_numbers_and_hashtags(texts)))
+
+    def replace_numbers_and_hashtags(self, texts: Sequence[str]) -> list[str]:
         texts = list(map(_replace_numbers, texts))
         # In each split, the hashtags are at the odd indices.
         splits = {index: _HASHTAG.split(text) for index, text in enumerate(texts) if "#" in text}
-        unpacked = self._unpack({hashtag for parts in splits.values() for hashtag in parts[1::2]})
+        unpacked = iter(self._unpacked_hashtags([tag for x in splits.values() for tag in x[1::2]]))
         for index, parts in splits.items():
-            parts[1::2] = map(unpacked.__getitem__, parts[1::2])
+            parts[1::2] = islice(unpacked, len(parts) // 2)
             texts[index] = "".join(parts)
         return texts
 
-    def _unpack(self, hashtags: set[str]) -> dict[str, str]:
-        """Returns a cache that holds, for each of `hashtags`, its words between tags."""
-        cache = self._unpacked_hashtags = renewed_if_full(self._unpacked_hashtags)
-        bodies = [hashtag[1:] for hashtag in hashtags if hashtag not in cache]
-        segmented = self._segment(list(filter(str.islower, bodies)))
+    def _unpack(self, hashtags: list[str]) -> Iterator[str]:
+        """Yields each hashtag's words between tags."""
+        bodies = [hashtag[1:] for hashtag in hashtags]
+        segmented = iter(self._segment(list(filter(str.islower, bodies))))
         for body in bodies:
             if body.islower():
-                words = segmented[body].replace("-", " ").replace("_", " ")
+                words = next(segmented).replace("-", " ").replace("_", " ")
             else:
                 words = _CAMEL_SPLIT.sub(r" \1", body).replace("-", "").replace("_", "")
-            cache[f"#{body}"] = f" <hashtag> {words} </hashtag> "
-        return cache
+            yield f" <hashtag> {words} </hashtag> "
 
-    def _tokenize(self, text: str) -> str:
+    def tokenize(self, text: str) -> str:
         """Tokenizes a text by its cached words, unless a token may span several of them."""
         words = text.split()
         if "allcaps>" in text:
@@ -87,7 +91,7 @@ class AlbertoNormalizer:
             text = " ".join(words)
         if _may_hold_spaced_token(text):
             return self._tokenize_and_clean(text)
-        return " ".join(filter(None, map(self._tokenized_words.__getitem__, words)))
+        return " ".join(filter(None, map(self.tokenized_words.__getitem__, words)))
 
     def _tokenize_and_clean(self, text: str) -> str:
         """Spaces the tokens, tags emoticons, deletes other characters and shortens repeats."""
@@ -96,12 +100,7 @@ class AlbertoNormalizer:
         return _TRIPLED.sub(r"\1\1", text) if _TRIPLED.search(text) else text
 
 
-def renewed_if_full(cache: dict[str, str]) -> dict[str, str]:
-    """A full cache is replaced and not cleared, since another thread may still be reading it."""
-    return cache if len(cache) <= MAX_CACHED_WORDS else {}
-
-
-def _replace_addresses(text: str) -> str:
+def replace_addresses(text: str) -> str:
     """Lower-cases the text, and replaces its links, e-mail addresses and handles."""
     text = text.lower()
     if "  " in text:

@@ -10,60 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from .lexicon import Lexicon
-
-WORD_END = ord("\n")
+from .word_search import (
+    LexiconIndex,
+    from_code_points,
+    longest_first,
+    prepend_letters,
+    to_code_points,
+)
 
 _MAX_WORD_LENGTH = 20
-_LETTERS_PER_BATCH = 50_000
-
-# Multiplying by 2^64 divided by the golden ratio spreads a value over a hash's top bits.
-_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 # Several numbers are packed into one int64, which sorts faster than their columns would.
 _ID_BITS, _LENGTH_BITS = 32, _MAX_WORD_LENGTH.bit_length()
 _ID_MASK, _LENGTH_MASK = (1 << _ID_BITS) - 1, (1 << _LENGTH_BITS) - 1
-
-
-def to_code_points(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns all code points with WORD_END after each word, the words' lengths, and their ends."""
-    code_points = np.frombuffer("\n".join([*words, ""]).encode("utf-32-le"), "<u4")
-    ends = np.flatnonzero(code_points == WORD_END)
-    return code_points, np.diff(ends, prepend=-1) - 1, ends
-
-
-def from_code_points(code_points: np.ndarray) -> list[str]:
-    return code_points.tobytes().decode("utf-32-le").split("\n")[:-1]
-
-
-class _HashIndex:
-    """Looks up many hashes at once in a fixed list of them."""
-
-    _FILTER_BITS = 3
-
-    def __init__(self, hashes: np.ndarray) -> None:
-        self._order = np.argsort(hashes)
-        self._sorted = np.append(hashes[self._order], ~np.uint64(0))
-        # A hash's top bits say where to start looking, which beats a binary search. Most hashes
-        # are not there, and a table over a few more bits tells so at the first look.
-        bits = len(hashes).bit_length()
-        self._bucket_shift = 64 - bits
-        self._filter_shift = 64 - bits - self._FILTER_BITS
-        counts = np.bincount((hashes >> self._bucket_shift).view(np.int64), minlength=1 << bits)
-        self._bucket_starts = (counts.cumsum() - counts).astype(np.int32)
-        self._filter = np.zeros(1 << (bits + self._FILTER_BITS), bool)
-        self._filter[hashes >> self._filter_shift] = True
-
-    def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the indices of those `hashes` that are in the list, and where they are in it."""
-        likely = np.flatnonzero(self._filter.take((hashes >> self._filter_shift).view(np.int64)))
-        hashes = hashes[likely]
-        slots = self._bucket_starts.take((hashes >> self._bucket_shift).view(np.int64))
-        behind = np.flatnonzero(self._sorted.take(slots) < hashes)
-        while len(behind):
-            slots[behind] += 1
-            behind = behind[self._sorted.take(slots[behind]) < hashes[behind]]
-        is_found = self._sorted.take(slots) == hashes
-        return likely[is_found], self._order.take(slots[is_found])
 
 
 class _Lattice:
@@ -115,37 +74,21 @@ class HashtagSegmenter:
     """Splits lower-case hashtags into their likeliest words. Scores are log10 probabilities."""
 
     def __init__(self, lexicon: Lexicon) -> None:
-        counts, total = lexicon.words, float(lexicon.total)
-        self._words = _HashIndex(_hash_words(list(counts)))
-        distinct, inverse = np.unique(np.fromiter(counts.values(), float), return_inverse=True)
-        self._word_scores = np.array([log10(n / total) for n in distinct.tolist()])[inverse]
+        self._index = index = LexiconIndex(lexicon)
+        total = float(lexicon.total)
+        self._word_scores = index.map_words(lambda count: log10(count / total))
         unknown = [log10(10.0 / (total * 10**n)) for n in range(1, _MAX_WORD_LENGTH + 1)]
         self._unknown_scores = np.array(unknown)[:, None]  # [length - 1, 1]
-        bigrams = [
-            (first, second, log10(count / counts[first]))
-            for first, followers in lexicon.followers.items()
-            for second, count in followers.items()
-            if max(len(first), len(second)) <= _MAX_WORD_LENGTH
-        ]
-        _, firsts = self._words.find(_hash_words([first for first, _, _ in bigrams]))
-        _, seconds = self._words.find(_hash_words([second for _, second, _ in bigrams]))
-        self._bigrams = _HashIndex(_hash_pairs(firsts, seconds))
-        self._bigram_scores = np.array([score for _, _, score in bigrams])
-        self._starts_bigram = np.bincount(firsts, minlength=len(counts)) > 0
-        self._ends_bigram = np.bincount(seconds, minlength=len(counts)) > 0
+        self._bigram_scores = index.map_bigrams(lambda count, of_first: log10(count / of_first))
+        self._starts_bigram = np.bincount(index.firsts, minlength=len(lexicon.words)) > 0
+        self._ends_bigram = np.bincount(index.seconds, minlength=len(lexicon.words)) > 0
 
-    def __call__(self, tags: Sequence[str]) -> dict[str, str]:
+    def __call__(self, tags: Sequence[str]) -> list[str]:
         """Returns each hashtag, given without its `#`, with spaces between its words."""
-        tags, segmented = sorted(tags, key=len, reverse=True), []
-        start = letters = 0
-        for end, tag in enumerate(tags, 1):
-            letters += len(tag)
-            if letters > _LETTERS_PER_BATCH or end == len(tags):
-                segmented += self._segment(_Lattice(tags[start:end]))
-                start, letters = end, 0
-        return dict(zip(tags, segmented, strict=True))
+        return longest_first(self._segment, tags)
 
-    def _segment(self, lattice: _Lattice) -> list[str]:
+    def _segment(self, tags: list[str]) -> list[str]:
+        lattice = _Lattice(tags)
         words = self._match_words(lattice)
         lengths, next_lengths = self._search(lattice, words, self._match_bigrams(lattice, words))
         return lattice.with_spaces(_trace_cuts(lattice, words, lengths, next_lengths))
@@ -204,8 +147,8 @@ class HashtagSegmenter:
         for length in range(1, min(_MAX_WORD_LENGTH, len(lattice.bounds) - 2) + 1):
             first = lattice.bounds[length]
             shorter = hashes.take(lattice.next_positions[first:])
-            hashes[first:] = _prepend_letters(lattice.letters[first:], shorter)
-            positions, ids = self._words.find(hashes[first:])
+            hashes[first:] = prepend_letters(lattice.letters[first:], shorter)
+            positions, ids = self._index.words.find(hashes[first:])
             matches.append(((positions + first) << _LENGTH_BITS | length) << _ID_BITS | ids)
         packed = np.sort(np.concatenate(matches))
         starts = packed >> (_LENGTH_BITS + _ID_BITS)
@@ -225,7 +168,7 @@ class HashtagSegmenter:
         seconds = seconds[np.arange(len(shifts)) + shifts]
         firsts = np.repeat(firsts, pair_counts)
 
-        known, ids = self._bigrams.find(_hash_pairs(words.ids[firsts], words.ids[seconds]))
+        known, ids = self._index.find_bigrams(words.ids[firsts], words.ids[seconds])
         return _BigramMatches(firsts[known], seconds[known], self._bigram_scores[ids])
 
 
@@ -247,23 +190,3 @@ def _trace_cuts(
         positions, steps = positions[steps > 0], steps[steps > 0]
         cuts.append(positions)
     return np.concatenate(cuts)
-
-
-def _prepend_letters(letters: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Returns the hashes of words that have grown by a letter at the front."""
-    return (hashes + letters) * _HASH_MULTIPLIER
-
-
-def _hash_words(words: Sequence[str]) -> np.ndarray:
-    letters, lengths, ends = to_code_points(words)
-    hashes, unfinished = np.zeros(len(words), np.uint64), np.arange(len(words))
-    # One letter more than the limit is hashed, so that a longer word matches nothing.
-    for length in range(1, _MAX_WORD_LENGTH + 2):
-        unfinished = unfinished[lengths[unfinished] >= length]
-        earlier = letters[ends[unfinished] - length]
-        hashes[unfinished] = _prepend_letters(earlier, hashes[unfinished])
-    return hashes
-
-
-def _hash_pairs(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    return (firsts.astype(np.int64) << _ID_BITS | seconds).view(np.uint64) * _HASH_MULTIPLIER

@@ -2,11 +2,16 @@
 
 import re
 import unicodedata
-from itertools import accumulate, pairwise
-from math import inf, log10
+from collections.abc import Sequence
+from itertools import chain, islice
+from math import log10
+from typing import NamedTuple
+
+import numpy as np
 
 from .lexicon import Lexicon, Margins
 from .scripts import lower
+from .word_search import LexiconIndex, Substrings, longest_first, to_code_points
 
 # A cost is a negative log10 probability. Those in the first group were tuned on lower-cased
 # hashtags whose authors had marked the words with capitals.
@@ -26,68 +31,159 @@ _UNHINTED_CUT_COST = 2.5  # This is for a cut where an author who capitalizes wo
 _LAST_RESORT_CUT_COST = 100.0  # This is for a cut inside an accented letter or a number.
 _MAX_WORD_LENGTH = 24
 
-_match_digits = re.compile(r"\d+").match
+_DIGITS = re.compile(r"\d+")
+_NO_WORD = -1
 
 
-def split_hashtag(tag: str, lexicon: Lexicon, language: str) -> list[str]:
-    """Returns the words of `tag`, which has no `#`, in their own letter case."""
-    return [word for part in tag.split("_") if part for word in _split(part, lexicon, language)]
+class _Candidates(NamedTuple):
+    """The known words and the numbers in some hashtags, by how far into its hashtag each ends."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    ids: np.ndarray  # A number has _NO_WORD.
+    costs: np.ndarray
+    hint_costs: np.ndarray  # This is for the hints that each runs across.
+
+
+class _Letters:
+    """Some hashtags in a row, longest first, with an array for all that is known of a position."""
+
+    def __init__(self, lowered: list[str], spellings: list[str]) -> None:
+        self.text = "\n".join([*lowered, ""])
+        code_points, self.lengths, self.ends = to_code_points(lowered)
+        self.starts = self.ends - self.lengths
+        self.substrings = Substrings(code_points)
+        hints = list(map(_hints, spellings))
+        self.hints = np.fromiter(chain.from_iterable(hints), bool)
+        self.has_hints = np.logical_or.reduceat(self.hints, self.starts)  # [hashtags]
+        self.cut_costs = np.fromiter(chain.from_iterable(map(_cut_costs, spellings, hints)), float)
+        # This many letters of the same hashtag come before a position.
+        self.depths = np.arange(len(code_points)) - np.repeat(self.starts, self.lengths + 1)
+
+
+class HashtagSplitter:
+    """Splits thousands of hashtags at once. They take each step of a Viterbi search together."""
+
+    def __init__(self, lexicon: Lexicon, language: str) -> None:
+        self._lexicon, self._language = lexicon, language
+        self._index = LexiconIndex(lexicon)
+        self._word_costs = self._index.map_words(lambda count: log10(lexicon.total / count))
+        self._bigram_costs = self._index.map_bigrams(lambda count, first: log10(first / count))
+
+    def __call__(self, tags: Sequence[str]) -> list[str]:
+        """Returns each tag, which has no `#`, with spaces between its words and in its own case."""
+        parts = [list(filter(None, tag.split("_"))) for tag in tags]
+        splits = iter(longest_first(self._split, list(chain.from_iterable(parts))))
+        return [" ".join(islice(splits, len(each))) for each in parts]
+
+    def _split(self, tags: list[str]) -> list[str]:
+        """Splits tags that have no underscores, and that come longest first."""
+        # Each keeps its length, even with İ.
+        lowered = lower("\n".join(tags).replace("Σ", "σ"), self._language).split("\n")
+        letters = _Letters(lowered, list(map(self._spelling, tags, lowered)))
+        costs, word_starts, whole_costs = self._search(letters)
+        known, ids = self._index.words.find(letters.substrings.hashes(letters.starts, letters.ends))
+        whole_costs[known] = np.minimum(
+            whole_costs[known], self._known_word_costs(ids, letters.lengths[known])
+        )
+        gains = (whole_costs - costs[letters.ends]).tolist()
+        word_lengths, splits = (np.arange(len(costs)) - word_starts).tolist(), []
+        for tag, start, has_hints, gain in zip(
+            tags, letters.starts.tolist(), letters.has_hints.tolist(), gains, strict=True
+        ):
+            words, end = list[str](), len(tag)
+            while end:
+                words.insert(0, tag[end - word_lengths[start + end] : end])
+                end -= len(words[0])
+            margin = 0.0 if has_hints else _margin(words, self._lexicon.margins)
+            has_no_evidence = tag.isalpha() and not (self._lexicon.words or has_hints)
+            splits.append(tag if has_no_evidence or (margin and gain < margin) else " ".join(words))
+        return splits
+
+    def _spelling(self, tag: str, lowered: str) -> str:
+        """Returns the tag with its author's capitals, or else with those that others give it."""
+        spelling = tag if has_inner_capitals(tag) else self._lexicon.spellings.get(lowered, tag)
+        return spelling if len(spelling) == len(tag) else tag
+
+    def _search(self, letters: _Letters) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the cost of the cheapest split up to each position, and its last word's start.
+
+        The third result is each hashtag's cost as one unknown word. Of equal costs, that of the
+        longer last word is taken.
+        """
+        candidates, letter_costs = self._candidates(letters), self._letter_costs(letters)
+        steps = np.arange(letters.lengths[0] + 2)
+        bounds = np.searchsorted(letters.depths[candidates.ends], steps).tolist()
+        unfinished = np.searchsorted(-letters.lengths, -steps, side="right").tolist()
+        costs, word_starts = np.zeros(len(letters.text)), np.arange(len(letters.text))
+        last_words = np.full(len(costs), _NO_WORD)
+        # These two are the same for each hashtag's best split whose last word is unknown so far.
+        unknown_costs, unknown_starts = np.full(len(letters.starts), np.inf), letters.starts
+        whole_costs = np.full(len(letters.starts), _UNKNOWN_WORD_COST)
+        for step in steps[1:-1].tolist():
+            count = unfinished[step]
+            ends = letters.starts[:count] + step
+            last = ends - 1
+            costs[last] += letters.cut_costs[last]  # From now on it only leads to further words.
+            continued = unknown_costs[:count] + letters.hints[last] * _IGNORED_HINT_COST
+            begun = costs[last] + _UNKNOWN_WORD_COST
+            word_starts[ends] = np.where(begun < continued, last, unknown_starts[:count])
+            costs[ends] = np.minimum(begun, continued) + letter_costs[last]
+            unknown_costs, unknown_starts = costs[ends], word_starts[ends]
+            whole_costs[:count] += letter_costs[last]
+
+            words = _Candidates(*(each[bounds[step] : bounds[step + 1]] for each in candidates))
+            joined, bigrams = self._index.find_bigrams(last_words[words.starts], words.ids)
+            words.costs[joined] = np.minimum(words.costs[joined], self._bigram_costs[bigrams])
+            totals = words.costs + (costs[words.starts] + words.hint_costs)
+            np.minimum.at(costs, words.ends, totals)
+            word_starts[ends] = np.where(costs[ends] < unknown_costs, ends, unknown_starts)
+            is_best = totals == costs[words.ends]
+            np.minimum.at(word_starts, words.ends[is_best], words.starts[is_best])
+            known, ids = self._index.words.find(letters.substrings.hashes(word_starts[ends], ends))
+            last_words[ends[known]] = ids
+        return costs, word_starts, whole_costs
+
+    def _candidates(self, letters: _Letters) -> _Candidates:
+        lengths_by_end = np.minimum(letters.depths, _MAX_WORD_LENGTH)
+        ends = np.repeat(np.arange(len(letters.text)), lengths_by_end)
+        starts = ends - (np.repeat(lengths_by_end.cumsum(), lengths_by_end) - np.arange(len(ends)))
+        known, ids = self._index.words.find(letters.substrings.hashes(starts, ends))
+        starts, ends = starts[known], ends[known]
+        costs = self._known_word_costs(ids, ends - starts)
+        hints_up_to = letters.hints.cumsum()
+        hint_costs = (hints_up_to[ends - 1] - hints_up_to[starts]) * np.where(
+            costs < _COMMON_BELOW, _IGNORED_HINT_COST_IF_COMMON, _IGNORED_HINT_COST
+        )
+        numbers = [
+            (start, min(run.end(), start + _MAX_WORD_LENGTH), _NO_WORD, _NUMBER_COST, 0.0)
+            for run in _DIGITS.finditer(letters.text)
+            for start in range(*run.span())
+        ]
+        columns = [starts, ends, ids, costs, hint_costs]
+        if numbers:
+            columns = list(map(np.append, columns, zip(*numbers, strict=True)))
+        order = np.argsort(letters.depths[columns[1]].astype(np.uint16), kind="stable")
+        return _Candidates(*(column[order] for column in columns))
+
+    def _known_word_costs(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        costs = self._word_costs[ids]
+        costs += _RARITY_WEIGHT * np.maximum(costs - _RARE_ABOVE, 0)
+        return costs + _FRAGMENT_COST * ((lengths <= 2) & (costs > _FRAGMENT_ABOVE))
+
+    def _letter_costs(self, letters: _Letters) -> np.ndarray:
+        """Returns what each letter adds to an unknown word, given the two before it."""
+        ends = np.arange(len(letters.text)) + 1
+        starts = ends - 1 - np.minimum(letters.depths, 2)
+        hashes = letters.substrings.hashes(starts, ends)
+        _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+        spans = map(slice, starts[first].tolist(), ends[first].tolist())
+        costs = map(self._lexicon.letter_costs.__getitem__, map(letters.text.__getitem__, spans))
+        return _UNKNOWN_LETTER_WEIGHT * np.fromiter(costs, float)[inverse]
 
 
 def has_inner_capitals(tag: str) -> bool:
     return not tag.isupper() and any(map(str.isupper, tag[1:]))
-
-
-def _split(tag: str, lexicon: Lexicon, language: str) -> list[str]:
-    """Finds the cheapest split of a tag without underscores, by a Viterbi search."""
-    lowered = lower(tag.replace("Σ", "σ"), language)  # It has the same length, even with İ.
-    spelling = tag if has_inner_capitals(tag) else lexicon.spellings.get(lowered, tag)
-    if len(spelling) != len(tag):
-        spelling = tag
-    hints = _hints(spelling)
-    if tag.isalpha() and not (lexicon.words or any(hints)):  # Nothing speaks for a cut.
-        return [tag]
-    cut_costs = _cut_costs(spelling, hints)
-
-    # best[i] is the cheapest split of tag[:i], as its cost and the start of its last word.
-    best = [(0.0, 0)] + [(inf, 0)] * len(tag)
-    unknown = (inf, 0)  # This is the same, for a split whose last word is unknown and may go on.
-    unsplit_cost = _UNKNOWN_WORD_COST
-    counts, word_costs, letter_costs = lexicon.words, lexicon.word_costs, lexicon.letter_costs
-    hints_up_to = list(accumulate(hints))
-    for start in range(len(tag)):
-        so_far = best[start][0] + cut_costs[start]
-        continued = (unknown[0] + hints[start] * _IGNORED_HINT_COST, unknown[1])
-        cost, unknown_start = min(continued, (so_far + _UNKNOWN_WORD_COST, start))
-        trigram = lowered[max(0, start - 2) : start + 1]
-        letter_cost = _UNKNOWN_LETTER_WEIGHT * letter_costs[trigram]
-        unknown = (cost + letter_cost, unknown_start)
-        unsplit_cost += letter_cost
-        best[start + 1] = min(best[start + 1], unknown)
-
-        previous = lowered[best[start][1] : start]
-        followers = lexicon.followers.get(previous, {})
-        ahead = lowered[start : start + _MAX_WORD_LENGTH]
-        for word in filter(counts.__contains__, accumulate(ahead)):
-            end, cost = start + len(word), word_costs.get(word) or _known_word_cost(word, lexicon)
-            hint_cost = _IGNORED_HINT_COST_IF_COMMON if cost < _COMMON_BELOW else _IGNORED_HINT_COST
-            if word in followers:
-                cost = min(cost, log10(counts[previous] / followers[word]))
-            cost += so_far + hint_cost * (hints_up_to[end - 1] - hints_up_to[start])
-            if cost < best[end][0]:
-                best[end] = cost, start
-        if number := _match_digits(ahead):
-            end = start + number.end()
-            best[end] = min(best[end], (so_far + _NUMBER_COST, start))
-
-    cuts = [len(tag)]
-    while cuts[-1]:
-        cuts.append(best[cuts[-1]][1])
-    words = [tag[start:end] for start, end in pairwise(reversed(cuts))]
-    margin = 0.0 if any(hints) else _margin(words, lexicon.margins)
-    if margin and lowered in counts:
-        unsplit_cost = min(unsplit_cost, _known_word_cost(lowered, lexicon))
-    return [tag] if margin and unsplit_cost - best[-1][0] < margin else words
 
 
 def _margin(words: list[str], margins: Margins) -> float:
@@ -103,16 +199,6 @@ def _margin(words: list[str], margins: Margins) -> float:
     if lengths[-1] <= 2:
         margin += margins.short_ending
     return margin
-
-
-def _known_word_cost(word: str, lexicon: Lexicon) -> float:
-    cost = log10(lexicon.total / lexicon.words[word])
-    if cost > _RARE_ABOVE:
-        cost += _RARITY_WEIGHT * (cost - _RARE_ABOVE)
-    if len(word) <= 2 and cost > _FRAGMENT_ABOVE:
-        cost += _FRAGMENT_COST
-    lexicon.word_costs[word] = cost
-    return cost
 
 
 def _hints(tag: str) -> list[bool]:
@@ -132,14 +218,14 @@ def _hints(tag: str) -> list[bool]:
 
 
 def _cut_costs(tag: str, hints: list[bool]) -> list[float]:
-    """Returns the cost of starting a word at each position in `tag`."""
+    """Returns the cost of starting a word at each position in `tag`, and 0 for its end."""
     unhinted = _UNHINTED_CUT_COST if has_inner_capitals(tag) else 0.0
     if tag.isalpha():  # It has no accent of its own and no number, to be kept whole.
-        return [0.0, *(0.0 if hint else unhinted for hint in hints[1:-1])]
+        return [0.0, *(0.0 if hint else unhinted for hint in hints[1:-1]), 0.0]
     costs = [0.0]
     for i in range(1, len(tag)):
         if unicodedata.category(tag[i]).startswith("M") or tag[i - 1 : i + 1].isdigit():
             costs.append(_LAST_RESORT_CUT_COST)
         else:
             costs.append(0.0 if hints[i] else unhinted)
-    return costs
+    return [*costs, 0.0]

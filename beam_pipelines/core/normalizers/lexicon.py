@@ -55,25 +55,16 @@ class Lexicon:
     def total(self) -> int:
         return sum(self.words.values()) or PRIOR_TOTAL
 
-    @cached_property
-    def followers(self) -> dict[str, dict[str, int]]:
-        """`followers[first][second]` is the bigram's count."""
+    @property
+    def bigrams(self) -> tuple[list[str], list[str], list[int]]:
+        """The first words, the second words and the counts of the bigrams."""
         fields = self._fields(BIGRAMS_FILE)
-        followers: dict[str, dict[str, int]] = {}
-        for first, second, count in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
-            if first in self.words and second in self.words:
-                followers.setdefault(first, {})[second] = int(count)
-        return followers
+        return fields[::3], fields[1::3], list(map(int, fields[2::3]))
 
     @cached_property
     def spellings(self) -> dict[str, str]:
         """The commonest capitalization of each hashtag: `labuonascuola` gives `LaBuonaScuola`."""
         return {tag.lower(): tag for tag in self._fields(SPELLINGS_FILE)}
-
-    @cached_property
-    def word_costs(self) -> dict[str, float]:
-        """The hashtag splitter keeps the cost of each known word here, once it has met the word."""
-        return {}
 
     @cached_property
     def letter_costs(self) -> WordCache[float]:

@@ -1,8 +1,9 @@
 """Runs the chosen normalization profile, in time and memory that are linear in the text."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Literal
 
 from .lexicon import Lexicon
@@ -15,6 +16,7 @@ NormalizeBatch = Callable[[Sequence[str]], list[str]]
 
 MASK = "[MASK]"
 
+_CHARACTERS_PER_BATCH = 1 << 20
 _HASHTAG_WITH_MASK = re.compile(r"[#＃](\w*(?:\[MASK\]\w*)+)")
 
 
@@ -61,11 +63,11 @@ class Normalizer:
     def many(self, texts: Sequence[str]) -> list[str]:
         if self._settings.profile in ("light", "none"):  # These take linear time on any text.
             return self._normalize(texts)
-        normalized = self._normalize([x if len(x) <= MAX_WORD_LENGTH else "" for x in texts])
-        for index, text in enumerate(texts):
-            if len(text) > MAX_WORD_LENGTH:
-                normalized[index] = self._normalize_long(text)
-        return normalized
+        if max(map(len, texts), default=0) <= MAX_WORD_LENGTH:
+            return self._normalize(texts)
+        chunks = [list(split_into_chunks(break_overlong_words(text))) for text in texts]
+        done = chain.from_iterable(map(self._normalize, _batches(chain.from_iterable(chunks))))
+        return [" ".join(filter(None, islice(done, len(each)))) for each in chunks]
 
     def between_masks(self, text: str) -> list[str]:
         """Returns the normalized parts of a raw text that lie around each `[MASK]`."""
@@ -82,15 +84,23 @@ class Normalizer:
             parts += others
         return [" ".join(part.split()) for part in parts]
 
-    def _normalize_long(self, text: str) -> str:
-        chunks = split_into_chunks(break_overlong_words(text))
-        return " ".join(filter(None, (self._normalize([chunk])[0] for chunk in chunks)))
-
     def _hashtag_with_masks(self, body: str) -> str:
         """Splits the text around the masks as any hashtag is split, within one pair of tags."""
         hashtags = self.many([f"#{part}" if part else "" for part in body.split(MASK)])
         words = (x.removeprefix("<hashtag>").removesuffix("</hashtag>") for x in hashtags)
         return f"<hashtag> {MASK.join(words)} </hashtag>"
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Groups texts into batches that are long enough to be quick, but take little memory."""
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text)
+        if characters > _CHARACTERS_PER_BATCH:
+            yield batch
+            batch, characters = [], 0
+    yield batch
 
 
 def _implementation(settings: NormalizerSettings, lexicon: Lexicon) -> NormalizeBatch:

@@ -3,11 +3,13 @@
 import html
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain, islice
 
 import regex
 
-from .hashtags import split_hashtag
+from .hashtags import HashtagSplitter
 from .identifiers import (
     DIGIT_GROUPS,
     DIGIT_RUN,
@@ -21,7 +23,7 @@ from .identifiers import (
 from .lexicon import Lexicon
 from .patterns import EMOTICONS, PATTERNS, PLACEHOLDERS
 from .scripts import HAN, STYLED, lower
-from .words import WordCache
+from .words import BatchCache
 
 _LINK_AND_NAME_RULES = link_and_name_rules("<url>", "<email>", "<user>")
 # This is nearly every character but digits, ASCII signs and €.
@@ -72,6 +74,7 @@ _TOKEN = regex.compile(
     "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TOKEN_KINDS.items()), regex.VERSION1
 )
 
+_AROUND_HASHTAG = "\0"  # It marks one that is yet to be split. The text has no such character left.
 _HTML_ENTITY = re.compile(r"&(?:amp;)*(#?\w{2,8};)")  # Tweets are often escaped more than once.
 _CONTROL = regex.compile(r"[\p{Cc}\p{Cs}\u200b▁]")  # SentencePiece reads ▁ as a space anyway.
 _INVISIBLE = re.compile("[\u00ad\u061c\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
@@ -87,24 +90,34 @@ class SocialNormalizer:
     """Normalizes a word at a time, with a cache. Only long numbers are sought across words."""
 
     def __init__(self, lexicon: Lexicon, lowercase: bool, language: str) -> None:
-        self._lowercase, self._language = lowercase, language
-        self.words = WordCache(self._normalize_word)
-        self._hashtags = WordCache(lambda tag: " ".join(split_hashtag(tag, lexicon, language)))
+        self._lexicon, self._lowercase, self._language = lexicon, lowercase, language
+        self.rewrite_words = BatchCache(self._normalize_words)
+        self._hashtags = BatchCache(self._split_hashtags)
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
-        return list(map(self._normalize, texts))
+        splits = [replace_long_numbers(text).split() for text in texts]
+        words = iter(self.rewrite_words(list(chain.from_iterable(splits))))
+        return [" ".join(filter(None, islice(words, len(split)))) for split in splits]
 
-    def _normalize(self, text: str) -> str:
-        if _has_many_digits(text):
-            words = (
-                apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word)) for word in text.split()
-            )
-            text = apply_rules(_NUMBER_RULES, " ".join(words))
-        return " ".join(filter(None, map(self.words.__getitem__, text.split())))
+    @cached_property
+    def _splitter(self) -> HashtagSplitter:
+        return HashtagSplitter(self._lexicon, self._language)
+
+    def _split_hashtags(self, tags: list[str]) -> Iterator[str]:
+        return map(self._finish_words, self._splitter(tags))
+
+    def _normalize_words(self, words: list[str]) -> list[str]:
+        """The hashtags of all the words are split in one batch, after all else has been done."""
+        joined = "\n".join(map(self._normalize_word, words))
+        parts = joined.split(_AROUND_HASHTAG)
+        parts[1::2] = self._hashtags(parts[1::2])
+        return "".join(parts).split("\n")
 
     def _normalize_word(self, word: str) -> str:
         if word.isalpha() and word not in EMOTICONS:
             return self._finish_words(_to_plain_letters(word))
+        if word.startswith("#") and word.isascii() and word[1:].isalpha():
+            return _hashtag(word)
         word = apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word))
         if word in PLACEHOLDERS:
             return word
@@ -122,7 +135,7 @@ class SocialNormalizer:
             case "verbatim" | "sign":
                 return _shorten_repeats(token[0])
             case "hashtag":
-                return f"<hashtag> {self._finish_words(self._hashtags[token[0][1:]])} </hashtag>"
+                return _hashtag(token[0])
             case entity:
                 return f"<{entity}>"
 
@@ -130,6 +143,18 @@ class SocialNormalizer:
         """Lower-cases words if asked to, composes their accents and shortens their repeats."""
         text = lower(text, self._language) if self._lowercase else text
         return _shorten_repeats(unicodedata.normalize("NFC", text))
+
+
+def replace_long_numbers(text: str) -> str:
+    """Does the one step that needs more than a word at a time."""
+    if not _has_many_digits(text):
+        return text
+    words = (apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word)) for word in text.split())
+    return apply_rules(_NUMBER_RULES, " ".join(words))
+
+
+def _hashtag(tag: str) -> str:
+    return f"<hashtag> {_AROUND_HASHTAG}{tag[1:]}{_AROUND_HASHTAG} </hashtag>"
 
 
 def _has_topics(word: str) -> bool:

@@ -34,17 +34,27 @@ class RondineTokenizer(transformers.PreTrainedTokenizerFast):
 
     def normalized(self, text: Any) -> Any:
         """Normalizes a text, or each text in a list or a pair. A mask stays as it is."""
+        mask = None if self.split_special_tokens else self.special_tokens_map.get("mask_token")
+
+        def is_plain(each: Any) -> bool:
+            return isinstance(each, str) and not (mask and mask in each)
+
         if not isinstance(text, str):
+            if text and all(map(is_plain, text)):  # A batch is far quicker.
+                return type(text)(self._normalizer.many(text))
             return text and type(text)(map(self.normalized, text))
+        if is_plain(text):
+            return self._normalizer(text)
+        parts = self._normalizer.between_masks(text.replace(str(mask), MASK))
+        return f" {mask} ".join(parts).strip()
+
+    @property
+    def _normalizer(self) -> Normalizer:
         if self._normalize is None:
             settings = NormalizerSettings(**self._parts["normalizer"])
             files = {name: lines.encode() for name, lines in self._parts["lexicon"].items()}
             self._normalize = Normalizer(settings, Lexicon(files))
-        mask = None if self.split_special_tokens else self.special_tokens_map.get("mask_token")
-        if not mask or mask not in text:
-            return self._normalize(text)
-        parts = self._normalize.between_masks(text.replace(mask, MASK))
-        return f" {mask} ".join(parts).strip()
+        return self._normalize
 
     def _encode_plus(self, text: Any, text_pair: Any = None, **flags: Any) -> Any:
         """Every way of encoding comes through here."""

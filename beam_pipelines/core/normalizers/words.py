@@ -2,9 +2,10 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
+from itertools import filterfalse
+from typing import Generic, TypeVar
 
 ValueT = TypeVar("ValueT")
 
@@ -32,6 +33,22 @@ class WordCache(dict[str, ValueT]):
             self.clear()
         value = self[word] = self._compute(word)
         return value
+
+
+class BatchCache(Generic[ValueT]):
+    """Gives `rewrite` only the words that it has not had before, all in one call."""
+
+    def __init__(self, rewrite: Callable[[list[str]], Iterable[ValueT]]) -> None:
+        self._rewrite = rewrite
+        self._known: dict[str, ValueT] = {}
+
+    def __call__(self, words: Sequence[str]) -> list[ValueT]:
+        if len(self._known) >= _cache_limit.get(MAX_CACHED_WORDS):
+            self._known = {}  # It is not cleared, since another thread may still be reading it.
+        known = self._known
+        if new := list(dict.fromkeys(filterfalse(known.__contains__, words))):
+            known.update(zip(new, self._rewrite(new), strict=True))
+        return list(map(known.__getitem__, words))
 
 
 @contextlib.contextmanager

@@ -47,8 +47,9 @@ FAIRSEQ_LAYOUTS = {
 
 def from_json(content: bytes, special_tokens: SpecialTokens = _NO_SPECIAL_TOKENS) -> Tokenizer:
     """Returns the tokenizer of a tokenizer.json, whose content is kept as it is."""
-    vocabulary = tokenizers.Tokenizer.from_buffer(content).get_vocab()
-    return Tokenizer({JSON_FILE: content}, _special_ids(vocabulary, special_tokens))
+    parsed = tokenizers.Tokenizer.from_buffer(content)
+    special = _special_ids(parsed.get_vocab(), special_tokens)
+    return Tokenizer({JSON_FILE: content}, special).with_parsed(parsed)
 
 
 def from_wordpiece(

@@ -14,6 +14,7 @@ import sentencepiece
 import tokenizers
 
 from beam_pipelines.core.base.sequences import Sequences
+from beam_pipelines.core.normalizers.words import BatchCache
 from beam_pipelines.core.tokenizers import sentencepiece_proto as proto
 
 Encode = Callable[[pa.Array], Sequences]  # From an array of large strings to each one's ids.
@@ -61,6 +62,20 @@ def encoder(
         return Sequences(ids.values, ids.offsets[lists.offsets.to_numpy()])
 
     return partial(in_batches, encode, size=_BYTES_PER_BATCH)
+
+
+def remembering(encode: Encode) -> Encode:
+    """Returns a function that gives `encode` only the words that it has not had lately."""
+
+    def as_bytes(words: list[str]) -> list[bytes]:
+        ids = encode(pa.array(words, pa.large_string()))
+        content = ids.values.astype(np.int32).tobytes()
+        return [content[start:end] for start, end in pairwise((4 * ids.offsets).tolist())]
+
+    cache = BatchCache(as_bytes)
+    return lambda words: Sequences.from_binary(
+        pa.array(cache(words.to_pylist()), pa.large_binary()), np.int32
+    )
 
 
 def in_batches(encode: Encode, texts: pa.Array, size: int) -> Sequences:

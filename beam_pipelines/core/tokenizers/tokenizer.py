@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import sentencepiece
@@ -13,9 +15,9 @@ import tokenizers
 from tokenizers import normalizers
 
 from beam_pipelines.core.base.sequences import Sequences
-from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, WordCache, split_into_chunks
+from beam_pipelines.core.normalizers.words import CHUNK_CHARACTERS, split_into_chunks
 from beam_pipelines.core.records.schema import SpecialIds
-from beam_pipelines.core.tokenizers import by_words
+from beam_pipelines.core.tokenizers import by_words, unigram
 
 JSON_FILE = "tokenizer.json"
 SENTENCEPIECE_FILE = "spiece.model"
@@ -23,6 +25,7 @@ WORDPIECE_FILE = "vocab.txt"
 TOKENIZER_FILES = (JSON_FILE, SENTENCEPIECE_FILE, WORDPIECE_FILE)
 
 _CAPITALS = "A E I O S T"  # These test whether a tokenizer keeps letter case.
+_FEW_WORDS = 2000  # So many are encoded sooner than a quicker way is set up.
 _BATCH_BYTES = 500_000  # Libraries use about 100 bytes a token as they encode.
 
 
@@ -35,6 +38,11 @@ class Tokenizer:
 
     files: Mapping[str, bytes]
     special: SpecialIds
+
+    def with_parsed(self, parsed: tokenizers.Tokenizer) -> Self:
+        """Takes over its tokenizer.json as the caller parsed it. A large one takes a second."""
+        vars(self)["_backend"] = self._configured(parsed)
+        return self
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -65,6 +73,11 @@ class Tokenizer:
             return np.array([not piece.startswith("##") for piece in self.pieces])
         marked = np.array([piece.startswith(("▁", "Ġ")) for piece in self.pieces])
         return marked if marked.sum() > 2 else np.ones_like(marked)  # Characters carry no mark.
+
+    @property
+    def is_wordpiece(self) -> bool:
+        """True for BERT's kind, in which a piece that continues a word is marked."""
+        return getattr(self._backend.model, "continuing_subword_prefix", None) == "##"
 
     @property
     def is_byte_level(self) -> bool:
@@ -130,7 +143,9 @@ class Tokenizer:
 
     @cached_property
     def _backend(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_buffer(self.files[JSON_FILE])
+        return self._configured(tokenizers.Tokenizer.from_buffer(self.files[JSON_FILE]))
+
+    def _configured(self, tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # It then reads them as ordinary text.
@@ -167,13 +182,20 @@ class Tokenizer:
             starts_word = np.array([piece.startswith("▁") for piece in self.pieces])
             return by_words.encoder(partial(by_words.with_sentencepiece, processor, starts_word))
         if isinstance(self._backend.model, tokenizers.models.WordPiece):
-            ids = WordCache(lambda word: self._backend.encode(word, add_special_tokens=False).ids)
-            return by_words.encoder(
-                lambda words: Sequences.from_lists(list(map(ids.__getitem__, words.to_pylist())))
-            )
+            return by_words.encoder(by_words.remembering(self._encode_texts))
         if by_words.cuts_before_spaces(self._backend):
-            return by_words.encoder(self._encode_texts, by_words.split_before_spaces)
+            return by_words.encoder(self._encode_words, by_words.split_before_spaces)
         return None
+
+    def _encode_words(self, words: pa.Array) -> Sequences:
+        return (self._encode_many_words if len(words) > _FEW_WORDS else self._encode_texts)(words)
+
+    @cached_property
+    def _encode_many_words(self) -> by_words.Encode:
+        content = orjson.loads(self.files[JSON_FILE])
+        if unigram.suits(content):
+            return unigram.UnigramEncoder(self._backend, content["model"], self._encode_texts)
+        return by_words.remembering(self._encode_texts)
 
 
 def is_reserved(piece: str) -> bool:

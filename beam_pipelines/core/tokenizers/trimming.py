@@ -75,7 +75,7 @@ def free_slots(tokenizer: Tokenizer) -> list[int]:
 
     Only WordPiece's can be, without changing how other text is cut.
     """
-    if orjson.loads(tokenizer.files[JSON_FILE])["model"].get("continuing_subword_prefix") != "##":
+    if not tokenizer.is_wordpiece:
         return []
     return [index for index, piece in enumerate(tokenizer.pieces) if is_reserved(piece)]
 

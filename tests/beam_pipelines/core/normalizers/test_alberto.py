@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_pipelines.core.alberto_batches import BatchAlbertoNormalizer
 from beam_pipelines.core.base.blocks import split_words
-from beam_pipelines.core.normalizers import alberto
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
+from beam_pipelines.core.normalizers.words import BatchCache, limiting_word_caches
 from beam_pipelines.core.preprocessing import make_normalizer
 from benchmarks.harness import read_posts
 from benchmarks.recipe import ekphrasis_normalizer
@@ -111,19 +110,16 @@ def test_the_last_word_does_not_depend_on_the_bytes_after_it():
     assert split_words(texts).to_pylist() == [["anni"]]
 
 
-def test_a_batch_survives_another_thread_forgetting_its_words(lexicon, monkeypatch):
-    normalize, texts = BatchAlbertoNormalizer(lexicon), SAMPLE[:120]
-    expected, segment = normalize(texts), normalize._segment
+def test_a_batch_survives_another_thread_forgetting_its_words():
+    def rewrite(words):
+        if "new" in words:
+            with limiting_word_caches(0):
+                cache(["other"])
+        return map(str.upper, words)
 
-    def interrupt(tags):
-        with monkeypatch.context() as patch:
-            patch.setattr(normalize, "_segment", segment)
-            patch.setattr(alberto, "MAX_CACHED_WORDS", 0)
-            normalize(["#altro"] * 100)
-        return segment(tags)
-
-    monkeypatch.setattr(normalize, "_segment", interrupt)
-    assert normalize(texts) == expected
+    cache = BatchCache(rewrite)
+    assert cache(["old"]) == ["OLD"]
+    assert cache(["old", "new"]) == ["OLD", "NEW"]
 
 
 @pytest.mark.extended

@@ -4,6 +4,7 @@ import random
 import pytest
 import tokenizers
 
+from beam_pipelines.core.batch_normalizers import mask_many
 from beam_pipelines.core.normalizers.identifiers import mask_identifiers
 from beam_pipelines.core.normalizers.light import LightNormalizer
 from beam_pipelines.core.normalizers.normalizer import Normalizer, NormalizerSettings
@@ -71,15 +72,36 @@ def test_tokenizers_gives_the_same_text(lowercase, language):
         theirs.encode(text)  # Its offsets must hold too.
 
 
-@pytest.mark.parametrize("lowercase", [False, True])
-@pytest.mark.parametrize("profile", ["light", "social"])
-def test_a_large_batch_comes_out_as_its_texts_do_alone(lexicon, profile, lowercase):
+def texts_for_batches():
     spaces = [chr(code) for code in range(0x3001) if chr(code).isspace()]
     texts = [*(raw for raw, _ in MASKED), *AS_TYPED, *EMOTICONS, *SAMPLE[:100], *tangles(2000)]
     texts += ["", "nooooo xd", "٣٣٣ ٣٣٣ ٣٣٣٣", *(f"{s}a{s}{s}@b{s}" for s in [*spaces, "\u180e"])]
-    settings = NormalizerSettings(profile, "it", lowercase)
+    starts = [
+        "ISTANBUL",
+        "$AAPL",
+        "NOoOo",
+        "xD",
+        "D",
+        "www",
+        "@Ada_9",
+        "@9",
+        "http://t.co/Ab1",
+        "#NoTav",
+    ]
+    return texts + [start + end for start in starts for end in ["", *".,:!?;…", "!!", ".it"]]
+
+
+def test_a_large_batch_is_masked_as_its_texts_are_alone():
+    texts = texts_for_batches()
+    assert mask_many(texts) == list(map(mask_identifiers, texts))
+
+
+@pytest.mark.parametrize(("language", "lowercase"), [("it", False), ("it", True), ("tr", True)])
+@pytest.mark.parametrize("profile", ["light", "social"])
+def test_a_large_batch_comes_out_as_its_texts_do_alone(lexicon, profile, language, lowercase):
+    texts, settings = texts_for_batches(), NormalizerSettings(profile, language, lowercase)
     batched, plain = make_normalizer(settings, lexicon), Normalizer(settings, lexicon)
-    assert batched.many(texts) == plain.many(texts)
+    assert batched.many(texts) == list(map(plain, texts))
     assert batched.many(["a \ud83d"] * 100) == [plain("a \ud83d")] * 100
 
 
