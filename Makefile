@@ -69,7 +69,7 @@ lint: install
 bench: install peers models
 	$(BIN)/python -m benchmarks.prepare $(FLAGS)
 	$(BIN)/python -m benchmarks.dedup $(FLAGS)
-	$(BIN)/python -m benchmarks.cores $(FLAGS)
+	$(BIN)/python -m benchmarks.wide $(FLAGS)
 	$(BIN)/python -m benchmarks.dataset $(FLAGS)
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.scale $(FLAGS)
@@ -82,7 +82,7 @@ bench: install peers models
 bench-quick: install peers
 	$(BIN)/python -m benchmarks.prepare --quick $(FLAGS)
 	$(BIN)/python -m benchmarks.dedup $(FLAGS)
-	$(BIN)/python -m benchmarks.cores $(FLAGS)
+	$(BIN)/python -m benchmarks.wide --only prepare --sizes 500000 --ways command one_core $(FLAGS)
 	$(BIN)/python -m benchmarks.training --quick $(FLAGS)
 	$(BIN)/python -m benchmarks.families --quick $(FLAGS)
 

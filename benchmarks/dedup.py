@@ -1,7 +1,8 @@
-"""The dedup stage beside datatrove's MinHash, on the same normalized posts, in one process each.
+"""The dedup stage beside rensa's MinHash, on the same normalized posts, in one process each.
 
 Both are timed from posts in memory to verdicts, without their imports. Ours includes
-fingerprinting, exact duplicates, Beam's shuffles and the exact check of every candidate.
+fingerprinting, exact duplicates, Beam's shuffles and the exact check of every candidate. rensa
+only flags the posts that have a candidate.
 """
 
 import tempfile
@@ -26,9 +27,7 @@ from benchmarks import harness
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, "en-[cs]*")  # The peer's tokenizer is for English.
-    parser.set_defaults(every=2)
-    arguments = parser.parse_args()
+    arguments = harness.parser(__doc__).parse_args()
     posts = harness.read_posts(arguments.input, arguments.every)
     with tempfile.TemporaryDirectory() as temporary:
         store = Folder(temporary)
@@ -53,16 +52,13 @@ def main() -> None:
 
         rows = (row for block in clean for row in block.select(["id", "text"]).to_pylist())
         normalized = harness.write_posts(Path(temporary, "posts.jsonl"), rows)
-        peers = {
-            name: harness.peer("datatrove_minhash", normalized, Path(temporary, words), words)
-            for name, words in [("datatrove", "en"), ("datatrove, split at spaces", "spaces")]
-        }
+        peer = harness.peer("rensa_minhash", normalized)
 
     print(f"{count:,} posts; {harness.machine()}")
-    for name, side in {"Rondine": ours, **peers}.items():
+    for name, side in {"Rondine": ours, "rensa": peer}.items():
         print(
             f"{name:<28}{count / side['cpu_seconds']:8,.0f} posts a CPU second "
-            f"{side['kept']:9,} kept   ratio {side['cpu_seconds'] / ours['cpu_seconds']:.1f}"
+            f"{side['kept']:9,} kept   ratio {side['cpu_seconds'] / ours['cpu_seconds']:.2f}"
         )
 
 

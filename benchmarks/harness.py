@@ -10,7 +10,7 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,9 +33,8 @@ class Cost:
     peak_gigabytes: float  # The highest sum of their resident sets, looked at ten times a second.
 
     def __str__(self) -> str:
-        return (
-            f"{self.wall_seconds:.0f} s, {self.cpu_seconds:.0f} CPU s, {self.peak_gigabytes:.2f} GB"
-        )
+        memory = f", {self.peak_gigabytes:.2f} GB" if self.peak_gigabytes else ""
+        return f"{self.wall_seconds:.1f} s, {self.cpu_seconds:.1f} CPU s{memory}"
 
 
 def parser(description: str | None, files: str = "*") -> argparse.ArgumentParser:
@@ -76,29 +75,56 @@ def python(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
-def peer(script: str, *arguments: object) -> dict:
-    """Runs a script of this folder in the peers' environment, and reads the JSON that it prints."""
+def peer_command(script: str, *arguments: object) -> list[str]:
+    """Returns the command that runs a script of this folder in the peers' environment."""
+    path = Path(__file__).with_name(f"{script}.py")
     # -P keeps this folder's modules from shadowing the peer's.
-    command = [PEERS / "bin" / "python", "-P", Path(__file__).with_name(f"{script}.py")]
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True)
+    return list(map(str, [PEERS / "bin" / "python", "-P", path, *arguments]))
+
+
+def peer(script: str, *arguments: object) -> dict:
+    """Runs a peer's script, and reads the JSON that it prints."""
+    done = subprocess.run(peer_command(script, *arguments), capture_output=True)
     if done.returncode:
         sys.exit(f"The peer failed:\n{done.stderr.decode()[-3000:]}")
     return json.loads(done.stdout)
 
 
-def measure(*commands: Sequence[str], log: Path, cwd: Path = ROOT) -> Cost:
-    """Runs the commands side by side."""
+def measure(
+    *commands: Sequence[str], log: Path, cwd: Path = ROOT, until: Callable[[], bool] = lambda: False
+) -> Cost:
+    """Runs the commands side by side, to their ends or `until` they have done enough."""
     before, started, peak = _children_cpu(), time.monotonic(), 0
     with log.open("a") as output:
         running = [psutil.Popen(each, stdout=output, stderr=output, cwd=cwd) for each in commands]
-        while any(process.poll() is None for process in running):
-            peak = max(peak, sum(map(_resident, running)))
-            time.sleep(0.1)
+    while any(process.poll() is None for process in running):
+        peak = max(peak, sum(map(_resident, running)))
+        if until():
+            return Cost(sum(map(_kill, running)), time.monotonic() - started, peak / 1e9)
+        time.sleep(0.1)
     for process in running:
         if process.returncode:
             print(log.read_text()[-3000:], file=sys.stderr)
             raise subprocess.CalledProcessError(process.returncode, process.args)
     return Cost(_children_cpu() - before, time.monotonic() - started, peak / 1e9)
+
+
+def measure_call(work: Callable[[], object]) -> Cost:
+    """Times work that this process does with its children. Their memory is not looked at."""
+    before, started = _children_cpu() + time.process_time(), time.monotonic()
+    work()
+    return Cost(_children_cpu() + time.process_time() - before, time.monotonic() - started, 0)
+
+
+def _kill(process: psutil.Popen) -> float:
+    """Ends a process and its children, and returns the CPU seconds that they have all taken."""
+    seconds = 0.0
+    for each in [process, *process.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(each.cpu_times()[:4])
+            each.kill()
+    process.wait()
+    return seconds
 
 
 def machine() -> str:
