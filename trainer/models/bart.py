@@ -74,7 +74,9 @@ class InputBlock(Module):
         self.config, self.dtype = config, dtype
 
     def __call__(self, embedded: Tensor, positions: Tensor, dropout: Dropout) -> Tensor:
-        x = embedded * self.config.embedding_scale + self.positions(positions + UNUSED_POSITIONS)
+        # The table is cut, since OpenVINO 2026.5 adds an offset to a batch's positions wrongly.
+        x = embedded * self.config.embedding_scale
+        x = x + ops.take(self.positions.table[UNUSED_POSITIONS:], positions, axis=0)
         return dropout(ops.cast(self.norm(x), self.dtype), self.config.dropout)
 
 

@@ -152,10 +152,8 @@ def _convert(source: Pretrained, output: Output, folder: Folder) -> None:
     @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)], autograph=False)
     def traced(input_ids: tf.Tensor) -> tf.Tensor:
         starts = tf.zeros([tf.shape(input_ids)[0], 1], tf.int32)
-        # One row of ids is broadcast, so the masks and positions are computed once for the batch.
-        # With a row for each text, OpenVINO 2026.5 also adds BART's offset to positions wrongly.
-        sequence_ids = tf.ones([1, tf.shape(input_ids)[1]], tf.int32)
-        result = forward(PackedTexts(input_ids, sequence_ids, starts, ends=None))
+        sequence_ids = tf.cast(input_ids != graph.PADDING, tf.int32)
+        result = forward(PackedTexts(input_ids * sequence_ids, sequence_ids, starts, ends=None))
         return result[:, 0] if output == "logits" else result
 
     traced_graph = traced.get_concrete_function().graph
@@ -187,7 +185,11 @@ def _quantize(source: Pretrained, whole: Folder, folder: Folder) -> None:
     # Random tokens alone give scales that change several times as many labels of real posts.
     posts = _CALIBRATION_POSTS.read_text(encoding="utf-8").splitlines()
     ids, special = source.preprocessing.encode(posts), source.preprocessing.tokenizer.special
-    batches = [rows for _, rows in graph.batches_by_length(ids, special, source.max_tokens)]
+    batches = [  # Each has one text, so that padding has no say in the ranges.
+        row[None, row != graph.PADDING]
+        for _, rows in graph.batches_by_length(ids, special, source.max_tokens)
+        for row in rows
+    ]
     # The user's posts are other than these, so ranges are kept wide and no bias is fitted.
     settings = nncf.AdvancedQuantizationParameters(
         activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,

@@ -11,7 +11,6 @@ PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 DEFAULT_CANDIDATES = 5
 DEFAULT_NEW_TOKENS = 200
 ENCODER_BATCH_SIZE = 4096
-NARROW_BATCH_SIZE = 16_384  # Texts of one length share a batch, and a narrow model needs many.
 GENERATION_BATCH_SIZE = 128
 
 
@@ -63,8 +62,8 @@ class ModelOptions(Options):
         minimum=1,
     )
     batch_size: int | None = option(
-        f"Texts taken at once (default: {ENCODER_BATCH_SIZE}, {NARROW_BATCH_SIZE} for a small "
-        f"model, or {GENERATION_BATCH_SIZE} to write text).",
+        f"Texts taken at once (default: {ENCODER_BATCH_SIZE}, or {GENERATION_BATCH_SIZE} to write "
+        "text).",
         None,
         minimum=1,
     )

@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from beam_pipelines.core.base.sequences import Sequences
 from beam_pipelines.core.classifier.answers import Answers
-from beam_pipelines.core.classifier.graph import MAX_NARROW_WIDTH, CompiledRunner
+from beam_pipelines.core.classifier.graph import CompiledRunner
 from trainer.model_folder.pretrained import Pretrained
 from trainer.models import backend
 from trainer.prediction.batching import Batcher
 from trainer.prediction.compiling import Output, compiled_graph, forward_pass
-from trainer.prediction.options import ENCODER_BATCH_SIZE, NARROW_BATCH_SIZE, ModelOptions
+from trainer.prediction.options import ENCODER_BATCH_SIZE, ModelOptions
 from trainer.prediction.results import NO_TEXT, TOO_LONG, Result, Skipped
 
 OnText = Callable[[str], object]  # It is given a GPT's text, piece by piece, as that is generated.
@@ -167,8 +167,6 @@ class PackedPredictor(Predictor):
             self._batcher = CompiledRunner(folder, special, precision, answers)
             self.runs_on = f"the CPU in {self._batcher.description}"
             self._is_quick_to_warm_up = True
-            if source.config.width <= MAX_NARROW_WIDTH:
-                self.batch_size = self.options.batch_size or NARROW_BATCH_SIZE
             return
         from trainer.models.model import load_model
 

@@ -1,12 +1,11 @@
 """Runs a model's compiled graph in OpenVINO, on a CPU.
 
-A graph takes token ids, [texts, length], of any shape. Each text has a row of its own, and a batch
-holds texts of one length. So no work is spent on padding, and a text is computed in the same way
-whichever others are with it, even in a precision that rounds coarsely.
+A graph takes token ids, [texts, length], of any shape. Each text has a row of its own, from its
+first column on, and padding adds only exact zeros. So a text is computed in the same way whichever
+others are with it, even in a precision that rounds coarsely.
 """
 
 import functools
-import math
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -29,10 +28,13 @@ Outputs = Iterator[tuple[np.ndarray, np.ndarray]]  # Some texts' indices, and wh
 FORMAT_VERSION = 1
 OPERATIONS, WEIGHTS, MANIFEST = "graph.xml", "graph.bin", "graph.json"
 
-MAX_NARROW_WIDTH = 256
+PADDING = -1  # No text can hold it, as it can hold a tokenizer's own padding token.
 MIN_WIDTH_FOR_BFLOAT16 = 128  # A narrower model spends its time outside the matrix products.
 
-_BATCH_TOKENS = 1024  # A full batch has from this many to twice as many.
+_BATCH_TOKENS = 1024
+# A softmax sums whole vectors first, and then the rest. Padding that completed one more vector would
+# change the order of that sum, and so its rounding.
+_VECTOR_SIZE = 8
 
 
 def import_openvino() -> Any:
@@ -86,46 +88,37 @@ def read_graph(folder: Folder) -> Any:
     return openvino_core().read_model(folder.read(OPERATIONS), folder.read(WEIGHTS))
 
 
-def batches_by_length(
-    ids: Sequences, special: SpecialIds, max_tokens: int, is_narrow: bool = False
-) -> Outputs:
-    """Yields the indices of some texts, and their ids between start and end tokens.
+def batches_by_length(ids: Sequences, special: SpecialIds, max_tokens: int) -> Outputs:
+    """Yields the indices of some texts, and their ids between start and end tokens, then PADDING.
 
     A text is cut at `max_tokens`, which counts those two. The longest texts come first, so that
-    the cores finish together. A narrow model takes longer to prepare for a new shape than to run
-    it, so its batches are filled up to a power of two with copies of their rows.
+    the cores finish together. OpenVINO takes as long to prepare for a new shape as to compute a
+    hundred tokens, so a batch is filled up with texts that are a little shorter.
     """
     lengths = np.minimum(ids.lengths + 2, max_tokens)
-    for length in np.unique(lengths)[::-1].tolist():
-        of_length = np.flatnonzero(lengths == length)
-        batch_rows = _power_of_two(math.ceil(_BATCH_TOKENS / length))
-        for indices in np.split(of_length, range(batch_rows, len(of_length), batch_rows)):
-            rows = np.empty((len(indices), length), np.int32)
-            rows[:, 0], rows[:, -1] = special.start, special.end
-            rows[:, 1:-1] = ids.values[ids.offsets[indices, None] + np.arange(length - 2)]
-            yield (
-                indices,
-                np.resize(rows, (_power_of_two(len(rows)), length)) if is_narrow else rows,
-            )
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        length = lengths[waiting[0]]
+        indices = waiting[: max(_BATCH_TOKENS // length, 1)]
+        indices = indices[lengths[indices] // _VECTOR_SIZE == length // _VECTOR_SIZE]
+        waiting = waiting[len(indices) :]
 
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+        ends, columns = lengths[indices] - 1, np.arange(length)
+        rows = np.full((len(indices), length), PADDING, np.int32)
+        is_text = (columns > 0) & (columns < ends[:, None])
+        rows[is_text] = ids.values[(ids.offsets[indices, None] + columns - 1)[is_text]]
+        rows[:, 0], rows[np.arange(len(rows)), ends] = special.start, special.end
+        yield indices, rows
 
 
 class GraphRunner:
     """Runs one graph in one precision, with a batch on each of `threads` cores, or on all."""
 
     def __init__(
-        self,
-        graph: Any,
-        special: SpecialIds,
-        in_bfloat16: bool,
-        threads: int | None = None,
-        is_narrow: bool = False,
+        self, graph: Any, special: SpecialIds, in_bfloat16: bool, threads: int | None = None
     ) -> None:
         self._graph, self._special, self._threads = graph, special, threads or usable_cores()
-        self._in_bfloat16, self._is_narrow = in_bfloat16, is_narrow
+        self._in_bfloat16 = in_bfloat16
         self._compiled: dict[int, Any] = {}  # By the number of batches that it runs side by side.
 
     def _compiled_for(self, length: int) -> Any:
@@ -153,9 +146,9 @@ class GraphRunner:
         def oldest() -> tuple[np.ndarray, np.ndarray]:
             indices, request = running.popleft()
             request.wait()
-            return indices, request.get_output_tensor().data[: len(indices)].copy()
+            return indices, request.get_output_tensor().data.copy()
 
-        for indices, rows in batches_by_length(ids, self._special, max_tokens, self._is_narrow):
+        for indices, rows in batches_by_length(ids, self._special, max_tokens):
             request = self._compiled_for(rows.shape[1]).create_infer_request()
             request.start_async(rows)
             running.append((indices, request))
@@ -189,10 +182,8 @@ class CompiledRunner:
         elif precision == "bfloat16" and not has_bfloat16():
             raise UserError("This processor has no bfloat16. Leave out --precision.")
         self.description = precision + (", and close calls in float32" if self._answers else "")
-        in_bfloat16 = precision != "float32" and has_bfloat16()  # An int8 graph has floats too.
-        is_narrow = manifest.width <= MAX_NARROW_WIDTH
-        self._runner = GraphRunner(graph, special, in_bfloat16, threads, is_narrow)
-        self._exact_runner = GraphRunner(graph, special, False, threads, is_narrow)
+        self._runner = GraphRunner(graph, special, precision == "bfloat16", threads)
+        self._exact_runner = GraphRunner(graph, special, False, threads)
 
     def slot_outputs(self, ids: Sequences, max_tokens: int) -> Outputs:
         """Yields the indices of some texts and their logits, [texts, classes], until all are done.
@@ -212,8 +203,10 @@ class CompiledRunner:
 
     def token_outputs(self, ids: Sequences, max_tokens: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yields, in any order, each text's index and its final states, [tokens, width]."""
+        lengths = ids.lengths + 2
         for indices, states in self._runner.outputs(ids, max_tokens):
-            yield from zip(indices.tolist(), states, strict=True)
+            for index, row in zip(indices.tolist(), states, strict=True):
+                yield index, row[: lengths[index]]
 
     def warm_up(self, max_tokens: int) -> None:
         """Prepares the graph for this processor now, so that no call waits for that."""

@@ -102,11 +102,20 @@ def test_by_default_the_labels_are_float32s_even_where_bfloat16s_are_not(wide):
 def test_an_answer_does_not_depend_on_its_neighbours(wide, precision):
     model = ClassifierPredictor(wide, ModelOptions(precision=precision))
     together = model.logits(IDS)
-    alone = [model.logits(IDS.take(np.array([row])))[0] for row in range(0, 3000, 100)]
-    np.testing.assert_allclose(alone, together[::100], atol=1e-5)
+    alone = [model.logits(IDS.take(np.array([row])))[0] for row in range(0, 3000, 20)]
+    np.testing.assert_allclose(alone, together[::20], atol=1e-5)
     with ThreadPoolExecutor(3) as threads:
         assert all((each == together).all() for each in threads.map(model.logits, [IDS] * 3))
     assert model.logits(Sequences.from_lists([])).shape == (0, 3)
+
+
+def test_a_batch_holds_whole_texts_of_nearly_one_length():
+    special, found = toys.TOKENIZER.special, {}
+    for indices, rows in graph.batches_by_length(IDS, special, max_tokens=18):
+        lengths = (rows != graph.PADDING).sum(axis=1)
+        assert lengths.max() == rows.shape[1] and len(set(lengths // 8)) == 1
+        found |= {i: row[:n].tolist() for i, row, n in zip(indices, rows, lengths, strict=True)}
+    assert found == {i: [special.start, *x[:16], special.end] for i, x in enumerate(IDS)}
 
 
 @pytest.mark.extended
