@@ -102,8 +102,8 @@ def score(arguments: argparse.Namespace, task: Task, model: str, title: str) -> 
                 print(f"  {name}, {stored[role]['rows']:,} rows: {shown}", flush=True)
 
 
-def compare_continuing(arguments: argparse.Namespace) -> None:
-    """SENTIPOLC with and without continued training on Italian posts, less the scored ones."""
+def score_after_continuing(arguments: argparse.Namespace) -> None:
+    """The README's recipe: SENTIPOLC after continuing on Italian posts, less the scored ones."""
     task, work = TASKS["sentipolc"], arguments.work
     model = arguments.model or task.model
     flags = [f"--input={arguments.posts}", f"--base_model={model}", "--overwrite"]
@@ -117,8 +117,7 @@ def compare_continuing(arguments: argparse.Namespace) -> None:
     before = losses.pop(0)
     print(f"Continuing for {max(losses):,} steps: {cost}")
     print(f"  held-out masked-LM loss: {before:.3f} before, {min(losses.values()):.3f} after")
-    score(arguments, task, model, "Without")
-    score(arguments, task, str(continued), "With")
+    score(arguments, task, str(continued), "sentipolc, after continuing")
 
 
 def race(arguments: argparse.Namespace) -> None:
@@ -173,7 +172,7 @@ def main() -> None:
     if arguments.task == "speed":
         race(arguments)
     elif arguments.task == "continued":
-        compare_continuing(arguments)
+        score_after_continuing(arguments)
     else:
         task = TASKS[arguments.task]
         model = arguments.model or task.model

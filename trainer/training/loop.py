@@ -1,7 +1,6 @@
 """The training loop: update, report, evaluate, save."""
 
 import contextlib
-import gc
 import math
 import signal
 import time
@@ -29,7 +28,7 @@ from trainer.training.optimizer import AdamW
 from trainer.training.outcome import Outcome
 from trainer.training.plan import Plan
 from trainer.training.reporting import ChiefReporter, Reporter, format_metrics
-from trainer.training.step import EvalSteps, Scores, TrainSteps, sum_scores
+from trainer.training.step import EvalSteps, Scores, TrainSteps, releasing_graphs, sum_scores
 
 _RESTARTS = 2  # A run that collapses starts again this often, each time at a lower rate.
 _RATE_DIVISOR = 3
@@ -44,12 +43,13 @@ def fit(plan: Plan, task: Objective, follower: CorpusFollower | None = None) -> 
     """
     start, is_chief = plan.start, plan.devices.is_chief
     with explaining_failures():
-        if plan.options.eval_only:
-            return _Run(plan, task, follower).evaluate_only()
-        start.check_same_data(task.data)
-        if plan.is_finished:
-            plan.devices.say("This run is already finished. To go on, raise --num_train_steps.")
-            return _Run(plan, task, follower).evaluate_only()
+        if not plan.options.eval_only:
+            start.check_same_data(task.data)
+            if plan.is_finished:
+                plan.devices.say("This run is already finished. To go on, raise --num_train_steps.")
+        if plan.options.eval_only or plan.is_finished:
+            with releasing_graphs():
+                return _Run(plan, task, follower).evaluate_only()
         with start.folder.lock() if is_chief else contextlib.nullcontext():
             if is_chief and start.folder.checkpoint_to_resume() != start.resumed:
                 raise UserError(f"Another trainer has just written to {start.folder.path}.")
@@ -61,12 +61,11 @@ def _train_and_mend(plan: Plan, task: Objective, follower: CorpusFollower | None
     start, devices = plan.start, plan.devices
     restarts = _RESTARTS if start.pretrained and plan.options.learning_rate is None else 0
     while True:
-        try:
-            return _Run(plan, task, follower).train()
-        except _Collapsed as collapse:
-            step, sound_step = collapse.args
-        finally:
-            gc.collect()  # A run's graphs refer to each other, and hold the model's memory.
+        with releasing_graphs():
+            try:
+                return _Run(plan, task, follower).train()
+            except _Collapsed as collapse:
+                step, sound_step = collapse.args
         if devices.is_chief:
             start.folder.checkpoints.discard(after=0 if restarts else sound_step, until=step)
         rate = plan.schedule.learning_rate

@@ -4,7 +4,9 @@ A batch is divided among replicas, a replica's part into micro-batches, and a mi
 lanes. Losses and gradients are summed over all of them and divided only once, in the optimizer.
 """
 
+import contextlib
 import functools
+import gc
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import gradient_registry
 
 from trainer.models import cpu
 from trainer.models.layers import Dropout, Tensor
@@ -173,6 +176,24 @@ class EvalSteps:
     def _step(self, batch: Batch) -> Scores:
         scores = self._strategy.run(self.replica_step, (batch,))
         return self._strategy.experimental_local_results(scores)[0]
+
+
+@contextlib.contextmanager
+def releasing_graphs() -> Iterator[None]:
+    """Frees the steps that are traced inside it, and so the weights and moments that they hold.
+
+    TensorFlow keeps each traced `custom_gradient` in a registry for ever, with its whole graph.
+    Every fold, and every run in a notebook, would leave one more model in memory.
+    """
+    registered = gradient_registry._registry
+    earlier = set(registered)
+    try:
+        yield
+    finally:
+        for name in registered.keys() - earlier:
+            if name.startswith("CustomGradient"):
+                del registered[name]
+        gc.collect()  # The graphs refer to each other.
 
 
 def seeded_dropouts(seed: Tensor, lanes: int) -> list[Dropout]:

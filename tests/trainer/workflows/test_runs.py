@@ -1,5 +1,6 @@
 """Whole runs, through the function behind rondine-train."""
 
+import gc
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from beam_pipelines.core.normalizers.normalizer import NormalizerSettings
@@ -42,6 +44,18 @@ def test_a_model_that_does_worse_than_guessing_says_so(trained, flags, tmp_path,
     assert "worse than guessing" not in capsys.readouterr().err
     toys.train(tmp_path, **flags | {"num_train_steps": 1, "learning_rate": 1.0})
     assert "worse than guessing" in capsys.readouterr().err
+
+
+def test_a_finished_run_leaves_none_of_its_graphs_in_memory(flags, tmp_path):
+    def steps_in_memory():
+        graphs = [each for each in gc.get_objects() if issubclass(type(each), tf.Graph)]
+        return {
+            id(each) for each in graphs if getattr(each, "name", "").endswith(("step", "steps"))
+        }
+
+    before = steps_in_memory()
+    toys.train(tmp_path, **flags | {"num_train_steps": 1})
+    assert steps_in_memory() <= before
 
 
 def test_tensorboard_has_the_same_losses(trained):
