@@ -344,10 +344,11 @@ class _Run:
         schedule, start, say = self.plan.schedule, self.start, self.devices.say
         sizes = {name: math.prod(x.shape) for name, x in self.model.weights().items()}
         size = sum(count for name, count in sizes.items() if name not in self.adapters.weights)
-        epochs = schedule.num_train_steps * schedule.train_batch_size / self.task.train.rows
+        rows = schedule.train_batch_size
+        epochs = schedule.num_train_steps * rows / self.task.train.rows
         say(
-            f"Training a {start.config.title} of {size / 1e6:.1f}M weights on {self.devices}.\n"
-            f"{schedule.num_train_steps:,} steps of {schedule.train_batch_size} rows "
+            f"Training {start.config.title} with {size / 1e6:.1f}M weights on {self.devices}.\n"
+            f"{schedule.num_train_steps:,} steps of {rows} {'row' if rows == 1 else 'rows'} "
             f"({epochs:,.1f} epochs), peak learning rate {schedule.learning_rate:g}."
         )
         if rank := self.plan.adapter_rank:

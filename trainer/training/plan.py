@@ -152,7 +152,9 @@ def plan_finetuning(
     else:
         # A small table is read several times for each epoch, to make enough updates.
         repeats = math.ceil(_FEWEST_CLASSIFIER_STEPS / (usual.epochs * epoch_steps))
-        period *= min(repeats, _MOST_EPOCH_REPEATS)
+        # A base model's new head starts at chance, and its low rate takes all those updates.
+        is_slow_to_start = is_base_model and config.is_classifier
+        period *= repeats if is_slow_to_start else min(repeats, _MOST_EPOCH_REPEATS)
         steps = began_with.get("num_train_steps", usual.epochs * period)
 
     rate = began_with.get("learning_rate", usual.learning_rate)

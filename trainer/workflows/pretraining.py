@@ -10,6 +10,7 @@ from beam_pipelines.core.records.schema import RecordSettings
 from trainer.families import family_of
 from trainer.families.config import ModelConfig
 from trainer.families.config_files import preset_names
+from trainer.families.family import ENCODER
 from trainer.families.options import KEYS_SET_BY_DATA, ArchitectureOptions, check_flags_apply
 from trainer.tasks import PRETRAINING_TASKS, pretraining_task
 from trainer.tasks.task import PretrainingTask
@@ -56,8 +57,11 @@ def run(options: TrainOptions, owns_process: bool) -> Outcome:
                 "On held-out posts, the model does worse than guessing from token frequencies. "
                 "It has too few posts to learn more than those, or too few steps."
             )
-        folder, text = shlex.quote(options.model_dir), family_of(start.config).kind.example
-        devices.say(f"Next: rondine-predict --model_dir={folder} --text='{text}'")
+        folder, kind = shlex.quote(options.model_dir), family_of(start.config).kind
+        devices.say(f"Next: rondine-predict --model_dir={folder} --text='{kind.example}'")
+        if kind is ENCODER:
+            flags = f"--init_checkpoint={folder} --train_file=labels.csv --model_dir=classifier"
+            devices.say(f"Next: rondine-finetune {flags}")
     return outcome
 
 

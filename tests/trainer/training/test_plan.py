@@ -71,6 +71,15 @@ def test_the_budget_yields_to_a_flag_a_gpu_and_a_small_corpus():
     assert rows_read(pretraining(start_from(BASE), 640)) == 3 * 640
 
 
+@pytest.mark.parametrize("texts", [20, 48, 200, 500])
+def test_a_base_model_gets_200_updates_however_few_its_labels(texts):
+    start = start_from(replace(BASE, label_columns=(LabelColumn("label", ("a", "b")),)))
+    options = FinetuneOptions(train_file=["t"], model_dir="m")
+    plan = plan_finetuning(options, CPU, start, rows=texts // 4, texts=texts)
+    assert 200 <= plan.schedule.num_train_steps < 300
+    assert plan.schedule.num_train_steps == 3 * plan.save_checkpoints_steps
+
+
 def test_a_run_from_before_adapters_resumes_as_it_began():
     stored = {"num_train_steps": 400, "train_batch_size": 4, "learning_rate": 2e-5}
     config = replace(BASE, training=TrainingDefaults(**stored))

@@ -73,7 +73,7 @@ def test_after_kill_9_the_losses_equal_an_unbroken_runs(trained, flags, tmp_path
     assert not (tmp_path / "checkpoints/step-00000200").exists()
     with running(model_dir=tmp_path, **flags) as process:
         printed = finish(process)
-    assert printed.startswith("Training a BERT"), "TensorFlow's notices are hidden"
+    assert printed.startswith("Training BERT"), "TensorFlow's notices are hidden"
     assert "Resuming from step" in printed
     for split in ("train", "eval"):
         assert toys.losses(tmp_path, split) == pytest.approx(toys.losses(trained, split), abs=1e-5)

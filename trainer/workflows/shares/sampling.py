@@ -58,7 +58,8 @@ def run(options: SampleOptions) -> Sheet:
         if options.pick == "random":
             chosen = sampling.draw(np.flatnonzero(is_free), posts.groups, options.size, rng)
             notes += _check_groups(options, posts, is_free, chosen.rows)
-            how = "drawn at random"
+            is_all = len(chosen.rows) == is_free.sum()
+            how = "which is all that there are to draw" if is_all else "drawn at random"
         else:
             ranked, how = _ranked(options, posts, is_free)
             chosen = sampling.pick(ranked, posts.groups, options.size, rng)
