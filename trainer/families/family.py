@@ -82,6 +82,7 @@ class Family:
     # classifier, and to train adapters.
     finetuning_rate: ClassVar[float] = 2e-5
     adapter_rate: ClassVar[float] = 3e-4
+    adapter_epochs: ClassVar[int] = 3  # In fine-tuning.
 
     # Maps our name for a module, or for a weight that stands alone, to theirs. {} stands for a
     # layer's number.

@@ -90,7 +90,9 @@ class RobertaFamily(BertLikeFamily):
 class XlmRobertaFamily(RobertaFamily):
     config = XlmRobertaConfig
     language_model, classifier = _architectures("XLMRoberta")
-    adapter_rate = 2e-4  # It has collapsed at RoBERTa's rate.
+    # It has collapsed at RoBERTa's rate, and is still learning after three epochs at this one.
+    adapter_rate = Family.adapter_rate
+    adapter_epochs = 4
 
 
 class CamembertFamily(RobertaFamily):

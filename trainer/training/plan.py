@@ -223,7 +223,8 @@ def _finetuning_defaults(config: ModelConfig, has_adapters: bool) -> _Finetuning
     """A published base model has much to lose, so it takes more and smaller steps."""
     family = family_of(config)
     if has_adapters:
-        return _FinetuningDefaults(3, 16, _scaled_rate(family.adapter_rate, config))
+        rate = _scaled_rate(family.adapter_rate, config)
+        return _FinetuningDefaults(family.adapter_epochs, 16, rate)
     if config.is_classifier and _is_published_base_model(config):
         return _FinetuningDefaults(4, 16, _scaled_rate(family.finetuning_rate, config))
     return _FinetuningDefaults(3, 32, _scaled_rate(5e-5, config))
