@@ -89,8 +89,8 @@ class Splitter:
                 )
             if is_copy.any():
                 self.notes.append(
-                    f"{is_copy.sum():,} rows of {train.name} are left out of training: they are "
-                    f"also in {other.name}, or are copies of its rows."
+                    f"Training leaves out {is_copy.sum():,} of the rows of {train.name}, for being "
+                    f"in {other.name} too, or for copying its rows."
                 )
             rows = rows[~is_copy]
         self._check_every_class_is_left(train.take(rows))

@@ -112,7 +112,7 @@ def run(options: FinetuneOptions) -> Outcome:
     outcome = _score(options, start, task_class, split, embed)
     if not options.eval_only:
         store_scores(start.folder, outcome.details["scores"])
-        flags = f"--model_dir={shlex.quote(options.model_dir)} --input=posts.csv"
+        flags = f"--model_dir={shlex.quote(options.model_dir)} --input=YOUR_POSTS"
         if split.history and split.history.fold_count:  # Then the labels can correct a share too.
             flags += " --cross_fitted"
         say(f"\nNext: rondine-predict {flags} --output=labelled.csv")
@@ -236,7 +236,8 @@ def _train(
     )
     if task.truncated:
         devices.say(
-            f"{task.truncated:,} texts were cut at {task.max_tokens} tokens. See --max_seq_length."
+            f"Training cuts {task.truncated:,} of the texts at {task.max_tokens} tokens. "
+            "See --max_seq_length."
         )
     details = Details(
         max_seq_length=options.length_for(start.config),

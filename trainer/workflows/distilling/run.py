@@ -174,7 +174,7 @@ class _DistillingRun:
         start, posts = self._start, sample.train
         if sample.left_out:
             self._devices.say(
-                f"{sample.left_out:,} posts are left out: they copy rows to score on."
+                f"Training leaves out {sample.left_out:,} of the posts, as copies of scored rows."
             )
         if start.pretrained:
             replace(start.pretrained, preprocessing=start.preprocessing).check_unknown_tokens(
