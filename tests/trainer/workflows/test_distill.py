@@ -240,7 +240,7 @@ def test_the_threshold_is_the_lowest_that_keeps_every_class():
     teachers = students.copy()
     assert choose_threshold(answers, students, teachers) == 0
     teachers[100:300:20] *= -1  # So it agrees 99% of the time, and has lost a class.
-    assert 261 < choose_threshold(answers, students, teachers) < 281
+    assert 281 < choose_threshold(answers, students, teachers) < 292  # The last rare one has 281.
 
 
 def test_the_folder_holds_no_post(options, outcome):

@@ -21,8 +21,8 @@ from trainer.training.outcome import Outcome
 from trainer.workflows.evaluation import METRIC_PREFIXES, report_scores
 
 # The student hands on the fewest posts that give it this macro F1 against the teacher's labels.
-# Where they differ the teacher is often wrong too, so less than the rest of its own score is lost.
-_WANTED_F1 = 0.96
+# On labelled posts, which are harder than most, the pair then keeps as much of the teacher's score.
+_WANTED_F1 = 0.98
 _SHARES_TRIED = np.linspace(0, 1, 101)
 
 _POSTS_TO_TIME_THE_TEACHER = 400
