@@ -27,6 +27,7 @@ from beam_pipelines.core.word_batches import (
     TEXT,
     Rewrite,
     all_alike,
+    between_spaces,
     by_pattern,
     by_word,
     in_arrow,
@@ -42,7 +43,6 @@ _MAY_BE_MASKED = r"[@＠/…>\\\x{ffff}]|\.[^.]"
 _RULES_WITHIN_WORDS = tuple(rule for rule in MASKING_RULES if rule.guard != MANY_DIGITS)
 # All the words that one of these matches are masked alike. Few of them come twice.
 _USUAL_IDENTIFIERS = (r"^https?://t\.co/[A-Za-z0-9]+$", r"^@[A-Za-z]\w*$", r"^@[A-Za-z]\w*:$")
-_UNTIDY_SPACE = r"[^\PZ ]|[\pC]|^ |  | $"
 
 # `social` does nothing to these words but lower them, and part them from their punctuation.
 _PLAIN_WORD = r"^\$?[A-Za-z]{3,}$"
@@ -101,13 +101,13 @@ def in_batches(settings: NormalizerSettings, lexicon: Lexicon) -> NormalizeBatch
 
 def mask_many(raws: Sequence[str]) -> list[str]:
     """Returns what `mask_identifiers` does for each text."""
-    whole = {f"{_MAY_HAVE_MANY_DIGITS}|{_UNTIDY_SPACE}": one_by_one(mask_identifiers)}
-    rewrite = by_pattern(whole, otherwise=_masking_words(mask_identifiers))
+    whole = {_MAY_HAVE_MANY_DIGITS: one_by_one(mask_identifiers)}
+    rewrite = by_pattern(whole, otherwise=between_spaces(_masking_words(mask_identifiers)))
     return in_arrow(rewrite, lambda few: list(map(mask_identifiers, few)))(raws)
 
 
 def _masking_words(mask: Callable[[str], str]) -> Rewrite:
-    return by_word(by_pattern({_MAY_BE_MASKED: _sparing_identifiers(one_by_one(mask))}))
+    return by_pattern({_MAY_BE_MASKED: _sparing_identifiers(one_by_one(mask))})
 
 
 def _sparing_identifiers(rewrite: Rewrite) -> Rewrite:
@@ -115,7 +115,9 @@ def _sparing_identifiers(rewrite: Rewrite) -> Rewrite:
 
 
 def _light(settings: NormalizerSettings, _: Lexicon) -> NormalizeBatch:
-    mask_words = _masking_words(lambda x: " ".join(apply_rules(_RULES_WITHIN_WORDS, x).split()))
+    mask_words = by_word(
+        _masking_words(lambda word: " ".join(apply_rules(_RULES_WITHIN_WORDS, word).split()))
+    )
 
     def mask(texts: pa.Array) -> pa.Array:
         masked = mask_words(texts)

@@ -46,6 +46,20 @@ def by_word(rewrite: Rewrite) -> Rewrite:
     return rewrite_texts
 
 
+def between_spaces(rewrite: Rewrite) -> Rewrite:
+    """Gives `rewrite` the distinct parts between spaces, and keeps all white space as it is."""
+
+    def rewrite_texts(texts: pa.Array) -> pa.Array:
+        split = pc.split_pattern(texts, " ")
+        parts = split.flatten().dictionary_encode()
+        lists = pa.ListArray.from_arrays(
+            split.offsets, rewrite(parts.dictionary).take(parts.indices)
+        )
+        return pc.binary_join(lists, pa.scalar(" ", TEXT))
+
+    return rewrite_texts
+
+
 def unchanged(texts: pa.Array) -> pa.Array:
     return texts
 

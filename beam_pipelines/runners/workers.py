@@ -22,6 +22,13 @@ from beam_pipelines.core.base import processes
 from beam_pipelines.runners.beam_internals import GrpcWorkerHandler, SdkHarness, WorkerHandler
 
 _URN = "rondine:env:local_pool:v1"
+# By default glibc returns each large array's pages to the system, which has to clear them again for
+# the next block. With these it keeps them until `release_memory`. Other systems ignore the names.
+_VARIABLES = processes.SYSTEM_ALLOCATOR | {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+}
 # Beam passes a handler only the bytes of its environment, so pools are looked up by name.
 _pools: dict[bytes, "WorkerPool"] = {}
 
@@ -34,8 +41,7 @@ class WorkerPool(environments.Environment):
         self._name = str(id(self)).encode()
         _pools[self._name] = self
         self._processes = [
-            processes.start_module(__name__, variables=processes.SYSTEM_ALLOCATOR)
-            for _ in range(size)
+            processes.start_module(__name__, variables=_VARIABLES) for _ in range(size)
         ]
         self._in_turn = itertools.cycle(self._processes)
         self._connections: list[Any] = []

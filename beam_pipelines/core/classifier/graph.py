@@ -32,8 +32,8 @@ PADDING = -1  # No text can hold it, as it can hold a tokenizer's own padding to
 MIN_WIDTH_FOR_BFLOAT16 = 128  # A narrower model spends its time outside the matrix products.
 
 _BATCH_TOKENS = 1024
-# A softmax sums whole vectors first, and then the rest. Padding that completed one more vector would
-# change the order of that sum, and so its rounding.
+# A softmax sums whole vectors first, and then the rest. Padding that completed one more vector
+# would change the order of that sum, and so its rounding.
 _VECTOR_SIZE = 8
 
 

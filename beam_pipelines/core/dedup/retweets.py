@@ -64,7 +64,9 @@ def quoted_parts(texts: Sequence[str], are_reposts: np.ndarray) -> tuple[np.ndar
     parts, is_retweet = [], are_retweets(texts)
     for row in np.flatnonzero(is_retweet | are_manual_retweets(texts)).tolist():
         text = texts[row]
-        marks = list(islice(_BEFORE_A_QUOTE.finditer(text), _MOST_QUOTES))
+        # Every mark ends with one of these, so the slow search can stop after the last.
+        end = max(text.rfind("<user>") + len("<user>"), text.rfind(" : ") + len(" : "))
+        marks = list(islice(_BEFORE_A_QUOTE.finditer(text, 0, end), _MOST_QUOTES))
         start = marks.pop(0).end() if marks and marks[0].start() == 0 else 0
         if (start or is_retweet[row]) and not are_reposts[row]:
             parts.append((row, text[start:]))

@@ -109,7 +109,8 @@ def signs_of(texts: pa.Array, with_digits: Sequence[str] | None = None) -> Seque
     for row, text in zip(rows.tolist(), texts.take(rows).to_pylist(), strict=True):
         signs[row] = [sign.translate(_TO_ASCII_MINUS) for sign in _SIGN.findall(text)]
     for row, text in enumerate(with_digits or ()):
-        signs[row] = [*signs[row], *map(_undecorated, _NUMBER.findall(text))]
+        if numbers := _NUMBER.findall(text):
+            signs[row] = [*signs[row], *map(_undecorated, numbers)]
     lengths = np.fromiter(map(len, signs), np.int64, len(signs))
     hashes = text_hashes([sign for text_signs in signs for sign in text_signs])
     return Sequences.from_lengths(hashes, lengths)

@@ -26,6 +26,7 @@ from .scripts import HAN, STYLED, lower
 from .words import BatchCache
 
 _LINK_AND_NAME_RULES = link_and_name_rules("<url>", "<email>", "<user>")
+_may_have_link_or_name = re.compile("|".join(rule.guard for rule in _LINK_AND_NAME_RULES)).search
 # This is nearly every character but digits, ASCII signs and €.
 _IN_A_WORD = "[A-Za-z_'\u00aa-\u20ab\u20ad-\U0010ffff]"
 _LONG_NUMBER = rf"(?=\d\d\d)(?:{DIGIT_GROUPS}|{DIGIT_RUN})"
@@ -46,6 +47,10 @@ _TOPIC = re.compile(r"#([\w《][^#<>]{0,39}(?<=[\w！？》]))#")
 _has_han, _has_kana = re.compile(f"[{HAN}]").search, re.compile("[\u3041-\u30fa]").search
 
 
+def _any_of(kinds: dict[str, str]) -> str:
+    return "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in kinds.items())
+
+
 def _emoticon_pattern() -> str:
     faces = sorted(EMOTICONS, key=lambda face: (-len(face), face))
     upright = "|".join(regex.escape(face) for face in faces if face.startswith(tuple(":;=<^")))
@@ -55,23 +60,29 @@ def _emoticon_pattern() -> str:
     return rf"(?:{face})(?:(?<=\))\)*|(?<=\()\(*|(?!\w))"
 
 
-_TOKEN_KINDS = {
+_NUMBER_KINDS = {
+    **{
+        name: rf"(?:{PATTERNS[name]})(?![\p{{L}}\d])"
+        for name in ("percent", "money", "time", "date")
+    },
+    "number": PATTERNS["number"] + r"(?:[.,]\d+\b)*",
+}
+_MARKED_KINDS = {
     # This takes what the rule for handles leaves, such as a name in a rare script.
     "user": PATTERNS["user"],
     "verbatim": "|".join([*PLACEHOLDERS, r"[#*\d]\ufe0f?\u20e3", _emoticon_pattern()]),
     "hashtag": rf"[#＃](?!\d+(?!\w))(?=_*[^\W_]){_HASHTAG_BODY}",
-    # The look-ahead keeps the slower patterns away from letters.
-    **{
-        name: rf"(?=[\d$€£¢(+])(?:{PATTERNS[name]})(?![\p{{L}}\d])"
-        for name in ("percent", "money", "time", "date")
-    },
-    "number": PATTERNS["number"] + r"(?:[.,]\d+\b)*",
+}
+_PLAIN_KINDS = {
     # A closing apostrophe belongs to its word (po', perche') unless one opened the word too.
     "word": rf"(?<!')\$?{_LETTERS}(?:'{_LETTERS})*'?|{_LETTERS}(?:'{_LETTERS})*",
     "sign": r"[!?]+|\.+|[!-~]|(?![\p{M}\u200c\u200d])\X",  # \X takes an emoji whole.
 }
+# The look-aheads keep the slower patterns away from ordinary letters.
 _TOKEN = regex.compile(
-    "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TOKEN_KINDS.items()), regex.VERSION1
+    rf"(?!\p{{L}}{{3}})(?:{_any_of(_MARKED_KINDS)}|(?=[\d$€£¢(+])(?:{_any_of(_NUMBER_KINDS)}))"
+    f"|{_any_of(_PLAIN_KINDS)}",
+    regex.VERSION1,
 )
 
 _AROUND_HASHTAG = "\0"  # It marks one that is yet to be split. The text has no such character left.
@@ -118,7 +129,7 @@ class SocialNormalizer:
             return self._finish_words(_to_plain_letters(word))
         if word.startswith("#") and word.isascii() and word[1:].isalpha():
             return _hashtag(word)
-        word = apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word))
+        word = _replace_links_and_names(word)
         if word in PLACEHOLDERS:
             return word
         if "#" in word and _has_topics(word):
@@ -149,8 +160,12 @@ def replace_long_numbers(text: str) -> str:
     """Does the one step that needs more than a word at a time."""
     if not _has_many_digits(text):
         return text
-    words = (apply_rules(_LINK_AND_NAME_RULES, _clean_characters(word)) for word in text.split())
-    return apply_rules(_NUMBER_RULES, " ".join(words))
+    return apply_rules(_NUMBER_RULES, " ".join(map(_replace_links_and_names, text.split())))
+
+
+def _replace_links_and_names(word: str) -> str:
+    word = _clean_characters(word)
+    return apply_rules(_LINK_AND_NAME_RULES, word) if _may_have_link_or_name(word) else word
 
 
 def _hashtag(tag: str) -> str:
@@ -173,7 +188,7 @@ def _to_plain_letters(text: str) -> str:
 
 def _shorten_repeats(text: str) -> str:
     """Cuts a run of one letter or sign down to three, which are enough to show emphasis."""
-    return _REPEATED.sub(r"\1\1\1", text) if _REPEATED.search(text) else text
+    return _REPEATED.sub(r"\1\1\1", text) if len(text) > 3 and _REPEATED.search(text) else text
 
 
 def _clean_characters(word: str) -> str:

@@ -89,8 +89,8 @@ def cuts_before_spaces(tokenizer: tokenizers.Tokenizer) -> bool:
     added = [token for token in tokenizer.get_added_tokens_decoder().values() if not token.special]
     if any(token.rstrip or re.search(r"\S\s", token.content) for token in added):
         return False
-    changes = _steps(tokenizer.normalizer, "normalizers")
-    splits = _steps(tokenizer.pre_tokenizer, "pretokenizers")
+    changes = steps_of(tokenizer.normalizer, "normalizers")
+    splits = steps_of(tokenizer.pre_tokenizer, "pretokenizers")
     kinds = [step["type"] for step in splits]
     if kinds == ["ByteLevel"]:
         return splits[0]["use_regex"] and all(step["type"] == "NFC" for step in changes)
@@ -102,7 +102,7 @@ def cuts_before_spaces(tokenizer: tokenizers.Tokenizer) -> bool:
     )
 
 
-def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+def steps_of(component: Any, key: str) -> list[dict[str, Any]]:
     """Returns a normalizer's or pre-tokenizer's JSON as a flat list. `key` names a list of them."""
 
     def flatten(step: dict[str, Any]) -> list[dict[str, Any]]:

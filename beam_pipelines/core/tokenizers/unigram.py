@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import regex
 import tokenizers
 
 from beam_pipelines.core.base.sequences import Sequences
@@ -18,10 +19,12 @@ from beam_pipelines.core.normalizers.word_search import (
     hash_words,
     to_code_points,
 )
-from beam_pipelines.core.tokenizers.by_words import Encode
+from beam_pipelines.core.normalizers.words import WordCache
+from beam_pipelines.core.tokenizers.by_words import Encode, steps_of
 
 _UNKNOWN_PENALTY = 10.0  # This is the library's.
 _ONE_SHORT_WORD = r"^ ?[^\pZ\p{Cc}▁]{1,64}$"
+_GRAPHEME = regex.compile(r"\X")
 _WORDS_AT_ONCE = 4096  # So many stay in the processor's cache.
 
 
@@ -36,13 +39,44 @@ def suits(content: dict[str, Any]) -> bool:
     )
 
 
+class _Normalizer:
+    """Runs a normalizer of the tokenizers library, but only on the words that it may change.
+
+    Its steps are those that `cuts_before_spaces` allows. They replace fixed strings, or graphemes.
+    """
+
+    def __init__(self, normalizer: tokenizers.normalizers.Normalizer | None) -> None:
+        self._normalize = normalizer.normalize_str if normalizer else str
+        steps = steps_of(normalizer, "normalizers")
+        self._string_starts = {x["pattern"]["String"][:1] for x in steps if "pattern" in x}
+        self._may_change = WordCache(self._character_may_change)
+
+    def __call__(self, words: pa.Array) -> pa.Array:
+        code_points = np.frombuffer("".join(words.to_pylist()).encode("utf-32-le"), "<u4")
+        may_change = np.bincount(code_points) > 0  # [code points]
+        seen = np.flatnonzero(may_change)
+        may_change[seen] = [self._may_change[chr(point)] for point in seen.tolist()]
+        word_ends = pc.utf8_length(words).to_numpy().cumsum()
+        is_chosen = np.zeros(len(words), bool)
+        is_chosen[word_ends.searchsorted(np.flatnonzero(may_change[code_points]), "right")] = True
+        normalized = list(map(self._normalize, words.filter(is_chosen).to_pylist()))
+        return pc.replace_with_mask(words, is_chosen, pa.array(normalized, words.type))
+
+    def _character_may_change(self, character: str) -> bool:
+        text = f"a{character}{character}a"
+        joins_a_neighbour = len(_GRAPHEME.findall(text)) < len(text)
+        return (
+            joins_a_neighbour or character in self._string_starts or self._normalize(text) != text
+        )
+
+
 class UnigramEncoder:
     """Takes words that may have a leading space. The unusual ones are left to `otherwise`."""
 
     def __init__(
         self, backend: tokenizers.Tokenizer, model: dict[str, Any], otherwise: Encode
     ) -> None:
-        self._normalize = backend.normalizer.normalize_str if backend.normalizer else str
+        self._normalize = _Normalizer(backend.normalizer)
         self._unknown, self._otherwise = model["unk_id"], otherwise
         pieces = (piece for piece, _ in model["vocab"])
         # No usual word has these two, and the hashes could not tell such a piece from another.
@@ -54,7 +88,7 @@ class UnigramEncoder:
         self._longest_piece = max(map(len, ids))
 
     def __call__(self, words: pa.Array) -> Sequences:
-        normalized = pa.array(list(map(self._normalize, words.to_pylist())), pa.string())
+        normalized = self._normalize(words)
         is_usual = np.asarray(pc.match_substring_regex(normalized, _ONE_SHORT_WORD))
         bare = pc.ascii_ltrim(normalized, " ")
         usual, others = np.flatnonzero(is_usual), np.flatnonzero(~is_usual)

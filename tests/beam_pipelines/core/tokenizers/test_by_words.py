@@ -69,3 +69,16 @@ def test_unigram_ties_and_unknown_runs_fall_as_in_the_library():
     ours = from_json(library.to_str().encode())
     assert [ids.tolist() for ids in ours.encode(texts)] == expected
     assert isinstance(ours._encode_many_words, UnigramEncoder)
+
+
+def test_words_that_the_normalizer_changes_are_not_taken_for_plain_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_pipelines.core.tokenizers.tokenizer._FEW_WORDS", 0)
+    published = load_tokenizer(write_tokenizer(tmp_path, "xlm-roberta"))
+    library = tokenizers.Tokenizer.from_buffer(published.files[JSON_FILE])
+    steps = tokenizers.normalizers
+    library.normalizer = steps.Sequence([library.normalizer, steps.Replace("zq", "che")])
+    ours = Tokenizer({JSON_FILE: library.to_str().encode()}, published.special)
+    texts = ["ciao zq z q", "e\u0300 è e", "ﬁne fine", "ｃｉａｏ", "che… ciao"]
+    expected = [library.encode(text, add_special_tokens=False).ids for text in texts]
+    assert [ids.tolist() for ids in ours.encode(texts)] == expected
+    assert isinstance(ours._encode_many_words, UnigramEncoder)
