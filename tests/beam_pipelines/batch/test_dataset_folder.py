@@ -76,6 +76,7 @@ def test_an_overwrite_is_refused_if_the_removals_were_lost(run, tmp_path, lost):
     assert A[1] not in pq.read_table(data / "corpus")["text"].to_pylist()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("is_first", [True, False])
 def test_the_raw_posts_of_a_stopped_run_are_named(run, tmp_path, monkeypatch, is_first):
     def stop(*_):
@@ -155,6 +156,7 @@ def test_a_datasets_own_columns_hold(run, tmp_path):
     assert run(table("b.csv", B), other_shape, append=True).texts == sorted(A + B + C)
 
 
+@pytest.mark.extended
 def test_a_later_test_set_takes_its_posts_out(run, tmp_path, capsys):
     posts = write_jsonl(tmp_path / "a.jsonl", [*A, f"RT @ada: {A[0]}"])
     run(posts)

@@ -16,6 +16,7 @@ def as_text(posts):
     return "".join(f"{post}\n" for post in posts)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "compress", [gzip.compress, pytest.param(zstd.compress, marks=pytest.mark.extended)]
 )
@@ -46,6 +47,7 @@ def test_a_large_compressed_file_is_read_in_ranges(run, tmp_path, monkeypatch, c
         run(path, output="cut")
 
 
+@pytest.mark.extended
 def test_a_split_file_goes_on_from_its_half_written_line(run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(read, "_TASK_BYTES", 1500)
     posts, folder = made_up(130, shortest=12), tmp_path / "in"

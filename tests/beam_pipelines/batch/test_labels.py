@@ -75,6 +75,7 @@ def test_labels_follow_their_posts_through_append_removal_and_compaction(data, r
     assert not verify(data)
 
 
+@pytest.mark.extended
 def test_classifiers_are_never_mixed(data, run, tmp_path, classifier):
     later = posts_file(tmp_path / "later.jsonl", LATER, label="by hand")
     other = tiny_classifier.write(tmp_path / "other", identity="other")

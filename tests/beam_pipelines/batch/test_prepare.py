@@ -211,6 +211,7 @@ def test_a_csv_whose_only_record_is_a_book(sample_dataset, tmp_path):
     assert peaks["book"] - peaks["leaflet"] < 0.4
 
 
+@pytest.mark.extended
 def test_the_statistics_do_not_follow_the_workers_when_authors_are_forgotten(
     run, tmp_path, monkeypatch
 ):

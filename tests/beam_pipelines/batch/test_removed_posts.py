@@ -44,6 +44,7 @@ def has_learnt_the_name(dataset):
     return any(NAME.encode() in path.read_bytes() for path in paths)
 
 
+@pytest.mark.extended
 def test_a_word_of_one_author_is_not_learnt(run, tmp_path):
     assert not has_learnt_the_name(
         run(write_lines(tmp_path / "a.jsonl", others() + naming("aaaaa")))
@@ -70,6 +71,7 @@ def test_an_overwrite_learns_nothing_from_removed_posts_or_their_retweets(run, t
     assert not has_learnt_the_name(dataset) and len(dataset.corpus) == 30
 
 
+@pytest.mark.extended
 def test_notices_and_edits_in_a_first_run(run, tmp_path):
     notices = [json.dumps({"delete": {"status": {"id_str": f"{100 + n:012}"}}}) for n in range(6)]
     copies = [tweet(105, "buongiorno a tutti", "a"), tweet(106, "buongiorno a tutti", "b")]

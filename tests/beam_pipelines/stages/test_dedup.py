@@ -49,6 +49,7 @@ def test_a_post_does_not_go_as_the_copy_of_one_that_is_too_long(run, tmp_path, i
     assert [(each["id"], each["reason"]) for each in dataset.rejects] == [("p0", "too_long")]
 
 
+@pytest.mark.extended
 def test_the_language_is_taken_from_the_posts(run, tmp_path, capsys):
     posts = ["What a lovely morning at the lake #goodmorningeveryone", "We are going home now"]
     posts += ["RT @ada: the bus is late again", "Domani si torna a scuola"]
@@ -59,6 +60,7 @@ def test_the_language_is_taken_from_the_posts(run, tmp_path, capsys):
     assert dataset.manifest["counts"]["dropped"] == {"retweet": 1}
 
 
+@pytest.mark.extended
 def test_a_language_without_a_word_list_is_said_plainly(run, tmp_path, capsys):
     path = write_lines(tmp_path / "in.txt", ["วันนี้อากาศดีมากเลยครับ", "พรุ่งนี้ไปเที่ยวทะเลกันไหม"])
     run(path, preprocessing=None, profile="light")

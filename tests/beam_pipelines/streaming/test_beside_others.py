@@ -88,6 +88,7 @@ def test_a_cancelled_batch_is_read_again(site, monkeypatch, capsys):
     assert "cancelled this write" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_two_services_on_one_folder_double_nothing(site, bucket):
     flags = {"output": bucket, "dedup": "none"}
     site.put("0.jsonl", lines(0))
@@ -155,6 +156,7 @@ def test_its_own_commits_are_no_conflict(site, capsys):
     assert "Another process" not in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_notices_are_applied_while_it_is_idle(site, monkeypatch):
     monkeypatch.setattr(service, "_HOUSEKEEPING_SECONDS", 1)
     site.put("a.jsonl", lines(1, (GONE, post(2))) + NOTICE)

@@ -56,6 +56,7 @@ def test_a_bucket_as_inbox_and_dataset(site, gcs_emulator, emulated):
     assert [(each["read"], each["kept"]) for each in counts()] == [(2, 2), (2, 1)]
 
 
+@pytest.mark.extended
 def test_a_job_is_submitted_once_and_only_an_append_may_run_beside_it(
     site, bucket, dataflow, capsys
 ):

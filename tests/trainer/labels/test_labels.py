@@ -200,7 +200,8 @@ def test_rows_that_are_to_be_scored_leave_training():
         (2, 2),
         (1, 0),
     ]
-    assert [note[:19] for note in dividing.notes] == ["1 of the rows of train.csv"] * 2
+    left_out = "Training leaves out 1 of the rows of train.csv"
+    assert [note[: len(left_out)] for note in dividing.notes] == [left_out] * 2
     with pytest.raises(UserError, match="none is left to learn from"):
         splitter(train, eval=train).for_new_run()
     with pytest.raises(UserError, match="label 'b' is also among the rows to score on"):

@@ -30,6 +30,7 @@ def test_help_imports_nothing_slow():
     assert not any(name in run.stderr for name in ("gradio", "tensorflow", "numpy"))
 
 
+@pytest.mark.extended
 def test_the_server_loads_neither_tensorflow_nor_beam(app):
     program = f"""
 import sys

@@ -87,6 +87,7 @@ def test_dropped_connections_replays_and_restarts_lose_and_double_nothing(site, 
     assert "go back" not in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_deleted_posts_and_accounts_are_in_no_file(site, server):
     events = [*posts(1, 2), created(3, post(3), "did:plc:bob"), created(4, post(4), "did:plc:cy")]
     begin(site, server, *events)
