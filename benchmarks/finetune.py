@@ -62,7 +62,13 @@ TASKS = {
         "a mean of 65.0 for the best entries of 2016, and 70.7 for AlBERTo",
     ),
     "emotion": Task("tweeteval-emotion", ROBERTA, ["label"], _macro_f1, "76.1 for roberta-base"),
-    "irony": Task("tweeteval-irony", ROBERTA, ["label"], _ironic_f1, "59.7 for roberta-base"),
+    "irony": Task(
+        "tweeteval-irony",
+        ROBERTA,
+        ["label"],
+        _ironic_f1,
+        "70 to 72 for roberta-base on like measures, though the leaderboard has 59.7",
+    ),
     "offensive": Task(
         "tweeteval-offensive", ROBERTA, ["label"], _macro_f1, "79.5 for roberta-base"
     ),

@@ -81,9 +81,12 @@ def _features(size: int) -> dict[str, Feature]:
             "model_dir",
             submissions.finetune_job,
         ),
+        "for_student": Feature(
+            prepare, {"input": "posts.jsonl", "base_model": "finetune"}, call=""
+        ),
         "distill": Feature(
             "trainer.distill",
-            {"teacher": "finetune", "data": "prepare", "max_posts": max(100, size // 50)},
+            {"teacher": "finetune", "data": "for_student", "max_posts": max(100, size // 50)},
             "model_dir",
             submissions.distill_job,
         ),

@@ -349,7 +349,7 @@ class _Run:
         say(
             f"Training {start.config.title} with {size / 1e6:.1f}M weights on {self.devices}.\n"
             f"{schedule.num_train_steps:,} steps of {rows} {'row' if rows == 1 else 'rows'} "
-            f"({epochs:,.1f} epochs), peak learning rate {schedule.learning_rate:g}."
+            f"({epochs:,.2f} epochs), peak learning rate {schedule.learning_rate:g}."
         )
         if rank := self.plan.adapter_rank:
             trained = sum(sizes[name] for name in self.optimizer.weights)
