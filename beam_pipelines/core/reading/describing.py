@@ -36,7 +36,7 @@ def describe_columns(
         more = f" and {len(alike) - 1} more" if len(alike) > 1 else ""
         lines.append(f"{name_of(alike[0])}{more}: {clause}.")
     if lines and len(sampled) < len(files):
-        lines.append(f"That describes a sample of {len(sampled)} files. All {len(files):,} are read.")
+        lines.append(f"That is from a sample of {len(sampled)} files. All {len(files):,} are read.")
     return "\n".join(lines)
 
 

@@ -60,4 +60,4 @@ def test_files_that_are_alike_share_a_line_and_a_bad_one_has_none(table_of):
 
 def test_only_some_of_many_files_are_opened(table_of):
     table = table_of({f"{n}.txt": f"il post {n}\n" for n in range(45)})
-    assert table.describe().endswith("That describes a sample of 15 files. All 45 are read.")
+    assert table.describe().endswith("That is from a sample of 15 files. All 45 are read.")
