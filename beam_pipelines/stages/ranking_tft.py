@@ -69,6 +69,7 @@ def _main() -> None:
     top_k, counts_descriptor = map(int, sys.argv[1:])
     gc.disable()  # The process is short, and a collection walks through all of TensorFlow.
     with tempfile.TemporaryDirectory() as scratch:
+        tempfile.tempdir = scratch  # AutoGraph would remove its files only at an ordinary exit.
         terms = _ranked_terms(top_k, counts_descriptor, Path(scratch))
     sys.stdout.buffer.write(terms)
     sys.stdout.flush()

@@ -336,7 +336,8 @@ def find_columns(names: tuple[str, ...], wordless: frozenset[int], fields: Field
     language = first_present(*_LANGUAGE_NAMES)
     id = first_present(*_own_id_names(plain, text_name, comment_prefix))
     reddit = None
-    if not _REDDIT_NAMES.isdisjoint(plain):
+    # People often cut a dump of comments down to its text, id, time and author.
+    if not _REDDIT_NAMES.isdisjoint(plain) or {"body", "createdutc"} <= {*plain}:
         is_dump = "createdutc" in plain and text_name in ("body", "selftext", "title")
         has_title = fields.text is None and not (is_comment or is_own)
         reddit = RedditColumns(

@@ -370,6 +370,11 @@ def test_a_reddit_post_that_is_gone_is_a_notice(change):
     assert read(table.getvalue(), "a.csv") == [notice._replace(position=2)]
 
 
+def test_a_dump_of_comments_is_reddits_without_its_subreddit():
+    comment = {"id": "1abcde", "body": "[deleted]", "author": "a", "created_utc": SECONDS}
+    assert only(comment) == Reject(1, "delete_notice", "", id="1abcde")
+
+
 def test_a_reddit_notice_names_no_id_that_another_post_may_have():
     gone = SUBMISSION | {"selftext": "[removed]"}
     for id in ("7", "1234567", "c1abcd"):
