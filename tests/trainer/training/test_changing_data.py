@@ -133,10 +133,11 @@ def test_a_damaged_shard_is_named_and_costs_no_update(run, flags, trained, tmp_p
     shard = shutil.copytree(flags["data"], tmp_path / "data") / "train/1.tfrecord"
     sound = shard.read_bytes()
     damaged = sound[:-100] + bytes([sound[-100] ^ 1]) + sound[-99:]
-    long_calls = {"num_train_steps": 200, "steps_per_call": 25, "log_steps": 25}
+    # The damage is met as some epoch ends, and none of those ends with a call of 40 steps.
+    long_calls = {"num_train_steps": 200, "steps_per_call": 40, "log_steps": 40}
     with pytest.raises(UserError, match=rf"^{shard} is damaged\. The run is saved at step \d+\.$"):
         run({1: lambda: shard.write_bytes(damaged)}, **long_calls)
-    assert last_state(tmp_path / "model").step % 25, "it failed within a call"
+    assert last_state(tmp_path / "model").step % 40, "it failed within a call"
     shard.write_bytes(sound)
     run(**long_calls)
     losses = toys.losses(tmp_path / "model", "eval")
