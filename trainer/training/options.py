@@ -40,7 +40,8 @@ class RunOptions(Options):
     )
     freeze_layers: int | None = option(
         "Leave the embeddings and this many lower layers as they are, which is faster; -1 trains "
-        "the embeddings too (default: -1; with adapters 0, or a quarter of a classifier's layers).",
+        "the embeddings too (default: -1; 0 with adapters or a multilingual vocabulary; with a "
+        "classifier's adapters, a quarter of its layers).",
         None,
         minimum=-1,
     )

@@ -135,7 +135,7 @@ def plan_finetuning(
     config, began_with = start.config, start.settings
     is_base_model = _is_published_base_model(config)
     # A multilingual embedding table is most of the weights, and a task meets few of its rows.
-    is_multilingual = is_base_model and config.vocab_size > _MULTILINGUAL_VOCAB_SIZE
+    is_multilingual = bool(config.started_from) and config.vocab_size > _MULTILINGUAL_VOCAB_SIZE
     # A classifier has little to change in the lowest layers, so gradients need not reach them.
     lowest_layers = (ArchitectureOptions.of(config).layers or 0) // 4 if config.is_classifier else 0
     weights = _choose_weights(options, start, is_base_model, is_multilingual, lowest_layers)

@@ -80,6 +80,17 @@ def test_a_base_model_gets_200_updates_however_few_its_labels(texts):
     assert plan.schedule.num_train_steps == 3 * plan.save_checkpoints_steps
 
 
+@pytest.mark.parametrize(
+    ("pieces", "origin", "frozen"),
+    [(250_000, "small", 0), (30_000, "small", None), (250_000, None, None)],
+)
+def test_only_a_published_multilingual_model_keeps_its_embeddings(pieces, origin, frozen):
+    start = start_from(toys.config(vocab_size=pieces, started_from=origin))
+    options = FinetuneOptions(train_file=["t"], model_dir="m")
+    plan = plan_finetuning(options, CPU, start, rows=100, texts=400)
+    assert (plan.adapter_rank, plan.freeze_layers) == (0, frozen)
+
+
 def test_a_run_from_before_adapters_resumes_as_it_began():
     stored = {"num_train_steps": 400, "train_batch_size": 4, "learning_rate": 2e-5}
     config = replace(BASE, training=TrainingDefaults(**stored))
