@@ -62,12 +62,14 @@ def speed(posts: Path, student: Path, work: Path) -> None:
     texts = random.Random(0).sample(texts, min(len(texts), _FOR_THE_STUDENT))
     file = harness.write_posts(work / "posts.jsonl", ({"text": text} for text in texts))
     command = harness.python("trainer.predict", f"--model_dir={student}")
+    one_text = [*command, f"--text={texts[0]}"]
+    harness.measure(one_text, log=work / "log")  # A model's first run compiles it.
     flags = [f"--input={file}", f"--output={work / 'labelled.parquet'}"]
     cost = harness.measure([*command, *flags], log=work / "log")
     by_wall, by_cpu = len(texts) / cost.wall_seconds, len(texts) / cost.cpu_seconds
     print(f"The student, {len(texts):,} posts: {by_wall:,.0f} a second, {by_cpu:,.0f} a CPU second")
     began = time.monotonic()
-    subprocess.run([*command, f"--text={texts[0]}"], capture_output=True, check=True, cwd=ROOT)
+    subprocess.run(one_text, capture_output=True, check=True, cwd=ROOT)
     print(f"One text: {time.monotonic() - began:.2f} s", flush=True)
 
 
